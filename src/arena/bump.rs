@@ -1,0 +1,235 @@
+//! The arena, its fast path, and going back.
+
+use std::cell::Cell;
+use std::fmt;
+use std::mem::ManuallyDrop;
+
+use crate::align::Alignment;
+use crate::block::{Block, BlockOf, Memory, Unique};
+use crate::device::{CpuDevice, Device, poison};
+use crate::error::Result;
+
+/// Carves aligned blocks out of a device, one after another, and frees them all at once.
+///
+/// It grows the device on demand. Once it has served a request, serving another that is no larger
+/// makes no system call, driver call or heap allocation.
+///
+/// ```
+/// use device_arena::{Arena, CpuDevice};
+///
+/// let mut arena = Arena::new(CpuDevice::new()?).with_limit(1 << 30);
+/// for len in [100, 3000] {
+///     let input = arena.zeros::<f32>(&[len, 64])?;
+///     let output = arena.empty::<f32>(input.dims())?;
+///     assert_eq!(output.offset() % 256, 0);
+///     arena.reset();
+/// }
+/// assert_eq!(arena.used_bytes(), 0);
+/// assert!(arena.peak_bytes() >= 2 * 3000 * 64 * 4);
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+pub struct Arena<D: Device = CpuDevice> {
+    /// The position of the next block. Aligned, and not above `end`.
+    pub(super) cursor: Cell<usize>,
+    /// The fast path may carve up to this position. Aligned. While it equals `cursor`, every
+    /// request takes the slow path.
+    pub(super) end: Cell<usize>,
+    pub(super) alignment: Alignment,
+    /// Where `cursor` began.
+    pub(super) start: usize,
+    /// The highest `cursor` before it last went back.
+    pub(super) peak: Cell<usize>,
+    /// The device's size when it was last asked.
+    pub(super) held: Cell<usize>,
+    pub(super) limit: Option<usize>,
+    pub(super) state: Cell<State>,
+    pub(super) memory: Memory<D>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum State {
+    Ready,
+    /// A scope is open, or the arena is in a call that runs foreign code, such as a `tracing`
+    /// subscriber, which must not get a block that the call is about to hand out.
+    Busy,
+    /// Freed memory was used on other streams, and ordering the own stream after them failed.
+    Unjoined,
+}
+
+static_assertions::assert_impl_all!(Arena<CpuDevice>: Send);
+static_assertions::assert_not_impl_any!(Arena<CpuDevice>: Sync, Clone);
+
+impl<D: Device> Arena<D> {
+    /// An arena over `device`, or over `&mut device`. It starts with the memory already reserved.
+    pub fn new(device: D) -> Self {
+        let (alignment, held) = (device.alignment(), device.size());
+        let memory = Memory::new(device);
+        Self::starting_at(memory.base, alignment, held, None, memory)
+    }
+
+    #[inline]
+    pub(super) fn starting_at(
+        start: usize,
+        alignment: Alignment,
+        held: usize,
+        limit: Option<usize>,
+        memory: Memory<D>,
+    ) -> Self {
+        let arena = Self {
+            cursor: Cell::new(start),
+            end: Cell::new(start),
+            alignment,
+            start,
+            peak: Cell::new(start),
+            held: Cell::new(held),
+            limit,
+            state: Cell::new(State::Ready),
+            memory,
+        };
+        arena.update_end();
+        arena
+    }
+
+    /// Bounds the used bytes. The arena grows the device no further than the limit's last page.
+    #[must_use]
+    pub fn with_limit(mut self, bytes: usize) -> Self {
+        self.limit = Some(bytes);
+        self.update_end();
+        self
+    }
+
+    /// A block of `len` bytes, at the device's alignment. Its contents are left-overs.
+    ///
+    /// # Errors
+    /// `OutOfMemory` beyond the limit, the capacity or the system's memory. `Overflow` if the
+    /// block's end cannot be represented. `ScopeOpen` while a scope of this arena is open.
+    /// `Capturing` or `System` if the driver cannot grow the device.
+    #[inline(always)]
+    pub fn alloc(&self, len: usize) -> Result<Block<'_>> {
+        let mut position = self.cursor.get();
+        match self.alignment.bump(position, self.end.get(), len) {
+            Some(next) => self.cursor.set(next),
+            None => position = self.carve_slowly(len, self.alignment)?,
+        }
+        // SAFETY: the cursor has just passed these held bytes, and comes back only through
+        // `&mut self` or at the end of the scope that `self` is.
+        Ok(unsafe { BlockOf::new(position, len, Unique(&self.memory)) })
+    }
+
+    /// A block at `alignment` or the device's, whichever is greater.
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc).
+    #[inline]
+    pub fn alloc_aligned(&self, len: usize, alignment: Alignment) -> Result<Block<'_>> {
+        if alignment.is_aligned(self.cursor.get()) {
+            return self.alloc(len);
+        }
+        let position = self.carve_slowly(len, alignment)?;
+        // SAFETY: as in `alloc`.
+        Ok(unsafe { BlockOf::new(position, len, Unique(&self.memory)) })
+    }
+
+    /// Frees every block, in constant time. The memory stays held for the next request.
+    #[inline]
+    pub fn reset(&mut self) {
+        self.rewind(self.start);
+        if let (Some(streams), State::Ready) = (&mut self.memory.streams, self.state.get()) {
+            streams.others.get_mut().clear();
+        }
+    }
+
+    /// Frees the blocks from `position`, an earlier cursor, on.
+    #[inline]
+    pub(crate) fn rewind(&mut self, position: usize) {
+        self.peak.set(self.peak.get().max(self.cursor.get()));
+        poison::forbid(self.memory.data, self.offset(position)..self.used_bytes());
+        self.cursor.set(position);
+        self.state.set(if self.join() { State::Ready } else { State::Unjoined });
+        self.update_end();
+    }
+
+    /// Orders the own stream after the others that used this arena's blocks. False if that fails.
+    #[inline]
+    pub(super) fn join(&self) -> bool {
+        let joined =
+            self.memory.streams.as_ref().map_or(Ok(()), |streams| streams.join().map(drop));
+        joined.inspect_err(|error| tracing::warn!(%error, "cannot wait for another stream")).is_ok()
+    }
+
+    /// Opens the fast path as far as memory and the limit allow, or shuts it.
+    #[inline]
+    pub(super) fn update_end(&self) {
+        let open = self.state.get() == State::Ready && !poison::ENABLED;
+        let usable = self.held.get().min(self.limit.unwrap_or(usize::MAX));
+        let end = if open { self.memory.base + self.alignment.round_down(usable) } else { 0 };
+        self.end.set(end.max(self.cursor.get()));
+    }
+
+    /// A position as an offset. The padding after the last block may lie beyond the device.
+    #[inline]
+    pub(super) fn offset(&self, position: usize) -> usize {
+        (position - self.memory.base).min(self.held.get())
+    }
+
+    /// The bytes that live blocks take, with their padding. A scope counts its parents' too.
+    #[inline]
+    pub fn used_bytes(&self) -> usize {
+        self.offset(self.cursor.get())
+    }
+
+    /// The bytes that are backed by memory.
+    pub fn held_bytes(&self) -> usize {
+        self.memory.device.size()
+    }
+
+    /// The most bytes ever used at once. Reserving this much serves the same work without growth.
+    pub fn peak_bytes(&self) -> usize {
+        let peak = self.peak.get().max(self.cursor.get()) - self.memory.base;
+        peak.min(self.memory.device.capacity())
+    }
+
+    /// The device.
+    pub fn device(&self) -> &D {
+        &self.memory.device
+    }
+
+    /// Frees every block, and gives the device back with the memory that it holds.
+    pub fn into_device(self) -> D {
+        let arena = ManuallyDrop::new(self);
+        arena.leave();
+        // SAFETY: the arena is not dropped, so this is the only copy. Its other fields are plain.
+        unsafe { std::ptr::read(&arena.memory) }.device
+    }
+
+    /// Leaves the memory fit for its next user.
+    #[inline]
+    fn leave(&self) {
+        self.join();
+        if poison::ENABLED {
+            let end = self.peak_bytes().saturating_add(self.alignment.get());
+            poison::allow(
+                self.memory.data,
+                self.offset(self.start)..end.min(self.memory.device.capacity()),
+            );
+        }
+    }
+}
+
+impl<D: Device> Drop for Arena<D> {
+    #[inline]
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+impl<D: Device> fmt::Debug for Arena<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Arena")
+            .field("device", &self.memory.device.id())
+            .field("used", &self.used_bytes())
+            .field("held", &self.held_bytes())
+            .field("limit", &self.limit)
+            .finish()
+    }
+}

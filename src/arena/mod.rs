@@ -1,0 +1,9 @@
+//! Bump allocation: the per-request hot path.
+
+mod bump;
+mod grow;
+mod scope;
+mod tensors;
+
+pub use bump::Arena;
+pub use scope::Scope;

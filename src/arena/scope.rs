@@ -1,0 +1,100 @@
+//! Scopes: scratch memory that is freed when a closure returns.
+
+use super::Arena;
+use super::bump::State;
+use crate::block::Memory;
+use crate::device::{Device, Streams, forward_device, poison};
+use crate::error::Result;
+
+/// The arena that [`Arena::scope`] lends to its closure. A function that takes
+/// `&Arena<impl Device>` accepts both.
+pub type Scope<'a> = Arena<Lent<'a>>;
+
+/// The parent's device, for as long as the parent allocates nothing.
+#[derive(Debug)]
+pub struct Lent<'a>(&'a dyn Device);
+
+// SAFETY: only a scope has one, and only behind `&`. The parent leaves the memory after its cursor
+// alone while the scope is open, and the scope leaves the memory before it alone.
+unsafe impl Device for Lent<'_> {
+    forward_device!(self => self.0);
+}
+
+impl<D: Device> Arena<D> {
+    /// Runs `work` with an arena whose blocks are freed when it returns or unwinds.
+    ///
+    /// Blocks made before the scope stay usable inside it and after it. Scopes nest.
+    ///
+    /// ```
+    /// use device_arena::{Arena, CpuDevice};
+    ///
+    /// let arena = Arena::new(CpuDevice::new()?);
+    /// let mut result = arena.zeros::<f32>(&[4])?;
+    /// let used = arena.used_bytes();
+    /// arena.scope(|scratch| {
+    ///     let mut ones = scratch.empty::<f32>(&[1000])?;
+    ///     ones.as_mut_slice()?.fill(1.0);
+    ///     result.as_mut_slice()?[0] = ones.as_slice()?.iter().sum();
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!((result.as_slice()?[0], arena.used_bytes()), (1000.0, used));
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// What `work` returns, and `ScopeOpen` if a scope of this arena is open already. To pass an
+    /// error of another type through, write `arena.scope(|scratch| Ok(layer(scratch)))??`.
+    #[inline]
+    pub fn scope<R>(&self, work: impl FnOnce(&Scope<'_>) -> Result<R>) -> Result<R> {
+        self.check_ready()?;
+        let Memory { data, base, streams, device } = &self.memory;
+        let streams = streams.as_ref().map(|streams| Streams::new(&streams.own));
+        let memory = Memory { data: *data, base: *base, streams, device: Lent(device) };
+        let scope = Arena::starting_at(
+            self.cursor.get(),
+            self.alignment,
+            self.held.get(),
+            self.limit,
+            memory,
+        );
+        // Declared so that they drop in the order: hand over, scope, reopen.
+        let reopen = Reopen(self);
+        let open = HandOver { parent: reopen.0, scope };
+        self.shut();
+        work(&open.scope)
+    }
+}
+
+/// Passes to the parent what the scope learned.
+struct HandOver<'a, D: Device> {
+    parent: &'a Arena<D>,
+    scope: Scope<'a>,
+}
+
+impl<D: Device> Drop for HandOver<'_, D> {
+    #[inline]
+    fn drop(&mut self) {
+        let Self { parent, scope } = self;
+        parent.peak.set(parent.peak.get().max(scope.peak.get()).max(scope.cursor.get()));
+        parent.held.set(scope.held.get());
+        let joined = scope.join();
+        if let (Some(own), Some(parents)) = (scope.memory.streams.take(), &parent.memory.streams)
+            && !joined
+        {
+            parents.others.lock().extend(own.others.into_inner());
+        }
+        parent.state.set(if joined { State::Ready } else { State::Unjoined });
+    }
+}
+
+/// Lets the parent allocate again.
+struct Reopen<'a, D: Device>(&'a Arena<D>);
+
+impl<D: Device> Drop for Reopen<'_, D> {
+    #[inline]
+    fn drop(&mut self) {
+        let parent = self.0;
+        poison::forbid(parent.memory.data, parent.used_bytes()..parent.offset(parent.peak.get()));
+        parent.update_end();
+    }
+}

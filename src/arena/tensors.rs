@@ -1,0 +1,75 @@
+//! Tensors and shape blocks from an arena.
+
+use super::Arena;
+use crate::align::Alignment;
+use crate::block::Block;
+use crate::device::Device;
+use crate::error::Result;
+use crate::shape::{DType, Shape};
+use crate::tensor::{Dyn, Element, Tensor, TensorOf, TensorView, check_nested};
+
+impl<D: Device> Arena<D> {
+    /// A row-major tensor whose contents are left-overs of earlier blocks, perhaps of another
+    /// request's.
+    ///
+    /// # Errors
+    /// As [`Shape::new`] and [`alloc`](Self::alloc).
+    #[inline]
+    pub fn empty<T: Element>(&self, dims: &[usize]) -> Result<Tensor<'_, T>> {
+        let shape = Shape::new(T::DTYPE, dims)?;
+        Ok(TensorOf::new(self.alloc_aligned(shape.byte_len(), T::DTYPE.alignment())?, shape))
+    }
+
+    /// A row-major tensor of zeros.
+    ///
+    /// # Errors
+    /// As [`empty`](Self::empty) and [`TensorOf::zero`].
+    #[inline]
+    pub fn zeros<T: Element>(&self, dims: &[usize]) -> Result<Tensor<'_, T>> {
+        let shape = Shape::new(T::DTYPE, dims)?;
+        let block = self.filled(shape.byte_len(), T::DTYPE.alignment(), |block| block.zero())?;
+        Ok(TensorOf::new(block, shape))
+    }
+
+    /// A tensor of any type, order and strides. Its contents are left-overs.
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc), and `InvalidInput` if the strides interleave or repeat elements.
+    pub fn tensor(&self, shape: Shape) -> Result<Tensor<'_, Dyn>> {
+        check_nested(&shape)?;
+        Ok(TensorOf::new(self.alloc_aligned(shape.byte_len(), shape.dtype().alignment())?, shape))
+    }
+
+    /// A block that holds the [descriptor](Shape::descriptor) of `shape` for kernels to read,
+    /// aligned to at least 256 bytes.
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc) and [`TensorOf::copy_from_host`]. During graph capture the upload
+    /// is refused: take the descriptor from a `ShapeCache` beforehand.
+    pub fn shape_block(&self, shape: &Shape) -> Result<TensorView<'_, i64>> {
+        let words = shape.descriptor();
+        let shape = Shape::new(DType::I64, &[words.len()])?;
+        let upload = |block: &mut Block<'_>| block.copy_from_host(bytemuck::cast_slice(words));
+        let block = self.filled(shape.byte_len(), Alignment::DEFAULT, upload)?;
+        Ok(TensorOf::new(block.into(), shape))
+    }
+
+    /// A block that `fill` has written. If that fails, the block is taken back.
+    #[inline]
+    fn filled(
+        &self,
+        len: usize,
+        alignment: Alignment,
+        fill: impl FnOnce(&mut Block<'_>) -> Result<()>,
+    ) -> Result<Block<'_>> {
+        let before = self.cursor.get();
+        let mut block = self.alloc_aligned(len, alignment)?;
+        let after = self.cursor.get();
+        let filled = fill(&mut block);
+        if filled.is_err() && self.cursor.get() == after {
+            self.cursor.set(before);
+            self.end.set(before);
+        }
+        filled.map(|()| block)
+    }
+}

@@ -1,0 +1,13 @@
+//! Blocks: ranges of a device that an allocator has handed out.
+//!
+//! One type, [`BlockOf`], serves every allocator. Its parameter is the block's *owner*, which says
+//! how long the memory lives and whether it may be written. Programs use the aliases, and need
+//! the traits here only to accept any kind of block.
+
+mod bytes;
+mod owner;
+mod transfer;
+
+pub use bytes::{Block, BlockOf, BlockView};
+pub(crate) use owner::{Backing, Memory, Sealed};
+pub use owner::{Borrowed, Owner, Shared, Unique, Writable};

@@ -1,0 +1,99 @@
+//! Fills and copies on any device, and their order between streams.
+
+use super::{BlockOf, Owner, Writable};
+use crate::device::{Stream, Streams};
+use crate::error::{Result, error};
+
+impl<O: Owner> BlockOf<O> {
+    /// The stream that the block belongs to, on which its fills and copies run.
+    pub fn stream(&self) -> Option<&Stream> {
+        self.backing().streams().map(|streams| &streams.own)
+    }
+
+    /// Prepares the block for work on another stream. Call it before queuing that work.
+    ///
+    /// `stream` waits for the work queued on the block so far. In turn, the block's own fills and
+    /// copies, and whoever gets its memory next, wait for `stream`.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a stream of another device or context; `Capturing` or `System`.
+    pub fn use_on(&self, stream: &Stream) -> Result<()> {
+        Stream::check(self.stream(), stream)?;
+        self.backing().streams().map_or(Ok(()), |streams| streams.admit(stream))
+    }
+
+    /// Copies the block into `target`, after the work queued on it.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless the lengths are equal; otherwise as [`Device::read`](crate::Device::read).
+    pub fn copy_to_host(&self, target: &mut [u8]) -> Result<()> {
+        if common_len(self.len, target.len())? == 0 {
+            return Ok(());
+        }
+        // SAFETY: the block's bytes are held, and `&self` keeps writers away.
+        unsafe { self.backing().device().read(self.offset(), target, self.joined()?) }
+    }
+
+    fn joined(&self) -> Result<Option<&Stream>> {
+        self.backing().streams().map(Streams::join).transpose()
+    }
+}
+
+impl<O: Writable> BlockOf<O> {
+    /// Fills the block with zeros. On a GPU this is queued, and the host does not wait.
+    ///
+    /// # Errors
+    /// As [`Device::write_zeros`](crate::Device::write_zeros).
+    pub fn zero(&mut self) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the block's bytes are held, and it has them to itself.
+        unsafe { self.backing().device().write_zeros(self.offset(), self.len, self.joined()?) }
+    }
+
+    /// Copies `source` into the block.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless the lengths are equal; otherwise as [`Device::write`](crate::Device::write).
+    pub fn copy_from_host(&mut self, source: &[u8]) -> Result<()> {
+        if common_len(source.len(), self.len)? == 0 {
+            return Ok(());
+        }
+        // SAFETY: the block's bytes are held, and it has them to itself.
+        unsafe { self.backing().device().write(self.offset(), source, self.joined()?) }
+    }
+
+    /// Copies another block into this one. Within one GPU context the copy is queued, and the host
+    /// does not wait.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless the lengths are equal, or between two contexts; `Capturing` or `System`.
+    pub fn copy_from(&mut self, source: &BlockOf<impl Owner>) -> Result<()> {
+        if common_len(source.len, self.len)? == 0 {
+            return Ok(());
+        }
+        if source.data().host().is_some() {
+            return self.copy_from_host(source.as_slice()?);
+        }
+        let Some(stream) = self.joined()? else {
+            return source.copy_to_host(self.as_mut_slice()?);
+        };
+        source.use_on(stream)?;
+        // SAFETY: both ranges are held, `&mut self` keeps them apart, and `use_on` has checked
+        // that they share a context.
+        unsafe {
+            self.backing().device().write_from(self.offset(), source.data(), self.len, Some(stream))
+        }
+    }
+}
+
+fn common_len(source: usize, target: usize) -> Result<usize> {
+    if source != target {
+        return Err(error!(
+            InvalidInput,
+            "cannot copy {source} bytes into {target}: the lengths must be equal"
+        ));
+    }
+    Ok(source)
+}

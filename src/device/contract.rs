@@ -1,0 +1,240 @@
+//! The `Device` trait.
+
+use std::fmt;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use super::{Data, DeviceId, Stream};
+use crate::align::{Alignment, within};
+use crate::error::{Result, Size, error};
+
+/// A range of [`capacity`](Device::capacity) bytes, claimed once and backed with memory on demand.
+///
+/// A device is used through `&mut self` ([`reserve`](Device::reserve), [`trim`](Device::trim), the
+/// copies), or given to one allocator, which uses the methods from [`commit`](Device::commit) on.
+///
+/// ```
+/// use device_arena::{CpuDevice, Device};
+///
+/// let mut device = CpuDevice::new()?;
+/// device.reserve(1 << 20)?;
+/// let base = device.data();
+/// device.copy_from_host(0, b"kept")?;
+///
+/// device.reserve(64 << 20)?;
+/// let mut bytes = [0; 4];
+/// device.copy_to_host(0, &mut bytes)?;
+/// assert_eq!((device.data(), &bytes), (base, b"kept"));
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+///
+/// A device over fixed host memory implements only `id`, `data`, `size` and `capacity`.
+///
+/// # Safety
+/// Safe code relies on all of this, and on each method doing what it says:
+///
+/// - `data`, `capacity`, `alignment`, `page_size` and `stream` change only through `&mut self`,
+///   and the memory stays where it is when the device value moves.
+/// - `data` is aligned to `alignment`, and neither it plus `capacity` nor `capacity` exceeds
+///   `isize::MAX`.
+/// - The first `size` bytes, and every range that `commit` accepted, are *held*: they stay usable
+///   and keep their contents until they are released or the device is dropped.
+/// - Nothing else uses that memory, and no safe method of the type reads, writes or returns it
+///   through `&self`.
+/// - Held [`Data::Host`] memory is initialised, and such a device has no stream.
+pub unsafe trait Device: Send + Sync {
+    /// Which device this is.
+    fn id(&self) -> DeviceId;
+
+    /// Where the memory starts.
+    fn data(&self) -> Data;
+
+    /// The length of the prefix that is fully backed by memory.
+    fn size(&self) -> usize;
+
+    /// The most that [`size`](Device::size) can reach.
+    fn capacity(&self) -> usize;
+
+    /// The least alignment of every block.
+    fn alignment(&self) -> Alignment {
+        Alignment::DEFAULT
+    }
+
+    /// The unit in which memory is taken and returned, or `None` if it cannot be returned.
+    /// It divides the capacity.
+    fn page_size(&self) -> Option<Alignment> {
+        None
+    }
+
+    /// The stream that work goes to unless another is named. `None` where all work is done at once.
+    fn stream(&self) -> Option<&Stream> {
+        None
+    }
+
+    /// Waits for all queued work that could use this device's memory.
+    ///
+    /// # Errors
+    /// `Capturing` during graph capture; `System` if the driver fails.
+    fn synchronize(&self) -> Result<()> {
+        self.stream().map_or(Ok(()), Stream::synchronize)
+    }
+
+    /// Backs the first `size` bytes with memory. Nothing moves, and the device never shrinks.
+    ///
+    /// # Errors
+    /// `OutOfMemory` beyond the capacity or the system's memory; otherwise as `commit`.
+    fn reserve(&mut self, size: usize) -> Result<()> {
+        self.commit(0..size)
+    }
+
+    /// Returns to the system every whole page after the first `keep` bytes.
+    ///
+    /// # Errors
+    /// As [`release`](Device::release).
+    fn trim(&mut self, keep: usize) -> Result<()> {
+        // SAFETY: `&mut self` means that no block exists.
+        unsafe { self.release(keep.min(self.capacity())..self.capacity()) }
+    }
+
+    /// Copies `source` to `offset`.
+    ///
+    /// # Errors
+    /// `InvalidInput` beyond [`size`](Device::size); otherwise as [`write`](Device::write).
+    fn copy_from_host(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+        if within(offset, source.len(), self.size())?.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the range is held, and `&mut self` means that no block exists.
+        unsafe { self.write(offset, source, None) }
+    }
+
+    /// Fills `target` from `offset`.
+    ///
+    /// # Errors
+    /// `InvalidInput` beyond [`size`](Device::size); otherwise as [`read`](Device::read).
+    fn copy_to_host(&mut self, offset: usize, target: &mut [u8]) -> Result<()> {
+        if within(offset, target.len(), self.size())?.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the range is held, and `&mut self` means that no block exists.
+        unsafe { self.read(offset, target, None) }
+    }
+
+    /// Sets `len` bytes at `offset` to zero.
+    ///
+    /// # Errors
+    /// `InvalidInput` beyond [`size`](Device::size); otherwise as `write_zeros`.
+    fn zero(&mut self, offset: usize, len: usize) -> Result<()> {
+        if within(offset, len, self.size())?.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the range is held, and `&mut self` means that no block exists.
+        unsafe { self.write_zeros(offset, len, None) }
+    }
+
+    /// Backs the pages that `range` touches. Pages that are held already keep their contents.
+    ///
+    /// # Errors
+    /// `OutOfMemory` beyond the capacity or the system's memory, `Capturing` or `System`.
+    /// The device then holds what it held before.
+    fn commit(&self, range: Range<usize>) -> Result<()> {
+        super::pages::check_capacity(self.id(), range.end, self.size())
+    }
+
+    /// Returns to the system the whole pages inside `range`, once queued work has finished.
+    /// Does nothing on a device without a [`page_size`](Device::page_size).
+    ///
+    /// # Errors
+    /// `Capturing` or `System`. Some of the pages may have been returned.
+    ///
+    /// # Safety
+    /// `range` lies within the capacity, and nothing uses it until it is committed again.
+    unsafe fn release(&self, range: Range<usize>) -> Result<()> {
+        let _ = range;
+        Ok(())
+    }
+
+    /// Fills `target` from `offset` after the work on `stream`, and waits for the result.
+    ///
+    /// # Errors
+    /// `NotHostMemory` if the device has no way to copy, `Capturing` or `System`.
+    ///
+    /// # Safety
+    /// The range is held and not empty, and no other thread writes it. `stream` is `None`, for the
+    /// device's own, or shares that one's context.
+    unsafe fn read(&self, offset: usize, target: &mut [u8], stream: Option<&Stream>) -> Result<()> {
+        let _ = stream;
+        let source = host(self, offset)?;
+        // SAFETY: the caller vouches for the range, which `target` cannot overlap.
+        unsafe { source.as_ptr().copy_to_nonoverlapping(target.as_mut_ptr(), target.len()) };
+        Ok(())
+    }
+
+    /// Copies `source` to `offset`, in order on `stream`. `source` is not read after the return.
+    ///
+    /// # Errors
+    /// As [`read`](Device::read).
+    ///
+    /// # Safety
+    /// As [`read`](Device::read), and nothing else refers to the range.
+    unsafe fn write(&self, offset: usize, source: &[u8], stream: Option<&Stream>) -> Result<()> {
+        let _ = stream;
+        let target = host(self, offset)?;
+        // SAFETY: the caller vouches for the range, which `source` cannot overlap.
+        unsafe { target.as_ptr().copy_from_nonoverlapping(source.as_ptr(), source.len()) };
+        Ok(())
+    }
+
+    /// Queues on `stream` a fill of `len` bytes at `offset` with zeros.
+    ///
+    /// # Errors
+    /// `NotHostMemory` if the device has no way to fill, or `System`.
+    ///
+    /// # Safety
+    /// As [`write`](Device::write).
+    unsafe fn write_zeros(&self, offset: usize, len: usize, stream: Option<&Stream>) -> Result<()> {
+        let _ = stream;
+        // SAFETY: the caller vouches for the range.
+        unsafe { host(self, offset)?.write_bytes(0, len) };
+        Ok(())
+    }
+
+    /// Queues on `stream` a copy of `len` bytes from `source` to `offset`.
+    /// Only a device with a stream is asked to.
+    ///
+    /// # Errors
+    /// `Unavailable` if the device has no way to, or `System`.
+    ///
+    /// # Safety
+    /// As [`write`](Device::write). `source` is `len` held bytes, apart from the range, of a device
+    /// whose stream shares this one's context.
+    unsafe fn write_from(
+        &self,
+        offset: usize,
+        source: Data,
+        len: usize,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
+        let _ = (offset, source, stream);
+        Err(error!(
+            Unavailable,
+            "{}: cannot copy {} on the device; copy through the host",
+            self.id(),
+            Size(len)
+        ))
+    }
+}
+
+fn host<D: Device + ?Sized>(device: &D, offset: usize) -> Result<NonNull<u8>> {
+    device.data().offset_by(offset).host().ok_or_else(|| device.id().not_host())
+}
+
+impl fmt::Debug for dyn Device + '_ {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device")
+            .field("id", &self.id())
+            .field("size", &self.size())
+            .field("capacity", &self.capacity())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,49 @@
+//! A device behind a `Box` or a `&mut` is the same device.
+
+use super::Device;
+
+/// The body of a `Device` implementation that hands every call to `$inner`.
+macro_rules! forward_device {
+    ($this:ident => $inner:expr) => {
+        $crate::device::forward_device! { @methods $this, $inner,
+            [] id() -> $crate::DeviceId;
+            [] data() -> $crate::Data;
+            [] size() -> usize;
+            [] capacity() -> usize;
+            [] alignment() -> $crate::Alignment;
+            [] page_size() -> Option<$crate::Alignment>;
+            [] stream() -> Option<&$crate::Stream>;
+            [] synchronize() -> $crate::Result<()>;
+            [] commit(range: std::ops::Range<usize>) -> $crate::Result<()>;
+            [unsafe] release(range: std::ops::Range<usize>) -> $crate::Result<()>;
+            [unsafe] read(offset: usize, target: &mut [u8], stream: Option<&$crate::Stream>)
+                -> $crate::Result<()>;
+            [unsafe] write(offset: usize, source: &[u8], stream: Option<&$crate::Stream>)
+                -> $crate::Result<()>;
+            [unsafe] write_zeros(offset: usize, len: usize, stream: Option<&$crate::Stream>)
+                -> $crate::Result<()>;
+            [unsafe] write_from(
+                offset: usize, source: $crate::Data, len: usize, stream: Option<&$crate::Stream>
+            ) -> $crate::Result<()>;
+        }
+    };
+    (@methods $this:ident, $inner:expr,
+        $([$($unsafe:tt)?] $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*
+    ) => {$(
+        $($unsafe)? fn $name(&$this, $($arg: $type),*) -> $result {
+            // SAFETY: the inner device asks what this one asked of the caller.
+            $($unsafe)? { $inner.$name($($arg),*) }
+        }
+    )*};
+}
+pub(crate) use forward_device;
+
+// SAFETY: the box owns the device.
+unsafe impl<D: Device + ?Sized> Device for Box<D> {
+    forward_device!(self => **self);
+}
+
+// SAFETY: the borrow is exclusive, so whoever has it is the device's only user.
+unsafe impl<D: Device + ?Sized> Device for &mut D {
+    forward_device!(self => **self);
+}

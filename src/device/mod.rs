@@ -1,0 +1,25 @@
+//! Devices: ranges of memory that never move. The only layer that calls the system or a driver.
+//!
+//! Most programs need only what the crate's root re-exports. The rest is for setting options and
+//! for implementing a [`Device`].
+
+mod contract;
+mod cpu;
+mod data;
+mod forward;
+mod id;
+mod open;
+pub(crate) mod pages;
+pub(crate) mod poison;
+mod stream;
+mod wrapped;
+
+pub use contract::Device;
+pub use cpu::{CpuBuilder, CpuDevice};
+pub use data::Data;
+pub(crate) use forward::forward_device;
+pub use id::{DeviceId, DeviceKind};
+pub use open::{available, open};
+pub(crate) use stream::Streams;
+pub use stream::{Event, RawStream, Stream};
+pub use wrapped::WrappedDevice;

@@ -1,0 +1,40 @@
+//! Choosing a back end by name.
+
+use super::{CpuDevice, Device, DeviceId, DeviceKind};
+use crate::error::{Error, Result, error};
+
+/// Opens the device called `name`, with its default options.
+///
+/// ```
+/// let device = device_arena::open("cpu")?;
+/// assert_eq!(device.id().to_string(), "cpu");
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+///
+/// # Errors
+/// `InvalidInput` if `name` is not a [`DeviceId`]. `Unavailable` if its back end is not compiled
+/// in (the message names the feature), or if the driver or the device is missing.
+pub fn open(name: &str) -> Result<Box<dyn Device>> {
+    let id: DeviceId = name.parse()?;
+    match id.kind() {
+        DeviceKind::Cpu if id.index() == 0 => Ok(Box::new(CpuDevice::new()?)),
+        DeviceKind::Cuda | DeviceKind::Pinned => Err(not_compiled_in(id, "cuda")),
+        DeviceKind::OpenCl => Err(not_compiled_in(id, "opencl")),
+        DeviceKind::Cpu | DeviceKind::Other => {
+            Err(error!(Unavailable, "{id}: there is no such device to open"))
+        }
+    }
+}
+
+/// The devices that are present, each with a description. A back end that is not compiled in, or
+/// whose driver is missing, has none.
+pub fn available() -> Vec<(DeviceId, String)> {
+    vec![(DeviceId::CPU, "host memory".to_owned())]
+}
+
+fn not_compiled_in(id: DeviceId, feature: &str) -> Error {
+    error!(
+        Unavailable,
+        "{id}: this back end is not compiled in; build device-arena with the `{feature}` feature"
+    )
+}

@@ -1,0 +1,145 @@
+//! Streams: queues of work that a device runs in order, some time after they were asked for.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::error::{Result, error};
+
+/// A CUDA stream or an OpenCL command queue. It lives as long as any clone of this handle, and a
+/// block keeps one for every stream that it is used on.
+///
+/// [`Device::stream`](super::Device::stream) gives a device's own. Each GPU back end converts its
+/// driver's streams.
+#[derive(Clone)]
+pub struct Stream(Arc<dyn RawStream>);
+
+/// What a back end implements to provide a [`Stream`].
+///
+/// # Safety
+/// Memory is reused on the strength of these methods, so each must do what it says. The stream
+/// runs its work in order, whichever thread queued it.
+pub unsafe trait RawStream: Any + Send + Sync {
+    /// A number that no other live stream of the same context has, such as the driver's handle.
+    fn handle(&self) -> usize;
+
+    /// A number shared by exactly those streams that can work on each other's memory, such as the
+    /// driver's handle of their context.
+    fn context(&self) -> usize;
+
+    /// Marks the end of the work queued so far.
+    ///
+    /// # Errors
+    /// `Capturing` during graph capture; `System` if the driver fails.
+    fn record(&self) -> Result<Box<dyn Event>>;
+
+    /// Makes later work on this stream wait for what `other`, of the same context, has queued so
+    /// far. The host need not wait.
+    ///
+    /// # Errors
+    /// `Capturing` if that would cross the edge of a graph capture; `System` if the driver fails.
+    fn wait_for(&self, other: &Stream) -> Result<()>;
+
+    /// Whether work queued now goes into a graph instead of running.
+    fn is_capturing(&self) -> bool {
+        false
+    }
+}
+
+/// A point in a stream's work.
+pub trait Event: Send {
+    /// Whether the device has passed the point.
+    ///
+    /// # Errors
+    /// `System` if the driver fails.
+    fn is_done(&self) -> Result<bool>;
+
+    /// Waits until the device has passed the point.
+    ///
+    /// # Errors
+    /// `System` if the driver fails.
+    fn wait(&self) -> Result<()>;
+}
+
+impl Stream {
+    /// Wraps a back end's stream.
+    pub fn new(raw: impl RawStream) -> Self {
+        Self(Arc::new(raw))
+    }
+
+    /// The back end's stream, if it is a `T`.
+    pub fn downcast_ref<T: RawStream>(&self) -> Option<&T> {
+        (&*self.0 as &dyn Any).downcast_ref()
+    }
+
+    /// Waits for all the work queued so far.
+    ///
+    /// # Errors
+    /// `Capturing` during graph capture; `System` if the driver fails.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.record()?.wait()
+    }
+
+    pub(crate) fn raw(&self) -> &dyn RawStream {
+        &*self.0
+    }
+
+    /// Checks that `stream` can work on the memory of a device whose own stream is `own`.
+    pub(crate) fn check(own: Option<&Self>, stream: &Self) -> Result<()> {
+        if own.is_some_and(|own| own.context() == stream.context()) {
+            return Ok(());
+        }
+        Err(error!(InvalidInput, "the stream belongs to another device or context than the memory"))
+    }
+
+    fn context(&self) -> (std::any::TypeId, usize) {
+        ((&*self.0 as &dyn Any).type_id(), self.0.context())
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+            || (self.0.handle() == other.0.handle() && self.context() == other.context())
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:#x})", self.0.handle())
+    }
+}
+
+/// The stream that some memory belongs to, and the others that have been let in.
+#[derive(Debug)]
+pub struct Streams {
+    pub(crate) own: Stream,
+    pub(crate) others: Mutex<Vec<Stream>>,
+}
+
+impl Streams {
+    pub(crate) fn new(own: &Stream) -> Self {
+        Self { own: own.clone(), others: Mutex::default() }
+    }
+
+    /// Orders `stream` after all the work on the memory so far, and remembers it.
+    pub(crate) fn admit(&self, stream: &Stream) -> Result<()> {
+        let mut others = self.others.lock();
+        for earlier in others.iter().chain([&self.own]).filter(|&earlier| earlier != stream) {
+            stream.0.wait_for(earlier)?;
+        }
+        if *stream != self.own && !others.contains(stream) {
+            others.push(stream.clone());
+        }
+        Ok(())
+    }
+
+    /// Orders the own stream after all the work on the memory so far, and gives it.
+    pub(crate) fn join(&self) -> Result<&Stream> {
+        self.admit(&self.own).map(|()| &self.own)
+    }
+}

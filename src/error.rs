@@ -1,0 +1,104 @@
+//! The one error type.
+
+#![forbid(unsafe_code)]
+
+use std::fmt;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed: a [kind](Error::kind) for programs and a message for people.
+///
+/// After an error every live block is as it was.
+///
+/// ```
+/// use device_arena::{Alignment, ErrorKind};
+///
+/// let error = Alignment::new(3).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::InvalidInput);
+/// assert_eq!(error.to_string(), "alignment 3 is not a power of two");
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Box<(ErrorKind, String)>);
+
+/// The cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, descriptor or file is malformed or out of range.
+    InvalidInput,
+    /// A size, shape or offset is too large to represent.
+    Overflow,
+    /// The request does not fit the limit, the capacity or the system's memory.
+    OutOfMemory,
+    /// The host cannot read or write this device's memory directly.
+    NotHostMemory,
+    /// An arena was used while one of its scopes is open.
+    ScopeOpen,
+    /// The back end is not compiled in, or its driver or device is missing.
+    Unavailable,
+    /// The operation is not possible while a stream is being captured into a graph.
+    Capturing,
+    /// The operating system or a driver refused a call.
+    System,
+    /// A file could not be read or written.
+    Io,
+    /// It is proven that no plan fits the capacity.
+    CannotFit,
+    /// No plan that fits was found in time. One may exist.
+    TimedOut,
+    /// A request departed from its plan.
+    OffPlan,
+}
+
+impl Error {
+    /// Makes an error, for a [`Device`](crate::Device) implemented outside this crate.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new((kind, message.into())))
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+static_assertions::assert_impl_all!(Error: std::error::Error, Send, Sync);
+// One word, so that a `Result` costs the fast paths nothing.
+static_assertions::assert_eq_size!(Result<()>, usize);
+
+/// `error!(Kind, "format", ..)` makes an [`Error`].
+macro_rules! error {
+    ($kind:ident, $($message:tt)*) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)*))
+    };
+}
+pub(crate) use error;
+
+/// Shows a size in a message: rounded to be read, and exact because two sizes often round alike.
+pub(crate) struct Size(pub usize);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            1 => f.write_str("1 byte"),
+            bytes @ ..1024 => write!(f, "{bytes} bytes"),
+            bytes => write!(f, "{} ({bytes} bytes)", bytesize::ByteSize(bytes as u64)),
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Tensor memory for inference engines.
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("device-arena needs a 64-bit target: each device claims gigabytes of addresses");
+
+// The layers, in order. Each uses only those before it.
+mod align;
+mod error;
+
+mod shape;
+
+pub mod device;
+
+pub mod block;
+mod tensor;
+
+mod arena;
+
+pub use align::Alignment;
+pub use arena::{Arena, Scope};
+pub use block::{Block, BlockOf, BlockView};
+pub use device::{CpuDevice, Data, Device, DeviceId, DeviceKind, Stream, WrappedDevice, open};
+pub use error::{Error, ErrorKind, Result};
+pub use shape::{DType, Order, Shape};
+pub use tensor::{Bf16, Dyn, Element, F16, Tensor, TensorOf, TensorView, Weights};

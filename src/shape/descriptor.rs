@@ -1,0 +1,111 @@
+//! The descriptor that kernels read, laid out as libnd4j's `shapeInfo`.
+
+use smallvec::SmallVec;
+
+use super::{DType, Order, Shape};
+use crate::error::{Result, error};
+
+const INLINE: usize = word_count(6);
+const EMPTY: i64 = 8;
+const ROW_MAJOR: i64 = b'c' as i64;
+const COLUMN_MAJOR: i64 = b'f' as i64;
+/// What a scalar has in place of dimensions and strides.
+const SCALAR: [i64; 2] = [0, 1];
+
+pub(super) type Words = SmallVec<[i64; INLINE]>;
+
+const fn word_count(rank: usize) -> usize {
+    if rank == 0 { 6 } else { 2 * rank + 4 }
+}
+
+/// A descriptor that lacks only its strides.
+#[inline]
+pub(super) fn words(dtype: DType, dims: &[usize], order: Order, empty: bool, step: usize) -> Words {
+    let count = word_count(dims.len());
+    let mut words = match count {
+        ..=INLINE => Words::from_buf_and_len([0; INLINE], count),
+        _ => Words::from_elem(0, count),
+    };
+    let (head, tail) = words.split_at_mut(count - 3);
+    head[0] = dims.len() as i64;
+    let body = if dims.is_empty() { &SCALAR } else { bytemuck::cast_slice(dims) };
+    head[1..][..body.len()].copy_from_slice(body);
+    tail.copy_from_slice(&[
+        dtype.flags() | if empty { EMPTY } else { 0 },
+        step as i64,
+        if order == Order::RowMajor { ROW_MAJOR } else { COLUMN_MAJOR },
+    ]);
+    words
+}
+
+#[inline]
+pub(super) fn element_wise_stride(words: &[i64]) -> i64 {
+    words[words.len() - 2]
+}
+
+impl Shape {
+    /// The words that a kernel reads: `[rank, dims…, strides…, flags, element-wise stride, order]`.
+    ///
+    /// - A scalar has `0, 1` in place of its dimensions and strides.
+    /// - The flags are bf16 2048, f16 4096, f32 8192, f64 16384, i8 32768, i16 65536, i32 131072,
+    ///   i64 262144 or bool 524288, plus 8388608 if unsigned and 8 if empty.
+    /// - The element-wise stride is the one step that visits every element in order, or 0.
+    /// - The order is 99 (`c`, row-major) or 102 (`f`, column-major).
+    #[inline]
+    pub fn descriptor(&self) -> &[i64] {
+        &self.words
+    }
+
+    /// Parses a [descriptor](Shape::descriptor).
+    ///
+    /// An element-wise stride of 0 or -1 means "not known", and is worked out.
+    ///
+    /// # Errors
+    /// `InvalidInput` or `Overflow`, naming the field that is wrong.
+    pub fn from_descriptor(words: &[i64]) -> Result<Self> {
+        let malformed = |what: String| error!(InvalidInput, "malformed descriptor: {what}");
+        let rank = match words.first() {
+            None => return Err(malformed("its length is 0".into())),
+            Some(&rank) if (0..=Self::MAX_RANK as i64).contains(&rank) => rank as usize,
+            Some(rank) => return Err(malformed(format!("rank {rank} is not in 0..=32"))),
+        };
+        let (found, expected) = (words.len(), word_count(rank));
+        let (body, flags, step, order) = match *words {
+            [_, ref body @ .., flags, step, order] if found == expected => {
+                (body, flags, step, order)
+            }
+            _ => {
+                return Err(malformed(format!(
+                    "its length is {found} words, and should be {expected}"
+                )));
+            }
+        };
+        if rank == 0 && body != SCALAR {
+            return Err(malformed(format!(
+                "a scalar's dimension and stride are {SCALAR:?}, not {body:?}"
+            )));
+        }
+        if let Some(at) = body.iter().position(|&word| word < 0) {
+            let field = if at < rank { "dimension" } else { "stride" };
+            return Err(malformed(format!("{field} {} is negative ({})", at % rank, body[at])));
+        }
+        let dtype = DType::from_flags(flags & !EMPTY)
+            .ok_or_else(|| malformed(format!("flags {flags} name no element type")))?;
+        let order = match order {
+            ROW_MAJOR => Order::RowMajor,
+            COLUMN_MAJOR => Order::ColumnMajor,
+            _ => return Err(malformed(format!("order {order} is neither 99 nor 102"))),
+        };
+        let (dims, strides) = bytemuck::cast_slice(&body[..2 * rank]).split_at(rank);
+        let shape = Self::strided(dtype, dims, strides, order)?;
+        if (flags & EMPTY != 0) != shape.is_empty() {
+            return Err(malformed(format!("the empty bit of flags {flags} contradicts {dims:?}")));
+        }
+        if ![-1, 0, element_wise_stride(&shape.words)].contains(&step) {
+            return Err(malformed(format!(
+                "element-wise stride {step} contradicts strides {strides:?}"
+            )));
+        }
+        Ok(shape)
+    }
+}

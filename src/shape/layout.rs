@@ -1,0 +1,245 @@
+//! `Shape`: how a tensor's elements lie in memory.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use smallvec::SmallVec;
+
+use super::DType;
+use super::descriptor::{self, Words};
+use crate::error::{Error, Result, error};
+
+/// One number for each axis, on the stack at usual ranks.
+pub(super) type PerAxis = SmallVec<[usize; 8]>;
+
+/// Sizes, dimensions and strides must fit a descriptor's `i64` and a pointer's offset.
+const MAX: usize = i64::MAX as usize;
+
+/// Which axis varies fastest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Order {
+    /// The last, as in C.
+    #[default]
+    RowMajor,
+    /// The first, as in Fortran.
+    ColumnMajor,
+}
+
+impl Order {
+    /// The axes from the fastest to the slowest.
+    #[inline]
+    pub(super) fn axes(self, rank: usize) -> impl Iterator<Item = usize> + Clone {
+        (0..rank).map(move |n| if self == Self::RowMajor { rank - 1 - n } else { n })
+    }
+}
+
+/// A tensor's element type, dimensions, strides and order.
+///
+/// No size that a `Shape` reports has overflowed. Up to rank 6 it makes no heap allocation.
+///
+/// ```
+/// use device_arena::{DType, Shape};
+///
+/// let shape = Shape::new(DType::F32, &[2, 3])?;
+/// assert_eq!((shape.strides(), shape.len(), shape.byte_len()), (&[3, 1][..], 6, 24));
+/// assert_eq!(shape.descriptor(), [2, 2, 3, 3, 1, 8192, 1, 99]);
+/// assert!(Shape::new(DType::F32, &[1 << 32, 1 << 32]).is_err());
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Shape {
+    /// The descriptor is the only copy of the dimensions and strides.
+    pub(super) words: Words,
+    len: usize,
+    byte_len: usize,
+    dtype: DType,
+    order: Order,
+}
+
+impl Shape {
+    /// The most axes that a shape can have.
+    pub const MAX_RANK: usize = 32;
+
+    /// A contiguous, row-major shape. No dimensions make a scalar.
+    ///
+    /// # Errors
+    /// `InvalidInput` above rank 32; `Overflow` if the size in bytes or a stride exceeds `i64`.
+    #[inline]
+    pub fn new(dtype: DType, dims: &[usize]) -> Result<Self> {
+        Self::with_order(dtype, dims, Order::RowMajor)
+    }
+
+    /// A contiguous shape in either order.
+    ///
+    /// # Errors
+    /// As [`Shape::new`].
+    #[inline]
+    pub fn with_order(dtype: DType, dims: &[usize], order: Order) -> Result<Self> {
+        let len = count(dtype, dims)?;
+        let mut words = descriptor::words(dtype, dims, order, len == 0, 1);
+        let strides = &mut words[1 + dims.len()..];
+        let mut stride = 1;
+        for axis in order.axes(dims.len()) {
+            strides[axis] = stride as i64;
+            stride *= dims[axis].max(1);
+        }
+        Ok(Self { words, len, byte_len: len * dtype.size(), dtype, order })
+    }
+
+    /// A shape with the given strides, which count elements. A stride of 0 broadcasts.
+    ///
+    /// # Errors
+    /// As [`Shape::new`], and `InvalidInput` unless there is one stride for each dimension.
+    pub fn strided(dtype: DType, dims: &[usize], strides: &[usize], order: Order) -> Result<Self> {
+        let len = count(dtype, dims)?;
+        if strides.len() != dims.len() {
+            return Err(error!(
+                InvalidInput,
+                "strides {strides:?} do not match dimensions {dims:?}"
+            ));
+        }
+        let extent = dims.iter().zip(strides).try_fold(1usize, |extent, (&dim, &stride)| {
+            let reach = dim.saturating_sub(1).checked_mul(stride)?;
+            extent.checked_add(reach).filter(|_| stride <= MAX)
+        });
+        let bytes = extent.and_then(|n| n.checked_mul(dtype.size())).filter(|&n| n <= MAX);
+        let Some(bytes) = bytes else {
+            return Err(error!(
+                Overflow,
+                "strides {strides:?} of {dtype} {dims:?} overflow 63 bits"
+            ));
+        };
+        let step = if len == 0 { 1 } else { element_wise_stride(dims, strides, order) };
+        let mut words = descriptor::words(dtype, dims, order, len == 0, step);
+        words[1 + dims.len()..][..dims.len()].copy_from_slice(bytemuck::cast_slice(strides));
+        Ok(Self { words, len, byte_len: if len == 0 { 0 } else { bytes }, dtype, order })
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of axes.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.words[0] as usize
+    }
+
+    /// The length of each axis.
+    #[inline]
+    pub fn dims(&self) -> &[usize] {
+        bytemuck::cast_slice(&self.words[1..][..self.rank()])
+    }
+
+    /// The distance between neighbours along each axis, in elements.
+    #[inline]
+    pub fn strides(&self) -> &[usize] {
+        bytemuck::cast_slice(&self.words[1 + self.rank()..][..self.rank()])
+    }
+
+    /// The order in which slices and copies list the elements.
+    #[inline]
+    pub fn order(&self) -> Order {
+        self.order
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether a dimension is 0.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The bytes from the start of the first element to the end of the last.
+    #[inline]
+    pub fn byte_len(&self) -> usize {
+        self.byte_len
+    }
+
+    /// Whether the elements follow one another, without gaps, in the shape's order.
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        descriptor::element_wise_stride(&self.words) == 1
+    }
+}
+
+/// The number of elements. A dimension of 0 does not excuse the others from the overflow check,
+/// because the strides are still their products.
+#[inline]
+fn count(dtype: DType, dims: &[usize]) -> Result<usize> {
+    let bytes = dims.iter().try_fold(dtype.size(), |bytes, &dim| bytes.checked_mul(dim.max(1)));
+    if dims.len() > Shape::MAX_RANK || bytes.is_none_or(|bytes| bytes > MAX) {
+        return Err(too_large(dtype, dims));
+    }
+    Ok(dims.iter().product())
+}
+
+#[cold]
+fn too_large(dtype: DType, dims: &[usize]) -> Error {
+    if dims.len() > Shape::MAX_RANK {
+        return error!(
+            InvalidInput,
+            "rank {} is above the maximum of {}",
+            dims.len(),
+            Shape::MAX_RANK
+        );
+    }
+    error!(Overflow, "the size of {dtype} {dims:?} overflows 63 bits")
+}
+
+/// The one step that visits every element in `order`, or 0 if there is none.
+fn element_wise_stride(dims: &[usize], strides: &[usize], order: Order) -> usize {
+    let mut axes = order.axes(dims.len()).filter(|&axis| dims[axis] > 1).peekable();
+    let step = axes.peek().map_or(1, |&axis| strides[axis]);
+    let mut expected = step;
+    for axis in axes {
+        if strides[axis] != expected {
+            return 0;
+        }
+        expected = expected.saturating_mul(dims[axis]);
+    }
+    step
+}
+
+impl PartialEq for Shape {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.words == other.words
+    }
+}
+
+impl Eq for Shape {}
+
+impl Hash for Shape {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.descriptor().hash(state);
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.dims())?;
+        if self.order == Order::ColumnMajor {
+            f.write_str(" column-major")?;
+        }
+        if !self.is_contiguous() {
+            write!(f, " with strides {:?}", self.strides())?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Shape({self})")
+    }
+}

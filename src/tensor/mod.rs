@@ -1,0 +1,12 @@
+//! Tensors: blocks with a shape.
+
+mod element;
+mod transfer;
+mod typed;
+mod views;
+mod weights;
+
+pub use element::{Bf16, Dyn, Element, F16};
+pub(crate) use typed::check_nested;
+pub use typed::{Tensor, TensorOf, TensorView};
+pub use weights::Weights;

@@ -1,0 +1,275 @@
+//! What every device must do. A back end joins with `conformance!(name, how_to_open_one)`.
+//!
+//! The device needs a capacity of at least `ROOM`.
+
+#![allow(dead_code, unused_macros, unused_imports)]
+
+use device_arena::{Alignment, Arena, DType, Data, Device, ErrorKind, Order, Shape};
+
+pub const MIB: usize = 1 << 20;
+pub const ROOM: usize = 32 * MIB;
+
+/// Calls `$each!` with the name of every check, for a runner that is not `#[test]`.
+macro_rules! with_checks {
+    ($each:ident $(, $argument:tt)*) => {
+        $each! { $($argument)* [
+            growth_keeps_every_address_and_byte
+            reserve_never_shrinks
+            reserve_beyond_the_capacity_names_both_sizes
+            copies_and_fills_are_exact_and_checked
+            trim_keeps_the_prefix_and_reserve_refills
+            pages_return_from_the_middle
+            blocks_are_aligned_and_disjoint
+            a_full_arena_reports_it_and_goes_on
+            scopes_free_scratch_and_keep_results
+            arena_trim_loses_no_live_byte
+            views_reach_exactly_their_elements
+            shape_blocks_hold_the_descriptor
+            only_host_memory_gives_slices
+            the_device_works_on_another_thread
+        ] }
+    };
+}
+pub(crate) use with_checks;
+
+macro_rules! conformance_tests {
+    ({$(#[$attribute:meta])*} $open:tt []) => {};
+    ({$(#[$attribute:meta])*} $open:tt [$check:ident $($rest:ident)*]) => {
+        #[test]
+        $(#[$attribute])*
+        fn $check() {
+            $crate::conformance::$check($open);
+        }
+        conformance_tests! { {$(#[$attribute])*} $open [$($rest)*] }
+    };
+}
+pub(crate) use conformance_tests;
+
+/// A module of tests, one for each check. Attributes, such as `#[ignore]`, go on each test.
+macro_rules! conformance {
+    ($(#[$attribute:meta])* $name:ident, $open:expr) => {
+        mod $name {
+            #[allow(unused_imports)]
+            use super::*;
+            use $crate::conformance::conformance_tests;
+            $crate::conformance::with_checks!(conformance_tests, {$(#[$attribute])*}, {$open});
+        }
+    };
+}
+pub(crate) use conformance;
+
+/// Bytes that differ for each seed and repeat at no power of two.
+pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|at| ((at + seed * 7) % 251 + 1) as u8).collect()
+}
+
+pub fn contents(block: device_arena::BlockView<'_>) -> Vec<u8> {
+    let mut bytes = vec![0; block.len()];
+    block.copy_to_host(&mut bytes).unwrap();
+    bytes
+}
+
+pub fn is_aligned(data: Data, alignment: usize) -> bool {
+    match data {
+        Data::Buffer { offset, .. } => offset.is_multiple_of(alignment),
+        _ => data.address().unwrap().is_multiple_of(alignment as u64),
+    }
+}
+
+fn read(device: &mut impl Device, offset: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    device.copy_to_host(offset, &mut bytes).unwrap();
+    bytes
+}
+
+pub fn growth_keeps_every_address_and_byte(mut device: impl Device) {
+    let data = device.data();
+    assert!(is_aligned(data, device.alignment().get()));
+    device.reserve(5000).unwrap();
+    device.copy_from_host(0, &pattern(1, 5000)).unwrap();
+    for size in [MIB + 1, 7 * MIB, ROOM] {
+        device.reserve(size).unwrap();
+        assert!((size..=device.capacity()).contains(&device.size()));
+        device.copy_from_host(size - 9, &pattern(2, 9)).unwrap();
+        assert_eq!((device.data(), read(&mut device, 0, 5000)), (data, pattern(1, 5000)));
+    }
+}
+
+pub fn reserve_never_shrinks(mut device: impl Device) {
+    device.reserve(5 * MIB).unwrap();
+    let size = device.size();
+    for smaller in [0, 1, MIB] {
+        device.reserve(smaller).unwrap();
+        assert_eq!(device.size(), size);
+    }
+}
+
+pub fn reserve_beyond_the_capacity_names_both_sizes(mut device: impl Device) {
+    let (size, capacity) = (device.size(), device.capacity());
+    for too_much in [capacity + 1, usize::MAX] {
+        let error = device.reserve(too_much).unwrap_err();
+        assert_eq!((error.kind(), device.size()), (ErrorKind::OutOfMemory, size));
+        let text = error.to_string();
+        assert!(
+            text.contains(&too_much.to_string()) && text.contains(&capacity.to_string()),
+            "{text}"
+        );
+    }
+}
+
+pub fn copies_and_fills_are_exact_and_checked(mut device: impl Device) {
+    device.reserve(4 * MIB).unwrap();
+    let (start, mut expected) = (2 * MIB - 501, pattern(3, 1001));
+    device.copy_from_host(start, &expected).unwrap();
+    device.zero(start + 3, 777).unwrap();
+    expected[3..780].fill(0);
+    assert_eq!(read(&mut device, start, 1001), expected);
+
+    let size = device.size();
+    device.copy_from_host(size, &[]).unwrap();
+    for offset in [size - 1, usize::MAX] {
+        assert_eq!(
+            device.copy_from_host(offset, &[1, 2]).unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
+        assert_eq!(
+            device.copy_to_host(offset, &mut [0; 2]).unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
+        assert_eq!(device.zero(offset, 2).unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+}
+
+pub fn trim_keeps_the_prefix_and_reserve_refills(mut device: impl Device) {
+    let keep = 3 * MIB + 1;
+    device.reserve(16 * MIB).unwrap();
+    let (data, before) = (device.data(), device.size());
+    device.copy_from_host(0, &pattern(4, keep)).unwrap();
+    device.trim(keep).unwrap();
+    let expected = device.page_size().map_or(before, |page| page.round_up(keep).unwrap());
+    assert_eq!(device.size(), expected);
+    device.reserve(16 * MIB).unwrap();
+    device.zero(keep, 16 * MIB - keep).unwrap();
+    assert!(device.data() == data && read(&mut device, 0, keep) == pattern(4, keep));
+}
+
+pub fn pages_return_from_the_middle(mut device: impl Device) {
+    let (bytes, hole) = (pattern(5, 12 * MIB), 2 * MIB + 5..8 * MIB + 5);
+    device.reserve(bytes.len()).unwrap();
+    let before = device.size();
+    device.copy_from_host(0, &bytes).unwrap();
+    // SAFETY: nothing uses the device.
+    unsafe { device.release(hole.clone()).unwrap() };
+    assert_eq!(
+        device.size(),
+        device.page_size().map_or(before, |page| page.round_up(hole.start).unwrap())
+    );
+    device.reserve(bytes.len()).unwrap();
+    let after = read(&mut device, 0, bytes.len());
+    assert!(after[..hole.start] == bytes[..hole.start] && after[hole.end..] == bytes[hole.end..]);
+}
+
+pub fn blocks_are_aligned_and_disjoint(device: impl Device) {
+    let least = device.alignment().get();
+    let arena = Arena::new(device);
+    let mut blocks = Vec::new();
+    for (seed, len) in [0, 1, 255, 256, 257, 1000, 3 * MIB, 0, 77].into_iter().enumerate() {
+        for alignment in [1, 4096] {
+            let mut block = arena.alloc_aligned(len, Alignment::new(alignment).unwrap()).unwrap();
+            assert!(block.len() == len && is_aligned(block.data(), alignment.max(least)));
+            block.copy_from_host(&pattern(seed + alignment, len)).unwrap();
+            blocks.push((seed + alignment, block));
+        }
+    }
+    for (seed, block) in &blocks {
+        assert!(contents(block.view()) == pattern(*seed, block.len()), "{block:?}");
+    }
+}
+
+pub fn a_full_arena_reports_it_and_goes_on(device: impl Device) {
+    let capacity = device.capacity();
+    let arena = Arena::new(device);
+    let mut first = arena.alloc(1000).unwrap();
+    first.copy_from_host(&pattern(6, 1000)).unwrap();
+    let before = (arena.used_bytes(), arena.held_bytes());
+    assert_eq!(arena.alloc(capacity).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(arena.alloc(usize::MAX).unwrap_err().kind(), ErrorKind::Overflow);
+    assert_eq!((arena.used_bytes(), arena.held_bytes()), before);
+    arena.zeros::<u8>(&[MIB]).unwrap();
+    assert_eq!(contents(first.view()), pattern(6, 1000));
+}
+
+pub fn scopes_free_scratch_and_keep_results(device: impl Device) {
+    let arena = Arena::new(device);
+    let mut result = arena.zeros::<i32>(&[3]).unwrap();
+    let used = arena.used_bytes();
+    arena
+        .scope(|outer| {
+            let mut scratch = outer.empty::<i32>(&[3])?;
+            scratch.copy_from_host(&[7, 8, 9])?;
+            outer.scope(|inner| inner.zeros::<u8>(&[5 * MIB]).map(drop))?;
+            result.copy_from(&scratch)
+        })
+        .unwrap();
+    assert!(arena.used_bytes() == used && arena.peak_bytes() > 5 * MIB);
+    assert_eq!(arena.zeros::<i32>(&[3]).unwrap().to_vec().unwrap(), [0; 3]);
+    assert_eq!(result.to_vec().unwrap(), [7, 8, 9]);
+}
+
+pub fn arena_trim_loses_no_live_byte(device: impl Device) {
+    let (page, len) = (device.page_size(), 2 * MIB + 4097);
+    let arena = Arena::new(device);
+    let mut block = arena.alloc(len).unwrap();
+    block.copy_from_host(&pattern(7, len)).unwrap();
+    arena.scope(|scope| scope.zeros::<u8>(&[9 * MIB]).map(drop)).unwrap();
+    let before = arena.held_bytes();
+    for (keep, kept) in [(5 * MIB + 3, 5 * MIB + 3), (11, len)] {
+        arena.trim_to(keep).unwrap();
+        assert_eq!(arena.held_bytes(), page.map_or(before, |page| page.round_up(kept).unwrap()));
+    }
+    arena.zeros::<u8>(&[9 * MIB]).unwrap();
+    assert!(contents(block.view()) == pattern(7, len));
+}
+
+pub fn views_reach_exactly_their_elements(device: impl Device) {
+    let arena = Arena::new(device);
+    let mut x = arena.empty::<i16>(&[12]).unwrap();
+    x.copy_from_host(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]).unwrap();
+    let (mut left, right) = x.view_mut().reshape(&[3, 4]).unwrap().split_at(1, 1).unwrap();
+    left.copy_from(&right.view().narrow(1, 2..3).unwrap()).unwrap();
+    right.narrow(0, 1..2).unwrap().zero().unwrap();
+    assert_eq!(x.to_vec().unwrap(), [3, 1, 2, 3, 7, 0, 0, 0, 11, 9, 10, 11]);
+}
+
+pub fn shape_blocks_hold_the_descriptor(device: impl Device) {
+    let arena = Arena::new(device);
+    arena.alloc(3).unwrap();
+    let shape = Shape::with_order(DType::F64, &[2, 3], Order::ColumnMajor).unwrap();
+    let block = arena.shape_block(&shape).unwrap();
+    assert!(is_aligned(block.data(), 256));
+    let words = block.to_vec().unwrap();
+    assert_eq!(words, [2, 2, 3, 1, 2, 16384, 1, 102]);
+    assert_eq!(Shape::from_descriptor(&words).unwrap(), shape);
+}
+
+pub fn only_host_memory_gives_slices(device: impl Device) {
+    let on_host = device.data().host().is_some();
+    let arena = Arena::new(device);
+    let mut x = arena.zeros::<f32>(&[2]).unwrap();
+    let expected = if on_host { Ok(2) } else { Err(ErrorKind::NotHostMemory) };
+    assert_eq!(x.as_slice().map(<[_]>::len).map_err(|error| error.kind()), expected);
+    assert_eq!(x.as_mut_slice().map(|all| all.len()).map_err(|error| error.kind()), expected);
+    assert_eq!(x.get(&[1]).is_ok(), on_host);
+}
+
+pub fn the_device_works_on_another_thread(mut device: impl Device) {
+    device.reserve(100).unwrap();
+    device.copy_from_host(0, &pattern(8, 100)).unwrap();
+    std::thread::scope(|threads| {
+        threads.spawn(move || {
+            device.reserve(6 * MIB).unwrap();
+            device.trim(100).unwrap();
+            assert_eq!(read(&mut device, 0, 100), pattern(8, 100));
+        });
+    });
+}
