@@ -16,10 +16,19 @@ mod tensor;
 
 mod arena;
 
+pub mod pool;
+
+pub mod shape_cache;
+
+pub mod trace;
+
 pub use align::Alignment;
 pub use arena::{Arena, Scope};
 pub use block::{Block, BlockOf, BlockView};
 pub use device::{CpuDevice, Data, Device, DeviceId, DeviceKind, Stream, WrappedDevice, open};
 pub use error::{Error, ErrorKind, Result};
+pub use pool::{GrowableBlock, Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};
+pub use shape_cache::{CachedShape, ShapeCache};
 pub use tensor::{Bf16, Dyn, Element, F16, Tensor, TensorOf, TensorView, Weights};
+pub use trace::{Lifetime, Trace};

@@ -45,7 +45,7 @@ impl<D: Device> Arena<D> {
     ///
     /// # Errors
     /// As [`alloc`](Self::alloc) and [`TensorOf::copy_from_host`]. During graph capture the upload
-    /// is refused: take the descriptor from a `ShapeCache` beforehand.
+    /// is refused: take the descriptor from a [`ShapeCache`](crate::ShapeCache) beforehand.
     pub fn shape_block(&self, shape: &Shape) -> Result<TensorView<'_, i64>> {
         let words = shape.descriptor();
         let shape = Shape::new(DType::I64, &[words.len()])?;

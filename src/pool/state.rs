@@ -1,0 +1,242 @@
+//! What the pool's lock guards, and how a request gets a place.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::block::Freed;
+use super::index::{COMMON, Index, NodeId, Spot};
+use super::lanes::Lanes;
+use super::ledger::Ledger;
+use super::memory::Pages;
+use super::stats::Counts;
+use crate::align::Alignment;
+use crate::device::{Data, Device, Stream, poison};
+use crate::error::{Error, ErrorKind, Result, Size, error};
+
+pub(super) struct State {
+    pub index: Index,
+    pub pages: Pages,
+    pub counts: Counts,
+    pub lanes: Lanes,
+    /// By the offset of each growable block, the part of its claim that it does not use.
+    pub tails: BTreeMap<usize, Range<usize>>,
+    pub captured: Vec<Freed>,
+    pub ledger: Ledger,
+    /// Under AddressSanitizer, no byte from this offset on is poisoned.
+    pub poisoned_to: usize,
+}
+
+/// What a request needs.
+pub(super) struct Need<'a> {
+    /// The bytes to back with memory.
+    pub len: usize,
+    /// The bytes that the block may come to use: more than `len` if it is growable.
+    pub reach: usize,
+    /// The offsets to take: `reach`, rounded up.
+    pub size: usize,
+    pub alignment: Alignment,
+    pub stream: Option<&'a Stream>,
+}
+
+impl State {
+    /// The fast path: common memory that is held already, at the device's alignment.
+    #[inline(always)]
+    pub fn take_held(&mut self, len: usize, size: usize) -> Option<(NodeId, usize)> {
+        let spot = self
+            .index
+            .find(COMMON, size)
+            .or_else(|| self.index.find_at_top(size, Alignment::ONE))?;
+        let end = spot.offset + len;
+        if !(self.pages.covers(spot.offset..end) && self.index.has_room()) {
+            return None;
+        }
+        self.counts.allocated(len, end);
+        Some((self.index.take(spot, size), spot.offset))
+    }
+
+    /// Any request.
+    pub fn take(&mut self, device: &dyn Device, need: &Need<'_>) -> Result<(NodeId, usize)> {
+        let spot = self.prepare(device, need)?;
+        self.counts.allocated(need.len, spot.offset + need.reach);
+        Ok((self.index.take_across(spot, need.size), spot.offset))
+    }
+
+    /// Finds a spot and backs it, by the cheapest means that works.
+    fn prepare(&mut self, device: &dyn Device, need: &Need<'_>) -> Result<Spot> {
+        let bytes = |spot: Spot| spot.offset..spot.offset + need.len;
+        if !self.index.has_room() {
+            return Err(error!(
+                OutOfMemory,
+                "{}: the pool has four billion blocks, and can have no more",
+                device.id()
+            ));
+        }
+        if let Some(spot) = self.find(need, need.alignment)
+            && self.pages.covers(bytes(spot))
+        {
+            return Ok(spot);
+        }
+        if need.len > self.pages.limit.saturating_sub(self.counts.live_bytes) {
+            return Err(self.over_limit(device, need.len));
+        }
+        if need.stream.is_some_and(|stream| stream.raw().is_capturing()) {
+            return Err(error!(
+                Capturing,
+                "{}: the pool cannot grow by {} during graph capture; allocate and free that much first",
+                device.id(),
+                Size(need.len)
+            ));
+        }
+
+        // Take back what other streams have finished with, and grow if there is room.
+        self.lanes.reclaim(&mut self.index, false)?;
+        if let Some(spot) = self.find(need, need.alignment)
+            && let pages = self.pages.under(bytes(spot))
+            && self.pages.excess(&pages) == 0
+        {
+            let committed = if self.pages.covers(bytes(spot)) {
+                Ok(())
+            } else if spot.is_at_top() && need.len == need.reach {
+                self.pages.commit_amply(device, pages)
+            } else {
+                self.pages.commit(device, pages)
+            };
+            match committed {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+                other => return other.map(|()| spot),
+            }
+        }
+
+        // Wait for the streams, and trade free pages for the new ones. A spot that starts inside a
+        // page can touch one page more than it needs to, so failing that, start on a page.
+        self.lanes.reclaim(&mut self.index, true)?;
+        let mut had_addresses = false;
+        for alignment in
+            [need.alignment, need.alignment.max(self.pages.page.unwrap_or(Alignment::ONE))]
+        {
+            let search = || {
+                self.index
+                    .search(COMMON, need.size, alignment)
+                    .filter(|spot| self.reaches(*spot, need))
+            };
+            if let Some(spot) = self.find(need, alignment).or_else(search) {
+                had_addresses = true;
+                if self.back(device, bytes(spot))? {
+                    return Ok(spot);
+                }
+            }
+        }
+        Err(if had_addresses {
+            self.over_limit(device, need.len)
+        } else {
+            self.no_range(device, need.reach)
+        })
+    }
+
+    /// A close fit that the request's stream may use, in constant time.
+    fn find(&self, need: &Need<'_>, alignment: Alignment) -> Option<Spot> {
+        let (index, own) = (&self.index, self.lanes.lists(need.stream));
+        let lists = own.iter().chain([&COMMON]);
+        let spots = lists.filter_map(|&list| index.find_aligned(list, need.size, alignment));
+        let across = own.iter().filter_map(|&list| index.find_across(list, need.size, alignment));
+        let top = std::iter::once_with(|| index.find_at_top(need.size, alignment)).flatten();
+        spots.chain(across).chain(top).find(|&spot| self.reaches(spot, need))
+    }
+
+    /// The index rounds the ceiling up, so that a device is usable to its last byte.
+    fn reaches(&self, spot: Spot, need: &Need<'_>) -> bool {
+        spot.offset + need.reach <= self.pages.ceiling
+    }
+
+    /// Backs `range`, returning idle pages if the limit or the device has no room otherwise.
+    /// False, with nothing changed, if the limit has no room even so.
+    pub fn back(&mut self, device: &dyn Device, range: Range<usize>) -> Result<bool> {
+        if self.pages.covers(range.clone()) {
+            return Ok(true);
+        }
+        let pages = self.pages.under(range);
+        let excess = self.pages.excess(&pages);
+        if excess > 0 && !self.release_idle(device, &pages, excess, excess)? {
+            return Ok(false);
+        }
+        match self.pages.commit(device, pages.clone()) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                self.release_idle(device, &pages, 0, usize::MAX)?;
+                self.pages.commit(device, pages)?;
+            }
+            other => other?,
+        }
+        Ok(true)
+    }
+
+    /// Returns pages that no block touches until at most `keep` bytes are held, or none is left.
+    pub fn trim(&mut self, device: &dyn Device, keep: usize) -> Result<()> {
+        self.lanes.reclaim(&mut self.index, true)?;
+        let keep = self.pages.under(0..keep.min(self.pages.bytes())).end;
+        self.release_idle(device, &(0..0), 0, self.pages.bytes().saturating_sub(keep)).map(drop)
+    }
+
+    /// Returns up to `most` bytes of pages that no block touches, outside `except`. Returns none,
+    /// and gives false, unless there are at least `least`.
+    fn release_idle(
+        &mut self,
+        device: &dyn Device,
+        except: &Range<usize>,
+        least: usize,
+        most: usize,
+    ) -> Result<bool> {
+        let page = self.pages.page.map_or(usize::MAX, Alignment::get);
+        let free = self.index.ranges(COMMON).map(|node| self.index.range(node));
+        // Those least likely to be used soon come first.
+        let idle =
+            [self.index.top()].into_iter().chain(free.take_while(|range| range.len() >= page));
+        let chosen = self.pages.choose(idle.chain(self.tails.values().cloned()), except, most);
+        if chosen.iter().map(Range::len).sum::<usize>() < least {
+            return Ok(false);
+        }
+        // SAFETY: the pages lie wholly in free ranges or in the unused parts of claims.
+        unsafe { self.pages.release(device, chosen) }.map(|()| true)
+    }
+
+    /// Under AddressSanitizer, allows the first `len` bytes of a taken range and forbids the rest.
+    #[inline]
+    pub fn poison(&mut self, data: Data, node: NodeId, len: usize) {
+        if poison::ENABLED {
+            let range = self.index.range(node);
+            let end = range.end.min(self.pages.ceiling);
+            self.poisoned_to = self.poisoned_to.max(end);
+            poison::forbid(data, range.start + len..end);
+            poison::allow(data, range.start..range.start + len);
+        }
+    }
+
+    pub fn over_limit(&self, device: &dyn Device, len: usize) -> Error {
+        self.out_of_memory(device, len, format_args!("the limit is {}", Size(self.pages.limit)))
+    }
+
+    fn no_range(&self, device: &dyn Device, len: usize) -> Error {
+        let bound = if self.pages.ceiling < device.capacity() { "limit" } else { "capacity" };
+        let ceiling = Size(self.pages.ceiling);
+        self.out_of_memory(
+            device,
+            len,
+            format_args!("no free range is that long within the {bound} of {ceiling}"),
+        )
+    }
+
+    fn out_of_memory(
+        &self,
+        device: &dyn Device,
+        len: usize,
+        why: std::fmt::Arguments<'_>,
+    ) -> Error {
+        let (live, blocks) = (Size(self.counts.live_bytes), self.counts.live_blocks());
+        let noun = if blocks == 1 { "block" } else { "blocks" };
+        error!(
+            OutOfMemory,
+            "{}: cannot allocate {}: {live} is live in {blocks} {noun}, and {why}",
+            device.id(),
+            Size(len)
+        )
+    }
+}
