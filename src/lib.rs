@@ -22,10 +22,14 @@ pub mod shape_cache;
 
 pub mod trace;
 
+pub mod interop;
+
 pub use align::Alignment;
 pub use arena::{Arena, Scope};
 pub use block::{Block, BlockOf, BlockView};
 pub use device::{CpuDevice, Data, Device, DeviceId, DeviceKind, Stream, WrappedDevice, open};
+#[cfg(feature = "cuda")]
+pub use device::{CudaDevice, PinnedDevice};
 pub use error::{Error, ErrorKind, Result};
 pub use pool::{GrowableBlock, Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};

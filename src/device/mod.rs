@@ -5,6 +5,8 @@
 
 mod contract;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod data;
 mod forward;
 mod id;
@@ -16,6 +18,8 @@ mod wrapped;
 
 pub use contract::Device;
 pub use cpu::{CpuBuilder, CpuDevice};
+#[cfg(feature = "cuda")]
+pub use cuda::{CudaBuilder, CudaDevice, PinnedDevice};
 pub use data::Data;
 pub(crate) use forward::forward_device;
 pub use id::{DeviceId, DeviceKind};

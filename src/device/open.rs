@@ -18,6 +18,11 @@ pub fn open(name: &str) -> Result<Box<dyn Device>> {
     let id: DeviceId = name.parse()?;
     match id.kind() {
         DeviceKind::Cpu if id.index() == 0 => Ok(Box::new(CpuDevice::new()?)),
+        #[cfg(feature = "cuda")]
+        DeviceKind::Cuda => Ok(Box::new(super::CudaDevice::new(id.index())?)),
+        #[cfg(feature = "cuda")]
+        DeviceKind::Pinned => Ok(Box::new(super::PinnedDevice::new(id.index())?)),
+        #[cfg(not(feature = "cuda"))]
         DeviceKind::Cuda | DeviceKind::Pinned => Err(not_compiled_in(id, "cuda")),
         DeviceKind::OpenCl => Err(not_compiled_in(id, "opencl")),
         DeviceKind::Cpu | DeviceKind::Other => {
@@ -29,7 +34,10 @@ pub fn open(name: &str) -> Result<Box<dyn Device>> {
 /// The devices that are present, each with a description. A back end that is not compiled in, or
 /// whose driver is missing, has none.
 pub fn available() -> Vec<(DeviceId, String)> {
-    vec![(DeviceId::CPU, "host memory".to_owned())]
+    let devices = [(DeviceId::CPU, "host memory".to_owned())].into_iter();
+    #[cfg(feature = "cuda")]
+    let devices = devices.chain(super::cuda::available());
+    devices.collect()
 }
 
 fn not_compiled_in(id: DeviceId, feature: &str) -> Error {

@@ -1,0 +1,232 @@
+//! Opening a GPU, or wrapping memory on one.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
+use parking_lot::Mutex;
+
+use super::CudaDevice;
+use super::context::Context;
+use super::device::Memory;
+use super::driver::{call, failure, total_memory, while_doing};
+use super::mapping::{Mapping, page_size};
+use crate::align::Alignment;
+use crate::device::pages::claim_default;
+use crate::device::{DeviceId, DeviceKind, Stream};
+use crate::error::{Result, Size, error};
+
+/// A pool steps over free ranges that are too short, so it needs more addresses than memory.
+const ADDRESSES_PER_BYTE: usize = 8;
+const FIXED_CAPACITY: usize = 1 << 30;
+
+/// Options for a [`CudaDevice`]. Of `index`, `context` and `stream`, the last one given counts.
+///
+/// ```no_run
+/// use cudarc::driver::CudaContext;
+/// use device_arena::CudaDevice;
+///
+/// let stream = CudaContext::new(0)?.new_stream()?;
+/// let device = CudaDevice::builder().stream(&stream).capacity(4 << 30).build()?;
+/// assert_eq!(device.context(), stream.context());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CudaBuilder {
+    place: Option<Place>,
+    capacity: Option<usize>,
+    alignment: Alignment,
+}
+
+#[derive(Clone, Debug)]
+enum Place {
+    Index(usize),
+    Context(Context),
+    Stream(Context, Result<Stream>),
+}
+
+/// Calls a function when dropped.
+struct Deleter<F: FnOnce()>(Option<F>);
+
+impl<F: FnOnce()> Drop for Deleter<F> {
+    fn drop(&mut self) {
+        if let Some(delete) = self.0.take() {
+            delete();
+        }
+    }
+}
+
+impl CudaBuilder {
+    /// Uses the primary context of this GPU, and a new stream. The default is GPU 0.
+    pub fn index(mut self, index: usize) -> Self {
+        self.place = Some(Place::Index(index));
+        self
+    }
+
+    /// Uses the application's context, and a new stream in it.
+    pub fn context(mut self, context: &Arc<CudaContext>) -> Self {
+        self.place = Some(Place::Context(Context::share(context)));
+        self
+    }
+
+    /// Uses the application's stream, and its context.
+    pub fn stream(mut self, stream: &Arc<CudaStream>) -> Self {
+        self.place =
+            Some(Place::Stream(Context::share(stream.context()), Stream::from_cuda(stream)));
+        self
+    }
+
+    /// The addresses to claim, rounded up to a page. The default is eight times the GPU's memory,
+    /// or half of what is left where addresses are short.
+    ///
+    /// Without virtual memory management this much is allocated at once, and the default is 1 GiB
+    /// or a quarter of the GPU's memory, whichever is less. Wrapped memory has its own size.
+    pub fn capacity(mut self, bytes: usize) -> Self {
+        self.capacity = Some(bytes);
+        self
+    }
+
+    /// The least alignment of every block. The default is 256.
+    pub fn alignment(mut self, alignment: Alignment) -> Self {
+        self.alignment = alignment;
+        self
+    }
+
+    /// Opens the device.
+    ///
+    /// # Errors
+    /// `Unavailable` without a driver or that GPU, and in a forked child. `OutOfMemory` or
+    /// `Overflow` if the capacity cannot be had. `InvalidInput` as [`Stream::from_cuda`].
+    /// `Capturing` or `System`.
+    pub fn build(self) -> Result<CudaDevice> {
+        let Self { capacity, alignment, .. } = self;
+        let place = self.open()?;
+        let context = place.0.clone();
+        let entered = context.enter_relaxed()?;
+        let total = total_memory(context.id, context.cudarc().cu_device())?;
+        let Some(page) = page_size(&context, &entered)? else {
+            let len = capacity.unwrap_or(FIXED_CAPACITY.min(total / 4));
+            return allocate(place, len, alignment);
+        };
+        let claim = |len| Mapping::new(&context, len, page, alignment, &entered);
+        let default = page.round_down(total.saturating_mul(ADDRESSES_PER_BYTE));
+        let mapping = capacity.map_or_else(|| claim_default(default, page, claim), claim)?;
+        let range = (mapping.address, mapping.len);
+        Ok(CudaDevice::assemble(place, range, alignment, Memory::Mapped { mapping, total }))
+    }
+
+    /// A device over cudarc's allocation, which it frees when dropped. It starts at the first
+    /// aligned address, and its stream waits for the work queued on `slice`.
+    ///
+    /// Unless an index, context or stream was given, it takes the stream of `slice`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `slice` is of another context; otherwise as [`build`](Self::build).
+    pub fn wrap_slice(mut self, mut slice: CudaSlice<u8>) -> Result<CudaDevice> {
+        if self.place.is_none() {
+            self = self.stream(slice.stream());
+        }
+        let (alignment, place) = (self.alignment, self.open()?);
+        let (context, stream) = place.clone();
+        let earlier = Stream::from_cuda(slice.stream())?;
+        Stream::check(Some(&stream), &earlier)?;
+        let _entered = context.enter()?;
+        let own = slice.stream().clone();
+        // This orders the slice's stream after its use on any other.
+        let address = slice.device_ptr_mut(&own).0;
+        if stream != earlier {
+            stream.raw().wait_for(&earlier)?;
+        }
+        Ok(CudaDevice::assemble(place, (address, slice.len()), alignment, fixed(slice)))
+    }
+
+    /// A device over `len` bytes at `address`, which it never frees. It starts at the first
+    /// aligned address.
+    ///
+    /// # Errors
+    /// `InvalidInput` if no allocation can lie there; otherwise as [`build`](Self::build).
+    ///
+    /// # Safety
+    /// The bytes are GPU memory of the device's context. They stay allocated, and nothing else
+    /// uses them, until the device is dropped and its queued work is done. Dropping waits for that
+    /// work, except during graph capture.
+    pub unsafe fn wrap_raw(self, address: u64, len: usize) -> Result<CudaDevice> {
+        // SAFETY: the caller's promise.
+        unsafe { self.wrap_raw_with_deleter(address, len, || ()) }
+    }
+
+    /// As [`wrap_raw`](Self::wrap_raw), and calls `deleter` exactly once: on an error, or with the
+    /// context current once the device is dropped and its work is done.
+    ///
+    /// # Errors
+    /// As [`wrap_raw`](Self::wrap_raw).
+    ///
+    /// # Safety
+    /// As [`wrap_raw`](Self::wrap_raw).
+    pub unsafe fn wrap_raw_with_deleter(
+        self,
+        address: u64,
+        len: usize,
+        deleter: impl FnOnce() + Send + 'static,
+    ) -> Result<CudaDevice> {
+        let (alignment, deleter) = (self.alignment, Deleter(Some(deleter)));
+        let end = (address as usize).checked_add(len).and_then(|end| alignment.round_up(end));
+        if address == 0 || end.is_none_or(|end| end > isize::MAX as usize) {
+            return Err(error!(InvalidInput, "{len} bytes at {address:#x} are not GPU memory"));
+        }
+        Ok(CudaDevice::assemble(self.open()?, (address, len), alignment, fixed(deleter)))
+    }
+
+    fn open(self) -> Result<(Context, Stream)> {
+        match self.place.unwrap_or(Place::Index(0)) {
+            Place::Stream(context, stream) => Ok((context, stream?)),
+            Place::Context(context) => {
+                let cudarc = context.cudarc();
+                // cudarc waits for the whole context before it makes the first stream.
+                if cudarc.is_event_tracking() && !cudarc.is_in_multi_stream_mode() {
+                    context.refuse_captures(&context.enter()?)?;
+                }
+                new_stream(&context).map(|stream| (context, stream))
+            }
+            Place::Index(index) => {
+                let context = Context::open(DeviceId::new(DeviceKind::Cuda, index))?;
+                // SAFETY: this `CudaContext` has no slices yet, so none goes untracked. Without
+                // tracking, cudarc does not wait for the context, which would ruin any capture.
+                unsafe { context.cudarc().disable_event_tracking() };
+                let stream = new_stream(&context)?;
+                // SAFETY: it still has no slices.
+                unsafe { context.cudarc().enable_event_tracking() };
+                Ok((context, stream))
+            }
+        }
+    }
+}
+
+fn new_stream(context: &Context) -> Result<Stream> {
+    let _entered = context.enter()?;
+    let stream = context.cudarc().new_stream();
+    Stream::from_cuda(&stream.map_err(|cause| failure(context.id, "making a stream", cause.0))?)
+}
+
+fn fixed(owner: impl Send + 'static) -> Memory {
+    Memory::Fixed { _owner: Mutex::new(Box::new(owner)) }
+}
+
+/// One allocation, with room to align its start. The context is current.
+fn allocate(place: (Context, Stream), len: usize, alignment: Alignment) -> Result<CudaDevice> {
+    let (id, mut address) = (place.0.id, 0);
+    // The driver aligns to 256 bytes, and refuses to allocate none.
+    let padded = len.max(1).saturating_add(alignment.get().saturating_sub(256));
+    // SAFETY: the driver writes one address.
+    unsafe { call!(id, cuMemAlloc_v2(&mut address, padded)) }.map_err(|cause| {
+        while_doing(id, format_args!("allocate a fixed capacity of {}", Size(len)), &cause)
+    })?;
+    let free = Deleter(Some(move || {
+        // SAFETY: the allocation is ours, and its context is current and idle.
+        if let Err(error) = unsafe { call!(id, cuMemFree_v2(address)) } {
+            tracing::warn!(%error, "cannot return a dropped device's memory");
+        }
+    }));
+    let len = padded.min(alignment.padding(address as usize).saturating_add(len));
+    Ok(CudaDevice::assemble(place, (address, len), alignment, fixed(free)))
+}

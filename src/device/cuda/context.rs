@@ -1,0 +1,179 @@
+//! A context: making it current for a while, waiting for all of it, and freeing after that.
+
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
+use cudarc::driver::{CudaContext, CudaStream};
+use parking_lot::Mutex;
+
+use super::driver::{self, call, failure};
+use crate::device::{DeviceId, DeviceKind};
+use crate::error::{Result, error};
+
+/// Every stream that this crate has been shown, by context. Waiting for a context ruins the
+/// captures in it, and the driver cannot list them, so these are asked first.
+static STREAMS: Mutex<Vec<(usize, Weak<CudaStream>)>> = Mutex::new(Vec::new());
+
+/// Memory that was dropped when its context could not be waited for, by context.
+static RETIRED: Mutex<Vec<(usize, Box<dyn Send>)>> = Mutex::new(Vec::new());
+
+/// A share of cudarc's context. cudarc makes a context current whenever it drops something, and
+/// leaves it so; this does not.
+#[derive(Clone, Debug)]
+pub(super) struct Context {
+    pub id: DeviceId,
+    inner: ManuallyDrop<Arc<CudaContext>>,
+}
+
+/// Gives the thread back the context and the capture mode that it had.
+#[must_use]
+pub(super) struct Entered {
+    context: Option<sys::CUcontext>,
+    mode: Option<CUstreamCaptureMode>,
+}
+
+/// The calling thread's context, or null. The driver must be loaded.
+pub(crate) fn current(id: DeviceId) -> Result<sys::CUcontext> {
+    let mut context = ptr::null_mut();
+    // SAFETY: the driver writes one handle.
+    unsafe { call!(id, cuCtxGetCurrent(&mut context))? };
+    Ok(context)
+}
+
+impl Context {
+    /// The primary context of the GPU that `id` counts.
+    pub fn open(id: DeviceId) -> Result<Self> {
+        driver::find(id)?;
+        let _restore = Entered { context: Some(current(id)?), mode: None };
+        let inner = CudaContext::new(id.index())
+            .map_err(|cause| failure(id, "opening the context", cause.0))?;
+        Ok(Self { id, inner: ManuallyDrop::new(inner) })
+    }
+
+    pub fn share(inner: &Arc<CudaContext>) -> Self {
+        let id = DeviceId::new(DeviceKind::Cuda, inner.ordinal());
+        Self { id, inner: ManuallyDrop::new(inner.clone()) }
+    }
+
+    pub fn cudarc(&self) -> &Arc<CudaContext> {
+        &self.inner
+    }
+
+    pub fn handle(&self) -> usize {
+        self.inner.cu_ctx().addr()
+    }
+
+    /// Makes the context current.
+    pub fn enter(&self) -> Result<Entered> {
+        let previous = current(self.id)?;
+        let differs = previous != self.inner.cu_ctx();
+        if differs {
+            // SAFETY: `self` keeps the context alive.
+            unsafe { call!(self.id, cuCtxSetCurrent(self.inner.cu_ctx()))? };
+        }
+        Ok(Entered { context: differs.then_some(previous), mode: None })
+    }
+
+    /// As [`enter`](Self::enter), for calls that allocate or wait. By default the driver answers
+    /// those by invalidating any capture in the process, even one on an unrelated stream.
+    pub fn enter_relaxed(&self) -> Result<Entered> {
+        let mut entered = self.enter()?;
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the driver swaps one mode.
+        unsafe { call!(self.id, cuThreadExchangeStreamCaptureMode(&mut mode))? };
+        entered.mode = Some(mode);
+        Ok(entered)
+    }
+
+    pub fn remember(&self, stream: &Arc<CudaStream>) {
+        let mut streams = STREAMS.lock();
+        if !streams.iter().any(|(_, known)| known.as_ptr() == Arc::as_ptr(stream)) {
+            streams.retain(|(_, known)| known.strong_count() > 0);
+            streams.push((self.handle(), Arc::downgrade(stream)));
+        }
+    }
+
+    /// Whether `stream`, which is of this context, is being captured.
+    pub fn is_capturing(&self, stream: &CudaStream, _: &Entered) -> Result<bool> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and the driver writes one status.
+        match unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) } {
+            CUresult::CUDA_SUCCESS => {
+                Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+            }
+            // The legacy stream, which is unusable while a blocking stream is captured.
+            CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+            code => Err(failure(self.id, "cuStreamIsCapturing", code)),
+        }
+    }
+
+    /// Fails if any known stream of the context is being captured.
+    pub fn refuse_captures(&self, entered: &Entered) -> Result<()> {
+        let streams: Vec<_> = (STREAMS.lock().iter())
+            .filter(|(context, _)| *context == self.handle())
+            .filter_map(|(_, stream)| stream.upgrade())
+            .collect();
+        for stream in streams {
+            if self.is_capturing(&stream, entered)? {
+                return Err(error!(
+                    Capturing,
+                    "{}: cannot wait for the GPU while a stream is being captured into a graph",
+                    self.id
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for every stream of the context, and frees what was retired before.
+    pub fn synchronize(&self) -> Result<()> {
+        let entered = self.enter_relaxed()?;
+        self.refuse_captures(&entered)?;
+        let retired: Vec<_> =
+            RETIRED.lock().extract_if(.., |(context, _)| *context == self.handle()).collect();
+        // SAFETY: the context is current.
+        let waited = unsafe { call!(self.id, cuCtxSynchronize()) };
+        if waited.is_err() {
+            RETIRED.lock().extend(retired);
+        }
+        waited
+    }
+
+    /// Drops `memory`, with the context current, once no queued work can use it: now or, if the
+    /// context cannot be waited for, when it next is.
+    pub fn retire(&self, memory: Box<dyn Send>) {
+        RETIRED.lock().push((self.handle(), Box::new((memory, self.clone()))));
+        if let Err(error) = self.synchronize() {
+            tracing::warn!(%error, "a dropped device keeps its memory until its context is next idle");
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let inner = unsafe { ManuallyDrop::take(&mut self.inner) };
+        if let Some(last) = Arc::into_inner(inner) {
+            let other = current(self.id).ok().filter(|&previous| previous != last.cu_ctx());
+            let _restore = Entered { context: other, mode: None };
+            drop(last);
+        }
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: each call puts back what the driver reported for this thread. Neither can fail
+        // while the driver works.
+        unsafe {
+            if let Some(mode) = &mut self.mode {
+                sys::cuThreadExchangeStreamCaptureMode(mode);
+            }
+            if let Some(context) = self.context {
+                sys::cuCtxSetCurrent(context);
+            }
+        }
+    }
+}

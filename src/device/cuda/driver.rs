@@ -1,0 +1,134 @@
+//! Finding the driver and its GPUs, and turning its codes into errors.
+
+use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUresult};
+use libloading::Library;
+
+use crate::device::{DeviceId, DeviceKind};
+use crate::error::{Error, ErrorKind, Result, error};
+
+/// The names that NVIDIA installs, in the order in which cudarc tries them.
+const LIBRARIES: &[&str] =
+    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
+
+/// The newest functions that this crate calls. cudarc panics when a function is missing, and a
+/// driver that has these has the others.
+const NEWEST: [&str; 3] =
+    ["cuMemAddressReserve", "cuDevicePrimaryCtxRelease_v2", "cuThreadExchangeStreamCaptureMode"];
+
+/// `call!(id, cuFunction(..))` calls the driver, and names the device and the call in its error.
+macro_rules! call {
+    ($id:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $crate::device::cuda::driver::check(
+            $id,
+            stringify!($function),
+            ::cudarc::driver::sys::$function($($argument),*),
+        )
+    };
+}
+pub(super) use call;
+
+#[inline]
+pub(super) fn check(id: DeviceId, action: &str, code: CUresult) -> Result<()> {
+    if code == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(id, action, code)) }
+}
+
+/// Formats the code itself: cudarc's own error type calls the driver to be shown.
+#[cold]
+pub(super) fn failure(id: DeviceId, action: &str, code: CUresult) -> Error {
+    let (kind, cause) = match code {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => (ErrorKind::OutOfMemory, ""),
+        // `cuInit` precedes every other call, so its effect can only have been lost.
+        CUresult::CUDA_ERROR_NOT_INITIALIZED => (
+            ErrorKind::Unavailable,
+            "; CUDA cannot be used in a child that was forked after CUDA started: \
+             fork first, or spawn a new program",
+        ),
+        CUresult::CUDA_ERROR_NO_DEVICE => (ErrorKind::Unavailable, "; the driver finds no GPU"),
+        _ if (900..=908).contains(&(code as u32)) => {
+            (ErrorKind::Capturing, "; a stream is being captured into a graph")
+        }
+        _ => (ErrorKind::System, ""),
+    };
+    Error::new(kind, format!("{id}: {action} failed with {code:?}{cause}"))
+}
+
+/// Says what was being done when the driver failed.
+pub(super) fn while_doing(id: DeviceId, action: impl std::fmt::Display, cause: &Error) -> Error {
+    let text = cause.to_string();
+    let text = text.split_once(": ").map_or(&*text, |(_device, text)| text);
+    Error::new(cause.kind(), format!("{id}: cannot {action}: {text}"))
+}
+
+/// Loads the library before cudarc does, which would panic without it.
+fn load(id: DeviceId) -> Result<()> {
+    static LOADED: OnceLock<Library> = OnceLock::new();
+    if LOADED.get().is_some() {
+        return Ok(());
+    }
+    // SAFETY: the driver's initialisers ask nothing of the process.
+    let library = LIBRARIES.iter().find_map(|&name| unsafe { Library::new(name) }.ok());
+    let library = library.ok_or_else(|| {
+        error!(Unavailable, "{id}: no CUDA driver: cannot load {}", LIBRARIES.join(" or "))
+    })?;
+    // SAFETY: the symbol is only looked up.
+    let is_missing = |name: &&str| unsafe { library.get::<*const ()>(*name) }.is_err();
+    if let Some(name) = NEWEST.into_iter().find(is_missing) {
+        return Err(error!(Unavailable, "{id}: the CUDA driver is too old: it has no {name}"));
+    }
+    LOADED.get_or_init(|| library);
+    Ok(())
+}
+
+/// Starts the driver, and counts its GPUs.
+fn start(id: DeviceId) -> Result<usize> {
+    load(id)?;
+    // SAFETY: the library is loaded, and 0 is the only valid flag.
+    unsafe { call!(id, cuInit(0)) }.map_err(|cause| error!(Unavailable, "{cause}"))?;
+    let mut count = 0;
+    // SAFETY: the driver writes one integer.
+    unsafe { call!(id, cuDeviceGetCount(&mut count))? };
+    Ok(usize::try_from(count).unwrap_or(0))
+}
+
+/// Starts the driver, and checks that it has the GPU.
+pub(super) fn find(id: DeviceId) -> Result<()> {
+    let count = start(id)?;
+    if id.index() >= count {
+        return Err(error!(Unavailable, "{id}: there is no such GPU: the driver finds {count}"));
+    }
+    Ok(())
+}
+
+pub(super) fn total_memory(id: DeviceId, gpu: sys::CUdevice) -> Result<usize> {
+    let mut bytes = 0;
+    // SAFETY: the driver writes one integer.
+    unsafe { call!(id, cuDeviceTotalMem_v2(&mut bytes, gpu))? };
+    Ok(bytes)
+}
+
+/// Makes no context, which would take memory on each GPU.
+pub(crate) fn available() -> Vec<(DeviceId, String)> {
+    let gpu = |index| DeviceId::new(DeviceKind::Cuda, index);
+    let mut devices = Vec::new();
+    for index in 0..start(gpu(0)).unwrap_or(0) {
+        let description = describe(gpu(index)).unwrap_or_else(|error| error.to_string());
+        devices.push((gpu(index), description));
+        let pinned = format!("pinned host memory for {}", gpu(index));
+        devices.push((DeviceId::new(DeviceKind::Pinned, index), pinned));
+    }
+    devices
+}
+
+fn describe(id: DeviceId) -> Result<String> {
+    let (mut gpu, mut name) = (0, [0u8; 256]);
+    // SAFETY: the driver writes one handle, and at most the given number of bytes.
+    unsafe {
+        call!(id, cuDeviceGet(&mut gpu, id.index() as c_int))?;
+        call!(id, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, gpu))?;
+    }
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+    Ok(format!("{name}, {}", bytesize::ByteSize(total_memory(id, gpu)? as u64)))
+}

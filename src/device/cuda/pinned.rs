@@ -1,0 +1,106 @@
+//! Host memory that a GPU can copy while the host goes on.
+
+use std::ptr::{self, NonNull};
+
+use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
+
+use super::context::Context;
+use super::driver::{call, while_doing};
+use crate::align::Alignment;
+use crate::device::{Data, Device, DeviceId, DeviceKind};
+use crate::error::{Result, Size, error};
+
+const DEFAULT_CAPACITY: usize = 64 << 20;
+
+/// Page-locked host memory, for the asynchronous copies of [`Staging`](crate::interop::Staging).
+///
+/// It is one fixed allocation, because the driver cannot copy across two. Any context can use it.
+///
+/// ```no_run
+/// use device_arena::{Arena, PinnedDevice};
+///
+/// let arena = Arena::new(PinnedDevice::with_capacity(0, 16 << 20)?);
+/// arena.zeros::<f32>(&[1024])?.as_mut_slice()?[0] = 1.0;
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct PinnedDevice {
+    data: Data,
+    capacity: usize,
+    allocation: Option<Allocation>,
+    context: Context,
+}
+
+/// Whoever drops it has its context current and idle.
+#[derive(Debug)]
+struct Allocation(DeviceId, Data);
+
+impl PinnedDevice {
+    /// 64 MiB, allocated through the primary context of GPU `index`.
+    ///
+    /// # Errors
+    /// As [`with_capacity`](Self::with_capacity).
+    pub fn new(index: usize) -> Result<Self> {
+        Self::with_capacity(index, DEFAULT_CAPACITY)
+    }
+
+    /// `capacity` bytes of zeros, allocated through the primary context of GPU `index`.
+    ///
+    /// # Errors
+    /// `Unavailable` without a driver or that GPU, and in a forked child. `OutOfMemory` if the
+    /// system will not lock that much. `System` if the driver fails.
+    pub fn with_capacity(index: usize, capacity: usize) -> Result<Self> {
+        let id = DeviceId::new(DeviceKind::Pinned, index);
+        let context = Context::open(id)?;
+        let entered = context.enter_relaxed()?;
+        let (len, mut start) = (capacity.saturating_add(Alignment::DEFAULT.get()), ptr::null_mut());
+        // SAFETY: the context is current, and the driver writes one pointer.
+        unsafe { call!(id, cuMemHostAlloc(&mut start, len, CU_MEMHOSTALLOC_PORTABLE)) }
+            .map_err(|cause| while_doing(id, format_args!("lock {}", Size(capacity)), &cause))?;
+        drop(entered);
+        let start = NonNull::new(start.cast::<u8>())
+            .ok_or_else(|| error!(System, "{id}: cuMemHostAlloc gave a null pointer"))?;
+        // SAFETY: the allocation is `len` bytes that nothing uses yet.
+        unsafe { start.write_bytes(0, len) };
+        let start = Data::Host(start);
+        let data = start.offset_by(Alignment::DEFAULT.padding(start.position()));
+        Ok(Self { data, capacity, allocation: Some(Allocation(id, start)), context })
+    }
+}
+
+// SAFETY: the device owns the allocation, which was filled with zeros and is one alignment longer
+// than the capacity.
+unsafe impl Device for PinnedDevice {
+    fn id(&self) -> DeviceId {
+        self.context.id
+    }
+
+    fn data(&self) -> Data {
+        self.data
+    }
+
+    fn size(&self) -> usize {
+        self.capacity
+    }
+
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+}
+
+impl Drop for PinnedDevice {
+    fn drop(&mut self) {
+        // A kernel can be given this memory too.
+        self.context.retire(Box::new(self.allocation.take()));
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let Self(id, Data::Host(start)) = *self else { return };
+        // SAFETY: the allocation is ours, and its context is current and idle.
+        if let Err(error) = unsafe { call!(id, cuMemFreeHost(start.as_ptr().cast())) } {
+            tracing::warn!(%error, "cannot return a dropped device's memory");
+        }
+    }
+}

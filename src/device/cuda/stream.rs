@@ -1,0 +1,207 @@
+//! CUDA streams and events, and the work that this crate queues on them.
+
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{self, CUevent_flags, CUresult};
+
+use super::context::{Context, Entered};
+use super::driver::{call, check};
+use crate::device::{Event, RawStream, Stream};
+use crate::error::{Result, error};
+
+/// `CU_STREAM_LEGACY`, another name for the null stream.
+const LEGACY: usize = 1;
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: usize = 2;
+
+pub(crate) struct Queue {
+    stream: ManuallyDrop<Arc<CudaStream>>,
+    pub(super) context: Context,
+}
+
+struct Marker {
+    event: sys::CUevent,
+    context: Context,
+}
+
+// SAFETY: the driver's events may be used from any thread.
+unsafe impl Send for Marker {}
+
+impl Stream {
+    /// Shares one of cudarc's streams.
+    ///
+    /// From now on, whatever would wait for the whole context fails with `Capturing` while this
+    /// stream is being captured, and so does not ruin the capture.
+    ///
+    /// # Errors
+    /// `InvalidInput` for the per-thread default stream, which is another stream on each thread.
+    pub fn from_cuda(stream: &Arc<CudaStream>) -> Result<Self> {
+        if stream.cu_stream().addr() == PER_THREAD {
+            return Err(error!(
+                InvalidInput,
+                "the per-thread default stream is another stream on each thread; use `new_stream`"
+            ));
+        }
+        let context = Context::share(stream.context());
+        context.remember(stream);
+        Ok(Self::new(Queue { stream: ManuallyDrop::new(stream.clone()), context }))
+    }
+
+    /// cudarc's stream, if this is a CUDA stream.
+    pub fn as_cuda(&self) -> Option<&Arc<CudaStream>> {
+        self.downcast_ref().map(Queue::cudarc)
+    }
+}
+
+impl Queue {
+    pub fn of(stream: &Stream) -> Result<&Self> {
+        stream.downcast_ref().ok_or_else(|| error!(InvalidInput, "{stream:?} is not a CUDA stream"))
+    }
+
+    pub fn cudarc(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    /// Enters the context for something that a graph cannot hold.
+    pub(super) fn enter_uncaptured(&self, action: &str) -> Result<Entered> {
+        let entered = self.context.enter_relaxed()?;
+        if self.context.is_capturing(&self.stream, &entered)? {
+            return Err(error!(
+                Capturing,
+                "{}: cannot {action} while the stream is being captured into a graph; \
+                 do that before the capture",
+                self.context.id
+            ));
+        }
+        Ok(entered)
+    }
+
+    pub fn refuse_capture(&self, action: &str) -> Result<()> {
+        self.enter_uncaptured(action).map(drop)
+    }
+
+    /// Queues a copy from the host.
+    ///
+    /// # Safety
+    /// `target` is held memory of this context. `source` stays as it is until the copy is done.
+    pub unsafe fn upload(&self, target: u64, source: *const [u8]) -> Result<()> {
+        let _entered = self.enter_uncaptured("copy from the host")?;
+        let (id, stream) = (self.context.id, self.stream.cu_stream());
+        // SAFETY: the caller's promise.
+        unsafe { call!(id, cuMemcpyHtoDAsync_v2(target, source.cast(), source.len(), stream)) }
+    }
+
+    /// Queues a copy to the host.
+    ///
+    /// # Safety
+    /// `source` is held memory of this context. Nothing uses `target` until the copy is done.
+    pub unsafe fn download(&self, target: *mut [u8], source: u64) -> Result<()> {
+        let _entered = self.enter_uncaptured("copy to the host")?;
+        let (id, stream) = (self.context.id, self.stream.cu_stream());
+        // SAFETY: the caller's promise.
+        unsafe { call!(id, cuMemcpyDtoHAsync_v2(target.cast(), source, target.len(), stream)) }
+    }
+
+    /// Runs `queue`, and returns only when the stream has finished or failed. The context is
+    /// entered first, so that nothing can come between the two.
+    pub(super) fn finish(&self, queue: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        queue(self)?;
+        // SAFETY: the stream is alive, and its context is current.
+        unsafe { call!(self.context.id, cuStreamSynchronize(self.stream.cu_stream())) }
+    }
+
+    /// Makes later work on `waiting`, a stream of this context, wait for the work queued here.
+    pub fn precede(&self, waiting: &CudaStream) -> Result<()> {
+        let Self { stream, context } = self;
+        let entered = context.enter()?;
+        // One way the driver would invalidate the capture. The other way it would draw `waiting`
+        // into a capture that knows nothing of it.
+        if context.is_capturing(stream, &entered)? != context.is_capturing(waiting, &entered)? {
+            return Err(error!(
+                Capturing,
+                "{}: cannot order two streams while only one is being captured into a graph",
+                context.id
+            ));
+        }
+        let marker = self.mark(&entered)?;
+        // SAFETY: the stream and the event are alive, and the wait outlasts the event.
+        unsafe { call!(context.id, cuStreamWaitEvent(waiting.cu_stream(), marker.event, 0)) }
+    }
+
+    fn mark(&self, _: &Entered) -> Result<Marker> {
+        let (id, mut event) = (self.context.id, ptr::null_mut());
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the context is current, and the driver writes one handle.
+        unsafe { call!(id, cuEventCreate(&mut event, flags))? };
+        let marker = Marker { event, context: self.context.clone() };
+        // SAFETY: the event and the stream are alive, and of one context.
+        unsafe { call!(id, cuEventRecord(event, self.stream.cu_stream()))? };
+        Ok(marker)
+    }
+}
+
+// SAFETY: a CUDA stream runs its work in order, and the one handle that names several streams is
+// refused. A context's handle is its own for as long as a stream keeps it alive.
+unsafe impl RawStream for Queue {
+    fn handle(&self) -> usize {
+        self.stream.cu_stream().addr().max(LEGACY)
+    }
+
+    fn context(&self) -> usize {
+        self.context.handle()
+    }
+
+    fn record(&self) -> Result<Box<dyn Event>> {
+        Ok(Box::new(self.mark(&self.enter_uncaptured("wait for a stream")?)?))
+    }
+
+    fn wait_for(&self, other: &Stream) -> Result<()> {
+        Self::of(other)?.precede(&self.stream)
+    }
+
+    /// True if the driver will not say: memory is then kept, which is the safe mistake.
+    fn is_capturing(&self) -> bool {
+        let Self { stream, context } = self;
+        context.enter().and_then(|entered| context.is_capturing(stream, &entered)).unwrap_or(true)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let stream = unsafe { ManuallyDrop::take(&mut self.stream) };
+        if let Some(last) = Arc::into_inner(stream) {
+            let _entered = self.context.enter();
+            drop(last);
+        }
+    }
+}
+
+impl Event for Marker {
+    fn is_done(&self) -> Result<bool> {
+        let _entered = self.context.enter_relaxed()?;
+        // SAFETY: the event is alive.
+        match unsafe { sys::cuEventQuery(self.event) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => check(self.context.id, "cuEventQuery", code).map(|()| true),
+        }
+    }
+
+    fn wait(&self) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        // SAFETY: the event is alive.
+        unsafe { call!(self.context.id, cuEventSynchronize(self.event)) }
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        let _entered = self.context.enter();
+        // SAFETY: the event is ours. The driver keeps what a queued wait still needs of it.
+        unsafe { sys::cuEventDestroy_v2(self.event) };
+    }
+}

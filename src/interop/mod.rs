@@ -1,0 +1,7 @@
+//! Thin bridges to other libraries, one feature each.
+
+#[cfg(feature = "cuda")]
+mod cudarc;
+
+#[cfg(feature = "cuda")]
+pub use self::cudarc::{CudaOperand, CudaOperandMut, PinnedBuffer, Staging};

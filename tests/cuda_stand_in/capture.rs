@@ -1,0 +1,136 @@
+//! Capturing streams into graphs, what that forbids, and replay.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+
+use crate::driver::*;
+use crate::work::Work;
+
+const GLOBAL: u32 = 0;
+const RELAXED: u32 = 2;
+
+thread_local!(pub static MODE: Cell<u32> = const { Cell::new(GLOBAL) });
+
+fn this_thread() -> usize {
+    MODE.with(|mode| mode.as_ptr() as usize)
+}
+
+pub struct Capture {
+    pub gpu: usize,
+    origin: usize,
+    mode: u32,
+    thread: usize,
+    /// In the order of the calls, which is one that every dependency allows.
+    work: Vec<Work>,
+    /// The streams that no other has waited for since their last work.
+    loose: BTreeSet<usize>,
+    invalidated: bool,
+}
+
+impl Capture {
+    pub fn add(&mut self, stream: usize, work: Work) -> Outcome {
+        require(!self.invalidated, CAPTURE_INVALIDATED)?;
+        self.loose.insert(stream);
+        self.work.push(work);
+        Ok(())
+    }
+}
+
+impl Driver {
+    pub fn invalidate(&mut self, capture: usize, code: Code) -> Code {
+        self.captures.entry(capture).and_modify(|capture| capture.invalidated = true);
+        code
+    }
+
+    pub fn invalidate_if(&mut self, conflicts: impl Fn(&Capture) -> bool) -> Outcome {
+        let mut outcome = Ok(());
+        for capture in self.captures.values_mut().filter(|capture| conflicts(capture)) {
+            (capture.invalidated, outcome) = (true, Err(CAPTURE_UNSUPPORTED));
+        }
+        outcome
+    }
+
+    /// The rule for "potentially unsafe" calls, from `cuThreadExchangeStreamCaptureMode`.
+    pub fn unsafe_during_capture(&mut self) -> Outcome {
+        self.invalidate_if(|capture| match (MODE.get(), capture.mode) {
+            (RELAXED, _) | (_, RELAXED) => false,
+            (GLOBAL, GLOBAL) => true,
+            _ => capture.thread == this_thread(),
+        })
+    }
+
+    /// Makes `stream` wait for `leader`, and so draws it into the leader's capture.
+    pub fn follow(&mut self, stream: usize, leader: usize, capture: usize) -> Outcome {
+        require(self.captures.contains_key(&capture), INVALID_VALUE)?;
+        let own = *self.streams.get_mut(&stream).unwrap().capture.get_or_insert(capture);
+        if own != capture {
+            self.invalidate(own, CAPTURE_MERGE);
+            return Err(self.invalidate(capture, CAPTURE_MERGE));
+        }
+        let loose = &mut self.captures.get_mut(&capture).unwrap().loose;
+        loose.remove(&leader);
+        loose.insert(stream);
+        Ok(())
+    }
+
+    fn add_graph(&mut self, work: Vec<Work>) -> usize {
+        let handle = self.new_handle();
+        self.graphs.insert(handle, work);
+        handle
+    }
+}
+
+export! {
+    fn cuThreadExchangeStreamCaptureMode(_, mode: *mut u32) {
+        require(*mode <= RELAXED, INVALID_VALUE)?;
+        *mode = MODE.replace(*mode);
+    }
+
+    fn cuStreamIsCapturing(driver, handle: usize, status: *mut u32) {
+        let key = driver.stream(handle)?;
+        let capture = driver.streams[&key].capture.map(|capture| &driver.captures[&capture]);
+        *status = capture.map_or(0, |capture| 1 + u32::from(capture.invalidated));
+    }
+
+    fn cuStreamBeginCapture_v2(driver, handle: usize, mode: u32) {
+        let (origin, id) = (driver.stream(handle)?, driver.new_handle());
+        let stream = driver.streams.get_mut(&origin).unwrap();
+        require(stream.live && stream.capture.is_none(), CAPTURE_UNSUPPORTED)?;
+        stream.capture = Some(id);
+        let (gpu, thread, work, loose) = (stream.gpu, this_thread(), Vec::new(), BTreeSet::new());
+        let capture = Capture { gpu, origin, mode, thread, work, loose, invalidated: false };
+        driver.captures.insert(id, capture);
+    }
+
+    fn cuStreamEndCapture(driver, handle: usize, graph: *mut usize) {
+        let key = driver.stream(handle)?;
+        let id = driver.streams[&key].capture.ok_or(INVALID_VALUE)?;
+        require(driver.captures[&id].origin == key, CAPTURE_UNMATCHED)?;
+        let capture = driver.captures.remove(&id).unwrap();
+        for stream in driver.streams.values_mut() {
+            stream.capture.take_if(|own| *own == id);
+        }
+        require(!capture.invalidated, CAPTURE_INVALIDATED)?;
+        require(capture.loose.iter().all(|&stream| stream == key), CAPTURE_UNJOINED)?;
+        *graph = driver.add_graph(capture.work);
+    }
+
+    fn cuGraphInstantiateWithFlags(driver, executable: *mut usize, graph: usize, _flags: u64) {
+        let work = driver.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
+        *executable = driver.add_graph(work);
+    }
+
+    fn cuGraphLaunch(driver, executable: usize, stream: usize) {
+        for work in driver.graphs.get(&executable).ok_or(INVALID_VALUE)?.clone() {
+            driver.queue(stream, work)?;
+        }
+    }
+
+    fn cuGraphDestroy(driver, graph: usize) {
+        driver.graphs.remove(&graph).ok_or(INVALID_VALUE)?;
+    }
+
+    fn cuGraphExecDestroy(driver, executable: usize) {
+        driver.graphs.remove(&executable).ok_or(INVALID_VALUE)?;
+    }
+}

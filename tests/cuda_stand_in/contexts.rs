@@ -1,0 +1,95 @@
+//! GPUs, their primary contexts, and which one is current.
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+use std::sync::atomic::Ordering;
+
+use crate::driver::*;
+
+const FIRST_CONTEXT: usize = 0x100;
+const VIRTUAL_MEMORY_SUPPORTED: c_int = 102;
+const MEMORY_POOLS_SUPPORTED: c_int = 115;
+
+thread_local!(pub static CURRENT: Cell<usize> = const { Cell::new(0) });
+
+impl Driver {
+    pub fn gpu(&self, ordinal: c_int) -> Outcome<usize> {
+        usize::try_from(ordinal).ok().filter(|&gpu| gpu < self.options.gpus).ok_or(INVALID_DEVICE)
+    }
+
+    /// The GPU of the calling thread's context.
+    pub fn current(&self) -> Outcome<usize> {
+        let gpu = CURRENT.get().wrapping_sub(FIRST_CONTEXT);
+        require(self.retained.get(&gpu).is_some_and(|&count| count > 0), INVALID_CONTEXT)?;
+        Ok(gpu)
+    }
+}
+
+export! {
+    fn cuInit(driver, flags: u32) {
+        require(flags == 0, INVALID_VALUE)?;
+        require(driver.options.gpus > 0, NO_DEVICE)?;
+        STARTED_IN.store(std::process::id(), Ordering::Relaxed);
+    }
+
+    fn cuGetErrorString(_, _code: Code, text: *mut *const c_char) {
+        *text = c"an error of the CUDA stand-in".as_ptr();
+    }
+
+    fn cuDeviceGetCount(driver, count: *mut c_int) {
+        *count = driver.options.gpus as c_int;
+    }
+
+    fn cuDeviceGet(driver, device: *mut c_int, ordinal: c_int) {
+        *device = driver.gpu(ordinal)? as c_int;
+    }
+
+    fn cuDeviceGetName(driver, name: *mut u8, len: c_int, device: c_int) {
+        let text = c"CUDA stand-in".to_bytes_with_nul();
+        driver.gpu(device)?;
+        require(len >= text.len() as c_int, INVALID_VALUE)?;
+        name.copy_from(text.as_ptr(), text.len());
+    }
+
+    fn cuDeviceTotalMem_v2(driver, bytes: *mut usize, device: c_int) {
+        driver.gpu(device)?;
+        *bytes = driver.options.memory;
+    }
+
+    fn cuDeviceGetAttribute(driver, value: *mut c_int, attribute: c_int, device: c_int) {
+        driver.gpu(device)?;
+        *value = match attribute {
+            VIRTUAL_MEMORY_SUPPORTED => driver.options.virtual_memory.into(),
+            MEMORY_POOLS_SUPPORTED => 1,
+            _ => return Err(NOT_SUPPORTED),
+        };
+    }
+
+    fn cuDevicePrimaryCtxRetain(driver, context: *mut usize, device: c_int) {
+        let gpu = driver.gpu(device)?;
+        *driver.retained.entry(gpu).or_default() += 1;
+        *context = FIRST_CONTEXT + gpu;
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(driver, device: c_int) {
+        let gpu = driver.gpu(device)?;
+        let count = driver.retained.entry(gpu).or_default();
+        *count = count.checked_sub(1).ok_or(INVALID_CONTEXT)?;
+    }
+
+    fn cuCtxGetCurrent(_, context: *mut usize) {
+        *context = CURRENT.get();
+    }
+
+    fn cuCtxSetCurrent(driver, context: usize) {
+        let exists = driver.retained.contains_key(&context.wrapping_sub(FIRST_CONTEXT));
+        require(context == 0 || exists, INVALID_CONTEXT)?;
+        CURRENT.set(context);
+    }
+
+    fn cuCtxSynchronize(driver) {
+        let gpu = driver.current()?;
+        driver.invalidate_if(|capture| capture.gpu == gpu)?;
+        driver.run_all(Some(gpu));
+    }
+}

@@ -1,0 +1,91 @@
+//! The kernels of `tests/stand_in/kernels.ptx`, found by name and run on the host.
+
+use std::ffi::{CStr, c_char};
+
+use crate::driver::*;
+use crate::memory::Memory;
+use crate::work::Work;
+
+const NAMES: [&str; 3] = ["fill", "copy", "gather"];
+
+/// Each kernel takes four 64-bit arguments, and the first is its output.
+#[derive(Clone)]
+pub struct Launch {
+    name: &'static str,
+    arguments: [usize; 4],
+}
+
+impl Launch {
+    /// The starts and lengths of the memory that is known to be used.
+    pub fn spans(&self) -> Vec<(usize, usize)> {
+        match (self.name, self.arguments) {
+            ("fill", [target, _, len, _]) => vec![(target, len)],
+            ("copy", [target, source, len, _]) => vec![(target, len), (source, len)],
+            (_, [target, source, len, shape]) => vec![(target, 4 * len), (source, 4), (shape, 8)],
+        }
+    }
+
+    pub fn run(&self, gpu: usize, memory: &mut Memory) -> Outcome {
+        let bytes = match (self.name, self.arguments) {
+            ("fill", [_, value, len, _]) => vec![value as u8; len],
+            ("copy", [_, source, len, _]) => memory.read(gpu, source, len)?,
+            (_, [_, source, len, shape]) => gather(gpu, memory, source, len, shape)?,
+        };
+        memory.write(gpu, self.arguments[0], &bytes)
+    }
+}
+
+fn gather(
+    gpu: usize,
+    memory: &Memory,
+    source: usize,
+    len: usize,
+    shape: usize,
+) -> Outcome<Vec<u8>> {
+    let word = |index: usize| {
+        let bytes = memory.read(gpu, shape + 8 * index, 8)?;
+        Outcome::Ok(usize::from_ne_bytes(bytes.try_into().unwrap()))
+    };
+    let (rank, mut bytes) = (word(0)?, Vec::new());
+    require(rank <= 32, INVALID_VALUE)?;
+    for index in 0..len {
+        let (mut rest, mut offset) = (index, 0);
+        for axis in (1..=rank).rev() {
+            let dim = word(axis)?;
+            offset += rest.checked_rem(dim).ok_or(INVALID_VALUE)? * word(rank + axis)?;
+            rest /= dim;
+        }
+        bytes.extend(memory.read(gpu, source + 4 * offset, 4)?);
+    }
+    Ok(bytes)
+}
+
+export! {
+    fn cuModuleLoadData(driver, module: *mut usize, image: *const c_char) {
+        driver.current()?;
+        *module = driver.new_handle();
+        driver.modules.insert(*module, CStr::from_ptr(image).to_string_lossy().into_owned());
+    }
+
+    fn cuModuleUnload(driver, module: usize) {
+        driver.modules.remove(&module).ok_or(INVALID_HANDLE)?;
+    }
+
+    fn cuModuleGetFunction(driver, function: *mut usize, module: usize, name: *const c_char) {
+        let name = CStr::from_ptr(name).to_string_lossy();
+        let text = driver.modules.get(&module).ok_or(INVALID_HANDLE)?;
+        require(text.contains(&format!(".entry {name}(")), NOT_FOUND)?;
+        *function = 1 + NAMES.iter().position(|known| *known == name).ok_or(NOT_FOUND)?;
+    }
+
+    fn cuLaunchKernel(
+        driver, function: usize,
+        grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        _shared: u32, stream: usize, arguments: *const [*const usize; 4], _extra: usize,
+    ) {
+        require(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0), INVALID_VALUE)?;
+        let name = NAMES.get(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
+        let arguments = (*arguments).map(|argument| *argument);
+        driver.queue(stream, Work::Kernel(Launch { name, arguments }))?;
+    }
+}

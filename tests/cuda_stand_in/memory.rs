@@ -1,0 +1,311 @@
+//! Reserved addresses, the memory behind them, and pinned host memory.
+
+use std::alloc::{self, Layout};
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::ops::Range;
+
+use crate::driver::*;
+use crate::work::Work;
+
+/// Far from anything that the host maps, so that following a GPU address crashes.
+const FIRST_ADDRESS: usize = 0x1000_0000_0000;
+/// Bytes are stored XOR this, so that new memory costs nothing and yet does not read as zeros.
+const GARBAGE: u8 = 0xA5;
+const DEVICE: c_int = 1;
+const PINNED: c_int = 1;
+const READ_WRITE: c_int = 3;
+
+#[repr(C)]
+pub struct Properties {
+    kind: c_int,
+    handle_types: c_int,
+    location: [c_int; 2],
+    windows_metadata: usize,
+    flags: [u8; 8],
+}
+
+#[repr(C)]
+pub struct Access {
+    location: [c_int; 2],
+    flags: c_int,
+}
+
+pub struct Physical {
+    gpu: usize,
+    bytes: Vec<u8>,
+    /// Its handle, if not released, and its mappings.
+    references: usize,
+    released: bool,
+}
+
+pub struct Mapping {
+    len: usize,
+    physical: usize,
+    accessible: bool,
+    /// From `cuMemAlloc`, and so in no reservation.
+    plain: bool,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    pub reservations: BTreeMap<usize, usize>,
+    pub mappings: BTreeMap<usize, Mapping>,
+    pub physical: BTreeMap<usize, Physical>,
+    pub pinned: BTreeMap<usize, Layout>,
+    /// Bytes allocated on each GPU.
+    pub used: BTreeMap<usize, usize>,
+    pub peak: usize,
+    claimed: usize,
+}
+
+impl Memory {
+    /// Addresses are never used twice, so a stale one is always caught.
+    fn claim(&mut self, len: usize, alignment: usize) -> usize {
+        let address = (FIRST_ADDRESS + self.claimed).next_multiple_of(alignment);
+        self.claimed = address + len + 1 - FIRST_ADDRESS;
+        address
+    }
+
+    fn let_go(&mut self, handle: usize) {
+        let physical = self.physical.get_mut(&handle).unwrap();
+        physical.references -= 1;
+        if physical.references == 0 {
+            *self.used.get_mut(&physical.gpu).unwrap() -= physical.bytes.len();
+            self.physical.remove(&handle);
+        }
+    }
+
+    pub fn unmap(&mut self, address: usize) {
+        if let Some(mapping) = self.mappings.remove(&address) {
+            self.let_go(mapping.physical);
+        }
+    }
+
+    /// The physical pieces of `range`, if `gpu` may use all of it.
+    pub fn pieces(&self, gpu: usize, range: Range<usize>) -> Outcome<Vec<(usize, Range<usize>)>> {
+        let (mut at, mut pieces) = (range.start, Vec::new());
+        while at < range.end {
+            let (&start, mapping) = self.mappings.range(..=at).next_back().ok_or(INVALID_VALUE)?;
+            let end = range.end.min(start + mapping.len);
+            let usable = mapping.accessible && self.physical[&mapping.physical].gpu == gpu;
+            require(at < end && usable, INVALID_VALUE)?;
+            pieces.push((mapping.physical, at - start..end - start));
+            at = end;
+        }
+        Ok(pieces)
+    }
+
+    pub fn read(&self, gpu: usize, address: usize, len: usize) -> Outcome<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(len);
+        for (handle, range) in self.pieces(gpu, address..address + len)? {
+            bytes.extend(self.physical[&handle].bytes[range].iter().map(|byte| byte ^ GARBAGE));
+        }
+        Ok(bytes)
+    }
+
+    pub fn write(&mut self, gpu: usize, address: usize, mut bytes: &[u8]) -> Outcome {
+        for (handle, range) in self.pieces(gpu, address..address + bytes.len())? {
+            let stored = &mut self.physical.get_mut(&handle).unwrap().bytes[range];
+            stored.iter_mut().zip(bytes).for_each(|(stored, byte)| *stored = byte ^ GARBAGE);
+            bytes = &bytes[stored.len()..];
+        }
+        Ok(())
+    }
+
+    pub fn is_pinned(&self, address: usize, len: usize) -> bool {
+        let allocation = self.pinned.range(..=address).next_back();
+        allocation.is_some_and(|(start, layout)| address + len <= start + layout.size())
+    }
+
+    /// The mappings that make up exactly `len` bytes at `address`.
+    fn whole_mappings(&self, address: usize, len: usize) -> Outcome<Vec<usize>> {
+        let (mut at, mut starts) = (address, Vec::new());
+        while at < address + len {
+            starts.push(at);
+            at += self.mappings.get(&at).filter(|found| !found.plain).ok_or(INVALID_VALUE)?.len;
+        }
+        require(len > 0 && at == address + len, INVALID_VALUE)?;
+        Ok(starts)
+    }
+
+    fn is_unmapped(&self, address: usize, len: usize) -> bool {
+        let last = self.mappings.range(..address + len).next_back();
+        last.is_none_or(|(start, mapping)| start + mapping.len <= address)
+    }
+}
+
+impl Driver {
+    fn create(&mut self, gpu: usize, len: usize) -> Outcome<usize> {
+        require(len > 0, INVALID_VALUE)?;
+        let used = self.memory.used.entry(gpu).or_default();
+        require(len <= self.options.memory.saturating_sub(*used), OUT_OF_MEMORY)?;
+        *used += len;
+        self.memory.peak = self.memory.peak.max(self.memory.used.values().sum());
+        let handle = self.new_handle();
+        let physical = Physical { gpu, bytes: vec![0; len], references: 1, released: false };
+        self.memory.physical.insert(handle, physical);
+        Ok(handle)
+    }
+
+    fn allocate(&mut self, len: usize) -> Outcome<usize> {
+        let physical = self.create(self.current()?, len)?;
+        // Aligned to 256 bytes and no more.
+        let address = self.memory.claim(len + 256, 512) + 256;
+        let mapping = Mapping { len, physical, accessible: true, plain: true };
+        self.memory.mappings.insert(address, mapping);
+        Ok(address)
+    }
+
+    fn plain(&self, address: usize) -> Outcome<usize> {
+        let mapping = self.memory.mappings.get(&address).filter(|mapping| mapping.plain);
+        mapping.map(|mapping| mapping.len).ok_or(INVALID_VALUE)
+    }
+
+    /// What every call that maps or unmaps must satisfy.
+    fn managing(&mut self, sizes: &[usize]) -> Outcome {
+        self.current()?;
+        require(self.options.virtual_memory, NOT_SUPPORTED)?;
+        require(
+            sizes.iter().all(|size| size.is_multiple_of(self.options.granularity)),
+            INVALID_VALUE,
+        )?;
+        self.unsafe_during_capture()
+    }
+
+    fn located(&self, properties: &Properties) -> Outcome<usize> {
+        let Properties { kind, handle_types, location, windows_metadata, flags } = *properties;
+        let rest = (handle_types, windows_metadata, flags);
+        require((kind, location[0], rest) == (PINNED, DEVICE, (0, 0, [0; 8])), INVALID_VALUE)?;
+        self.gpu(location[1])
+    }
+
+    fn require_idle(&mut self, address: usize, len: usize) -> Outcome {
+        let mut queued = self.streams.values().flat_map(|stream| &stream.queue);
+        if queued.any(|work| work.touches(address..address + len)) {
+            self.misuse.push(format!("{len} bytes at {address:#x} were freed under queued work"));
+            return Err(INVALID_VALUE);
+        }
+        Ok(())
+    }
+}
+
+export! {
+    fn cuMemGetAllocationGranularity(driver, bytes: *mut usize, of: *const Properties, _kind: u32) {
+        driver.located(&*of)?;
+        *bytes = driver.options.granularity;
+    }
+
+    fn cuMemGetInfo_v2(driver, free: *mut usize, total: *mut usize) {
+        let used = driver.memory.used.get(&driver.current()?).copied().unwrap_or(0);
+        (*free, *total) = (driver.options.memory - used, driver.options.memory);
+    }
+
+    fn cuMemAddressReserve(
+        driver, address: *mut usize, len: usize, alignment: usize, _hint: usize, flags: u64,
+    ) {
+        driver.managing(&[len])?;
+        require(len > 0 && flags == 0 && alignment.count_ones() <= 1, INVALID_VALUE)?;
+        let reserved: usize = driver.memory.reservations.values().sum();
+        let left = driver.options.addresses.saturating_sub(reserved);
+        require(len.max(alignment) <= left, OUT_OF_MEMORY)?;
+        *address = driver.memory.claim(len, alignment.max(driver.options.granularity));
+        driver.memory.reservations.insert(*address, len);
+    }
+
+    fn cuMemAddressFree(driver, address: usize, len: usize) {
+        driver.managing(&[])?;
+        let memory = &mut driver.memory;
+        require(memory.reservations.get(&address) == Some(&len), INVALID_VALUE)?;
+        require(memory.is_unmapped(address, len), INVALID_VALUE)?;
+        memory.reservations.remove(&address);
+    }
+
+    fn cuMemCreate(driver, handle: *mut usize, len: usize, of: *const Properties, flags: u64) {
+        driver.managing(&[len])?;
+        require(flags == 0, INVALID_VALUE)?;
+        *handle = driver.create(driver.located(&*of)?, len)?;
+    }
+
+    fn cuMemRelease(driver, handle: usize) {
+        driver.managing(&[])?;
+        let physical = driver.memory.physical.get_mut(&handle).filter(|found| !found.released);
+        physical.ok_or(INVALID_VALUE)?.released = true;
+        driver.memory.let_go(handle);
+    }
+
+    fn cuMemMap(driver, address: usize, len: usize, offset: usize, handle: usize, flags: u64) {
+        driver.managing(&[address, len])?;
+        let memory = &mut driver.memory;
+        let reservation = memory.reservations.range(..=address).next_back();
+        let reserved = reservation.is_some_and(|(start, size)| address + len <= start + size);
+        require(reserved && memory.is_unmapped(address, len), INVALID_VALUE)?;
+        let physical = memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?;
+        let whole = !physical.released && len == physical.bytes.len();
+        require(whole && offset == 0 && flags == 0, INVALID_VALUE)?;
+        physical.references += 1;
+        let mapping = Mapping { len, physical: handle, accessible: false, plain: false };
+        memory.mappings.insert(address, mapping);
+    }
+
+    fn cuMemSetAccess(driver, address: usize, len: usize, access: *const Access, count: usize) {
+        driver.managing(&[address, len])?;
+        require(count == 1 && (*access).location[0] == DEVICE, INVALID_VALUE)?;
+        let gpu = driver.gpu((*access).location[1])?;
+        for start in driver.memory.whole_mappings(address, len)? {
+            let mapping = driver.memory.mappings.get_mut(&start).unwrap();
+            require(driver.memory.physical[&mapping.physical].gpu == gpu, INVALID_DEVICE)?;
+            mapping.accessible = (*access).flags == READ_WRITE;
+        }
+    }
+
+    fn cuMemUnmap(driver, address: usize, len: usize) {
+        driver.managing(&[address, len])?;
+        require(driver.memory.whole_mappings(address, len)?.len() == 1, INVALID_VALUE)?;
+        driver.require_idle(address, len)?;
+        driver.memory.unmap(address);
+    }
+
+    fn cuMemAlloc_v2(driver, address: *mut usize, len: usize) {
+        driver.unsafe_during_capture()?;
+        *address = driver.allocate(len)?;
+    }
+
+    fn cuMemFree_v2(driver, address: usize) {
+        driver.current()?;
+        driver.unsafe_during_capture()?;
+        driver.require_idle(address, driver.plain(address)?)?;
+        driver.memory.unmap(address);
+    }
+
+    fn cuMemAllocAsync(driver, address: *mut usize, len: usize, stream: usize) {
+        driver.stream(stream)?;
+        *address = driver.allocate(len)?;
+    }
+
+    fn cuMemFreeAsync(driver, address: usize, stream: usize) {
+        driver.plain(address)?;
+        driver.queue(stream, Work::Free(address))?;
+    }
+
+    fn cuMemHostAlloc(driver, pointer: *mut *mut u8, len: usize, _flags: u32) {
+        driver.current()?;
+        driver.unsafe_during_capture()?;
+        require(len > 0, INVALID_VALUE)?;
+        require(len <= driver.options.memory, OUT_OF_MEMORY)?;
+        let layout = Layout::from_size_align(len, 64).map_err(|_| OUT_OF_MEMORY)?;
+        *pointer = alloc::alloc(layout);
+        require(!(*pointer).is_null(), OUT_OF_MEMORY)?;
+        (*pointer).write_bytes(GARBAGE, len);
+        driver.memory.pinned.insert(*pointer as usize, layout);
+    }
+
+    fn cuMemFreeHost(driver, pointer: *mut u8) {
+        driver.current()?;
+        driver.unsafe_during_capture()?;
+        let layout = *driver.memory.pinned.get(&(pointer as usize)).ok_or(INVALID_VALUE)?;
+        driver.require_idle(pointer as usize, layout.size())?;
+        driver.memory.pinned.remove(&(pointer as usize));
+        alloc::dealloc(pointer, layout);
+    }
+}
