@@ -22,6 +22,8 @@ pub mod shape_cache;
 
 pub mod trace;
 
+pub mod plan;
+
 pub mod interop;
 
 pub use align::Alignment;
@@ -31,6 +33,7 @@ pub use device::{CpuDevice, Data, Device, DeviceId, DeviceKind, Stream, WrappedD
 #[cfg(feature = "cuda")]
 pub use device::{CudaDevice, PinnedDevice};
 pub use error::{Error, ErrorKind, Result};
+pub use plan::{Plan, PlannedArena, PlannedBlock, Planner};
 pub use pool::{GrowableBlock, Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};
 pub use shape_cache::{CachedShape, ShapeCache};

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 
 use crate::align::Alignment;
 use crate::block::{Block, BlockOf, Memory, Unique};
@@ -189,6 +190,21 @@ impl<D: Device> Arena<D> {
         peak.min(self.memory.device.capacity())
     }
 
+    /// Starts the peak afresh, to measure one request.
+    pub fn reset_peak(&mut self) {
+        // Whatever is poisoned lies below the peak, where `leave` looks for it.
+        if poison::ENABLED {
+            poison::allow(self.memory.data, self.poisoned_from(self.cursor.get()));
+        }
+        self.peak.set(self.cursor.get());
+    }
+
+    /// The offsets from `position` to the end of what may be poisoned.
+    fn poisoned_from(&self, position: usize) -> Range<usize> {
+        let end = self.peak_bytes().saturating_add(self.alignment.get());
+        self.offset(position)..end.min(self.memory.device.capacity())
+    }
+
     /// The device.
     pub fn device(&self) -> &D {
         &self.memory.device
@@ -207,11 +223,7 @@ impl<D: Device> Arena<D> {
     fn leave(&self) {
         self.join();
         if poison::ENABLED {
-            let end = self.peak_bytes().saturating_add(self.alignment.get());
-            poison::allow(
-                self.memory.data,
-                self.offset(self.start)..end.min(self.memory.device.capacity()),
-            );
+            poison::allow(self.memory.data, self.poisoned_from(self.start));
         }
     }
 }

@@ -5,3 +5,7 @@ mod cudarc;
 
 #[cfg(feature = "cuda")]
 pub use self::cudarc::{CudaOperand, CudaOperandMut, PinnedBuffer, Staging};
+#[cfg(feature = "onnxruntime")]
+mod issued;
+#[cfg(feature = "onnxruntime")]
+pub mod onnxruntime;

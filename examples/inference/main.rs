@@ -1,0 +1,79 @@
+//! A BERT encoder whose every activation comes from an arena.
+//!
+//! Without arguments it serves requests of several lengths on a small seeded model. With
+//! `--model` and `--tokens` it maps real weights, and prints a sentence's embedding as JSON.
+
+mod encoder;
+mod kernels;
+mod model;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use bytesize::ByteSize;
+use clap::Parser;
+use device_arena::{Arena, CpuDevice, Weights};
+
+use self::model::Model;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+#[derive(Parser)]
+struct Arguments {
+    /// A BERT checkpoint, such as model.safetensors of sentence-transformers/all-MiniLM-L6-v2
+    #[arg(long, requires = "tokens")]
+    model: Option<PathBuf>,
+    /// The sentence's token ids, separated by commas
+    #[arg(long, value_delimiter = ',', requires = "model")]
+    tokens: Vec<usize>,
+    /// The number of attention heads, which a checkpoint does not record
+    #[arg(long, default_value = "12", requires = "model")]
+    heads: usize,
+}
+
+fn main() -> ExitCode {
+    let Arguments { model, tokens, heads } = Arguments::parse();
+    match model.map_or_else(serve_requests, |path| embed_sentence(&path, &tokens, heads)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn serve_requests() -> Result<()> {
+    let weights = Arena::new(CpuDevice::new()?);
+    let model = Model::seeded(&weights)?;
+    println!("a seeded model with {} of weights", size(weights.used_bytes()));
+
+    let mut arena = Arena::new(CpuDevice::new()?);
+    println!("{:>6} {:>11} {:>11}  embedding", "tokens", "used", "held");
+    for len in [8, 64, 16, 256, 32, 128] {
+        let tokens: Vec<_> = (0..len).map(|at| at * 37 % model.vocabulary()).collect();
+        let embedding = model.embed(&arena, &tokens)?;
+        let (used, held) = (size(arena.peak_bytes()), size(arena.held_bytes()));
+        println!("{len:>6} {used:>11} {held:>11}  {:+.3?} …", &embedding.as_slice()?[..3]);
+        arena.reset();
+        arena.reset_peak();
+    }
+    arena.trim()?;
+    println!("held after trim: {}", size(arena.held_bytes()));
+    Ok(())
+}
+
+fn embed_sentence(path: &Path, tokens: &[usize], heads: usize) -> Result<()> {
+    // SAFETY: nothing changes a model's file while it is being served.
+    let weights = unsafe { Weights::map(path)? };
+    let model = Model::from_safetensors(&weights, heads)?;
+    let arena = Arena::new(CpuDevice::new()?);
+    let embedding = model.embed(&arena, tokens)?;
+    println!("{}", serde_json::to_string(embedding.as_slice()?)?);
+    let (mapped, used) = (size(weights.block().len()), size(arena.peak_bytes()));
+    eprintln!("{} tokens: {mapped} of weights mapped, {used} of activations", tokens.len());
+    Ok(())
+}
+
+fn size(bytes: usize) -> String {
+    ByteSize(bytes as u64).to_string()
+}

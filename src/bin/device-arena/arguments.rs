@@ -1,0 +1,103 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::{Args, Parser};
+use device_arena::{Alignment, DeviceId, Trace};
+
+use crate::Result;
+
+/// Replays and plans the tensor memory of an inference engine
+#[derive(Parser)]
+#[command(
+    name = "device-arena",
+    version,
+    after_help = "Exit status: 0 done, 1 did not fit or bad input, 2 wrong usage."
+)]
+pub enum Command {
+    /// Lists the devices that this build can open
+    Devices,
+    /// Runs a trace through a pool, and reports the memory that it took
+    Replay(Replay),
+    /// Chooses every block's offset ahead of time
+    Plan(Plan),
+}
+
+#[derive(Args)]
+pub struct Replay {
+    /// The device to run on: cpu, cuda:0, opencl:1
+    #[arg(long, default_value = "cpu")]
+    pub device: DeviceId,
+    /// The most memory that the pool may hold: bytes, or 8GiB and the like
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub limit: Option<usize>,
+    /// Fills each block, and checks it before it is freed
+    #[arg(long)]
+    pub verify: bool,
+    #[command(flatten)]
+    pub files: Files,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    /// Stops at the first plan that fits: bytes, or 8GiB and the like
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub capacity: Option<usize>,
+    /// The least alignment of every block
+    #[arg(long, value_name = "BYTES", default_value = "256", value_parser = alignment)]
+    pub alignment: Alignment,
+    /// How long to search
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub files: Files,
+}
+
+#[derive(Args)]
+pub struct Files {
+    /// A CSV file of up to 4,000,000 blocks: id,lower,upper,size, and optionally alignment and offset
+    pub trace: PathBuf,
+    /// Writes the blocks with their offsets
+    #[arg(long, value_name = "CSV")]
+    pub output: Option<PathBuf>,
+    /// Draws the blocks: time across, offset up
+    #[arg(long, value_name = "SVG")]
+    pub picture: Option<PathBuf>,
+    /// Prints the result as one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Files {
+    pub fn load(&self) -> Result<Trace> {
+        let trace = Trace::load(&self.trace)?;
+        if !trace.ignored_columns().is_empty() {
+            eprintln!(
+                "warning: {}: ignoring the columns {:?}",
+                self.trace.display(),
+                trace.ignored_columns()
+            );
+        }
+        Ok(trace)
+    }
+}
+
+type Parsed<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+fn size(text: &str) -> Parsed<usize> {
+    match text.parse::<ByteSize>()?.as_u64() {
+        // The parser saturates.
+        u64::MAX => Err("the size overflows 64 bits".into()),
+        bytes => Ok(bytes as usize),
+    }
+}
+
+fn alignment(text: &str) -> Parsed<Alignment> {
+    Ok(Alignment::new(size(text)?)?)
+}
+
+fn seconds(text: &str) -> Parsed<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}

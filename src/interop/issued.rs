@@ -1,0 +1,27 @@
+//! Pool blocks for callers that free by address.
+
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+
+use crate::error::{Result, error};
+use crate::pool::PoolBlock;
+
+#[derive(Default)]
+pub(super) struct Issued(Mutex<HashMap<u64, PoolBlock, foldhash::fast::RandomState>>);
+
+impl Issued {
+    /// Keeps `block`, which is not empty and so has an address of its own, and gives that address.
+    pub fn keep(&self, block: PoolBlock) -> Result<u64> {
+        let no_address =
+            || error!(InvalidInput, "{}: this device's memory has no addresses", block.device_id());
+        let address = block.data().address().ok_or_else(no_address)?;
+        self.0.lock().insert(address, block);
+        Ok(address)
+    }
+
+    /// Gives up the block that starts at `address`.
+    pub fn take(&self, address: u64) -> Result<PoolBlock> {
+        let block = self.0.lock().remove(&address);
+        block.ok_or_else(|| error!(InvalidInput, "no live block starts at {address:#x}: it was freed already, or this pool never issued it"))
+    }
+}

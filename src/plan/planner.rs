@@ -1,0 +1,108 @@
+//! From a trace to a plan.
+
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use super::Plan;
+use super::solver::{self, Failure, Goal, Item};
+use crate::align::Alignment;
+use crate::error::{Result, Size, error};
+use crate::trace::{Lifetime, Trace};
+
+/// Options for planning. The same trace and options give the same plan, unless the timeout cuts in.
+///
+/// ```
+/// use device_arena::{ErrorKind, Lifetime, Planner, Trace};
+///
+/// let trace = Trace::new([Lifetime::new("a", 0..2, 1024), Lifetime::new("b", 1..3, 1024)])?;
+/// assert_eq!(Planner::new().capacity(2048).plan(&trace)?.height(), 2048);
+/// assert_eq!(Planner::new().capacity(2047).plan(&trace).unwrap_err().kind(), ErrorKind::CannotFit);
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Planner {
+    alignment: Alignment,
+    capacity: Option<usize>,
+    timeout: Duration,
+}
+
+impl Default for Planner {
+    fn default() -> Self {
+        Self { alignment: Alignment::DEFAULT, capacity: None, timeout: Duration::from_secs(10) }
+    }
+}
+
+impl Planner {
+    /// Looks for the lowest plan at alignment 256, for up to ten seconds.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The least alignment of every block.
+    pub fn alignment(mut self, alignment: Alignment) -> Self {
+        self.alignment = alignment;
+        self
+    }
+
+    /// Stops at the first plan that fits in `bytes`.
+    pub fn capacity(mut self, bytes: usize) -> Self {
+        self.capacity = Some(bytes);
+        self
+    }
+
+    /// How long to search. The first plan is always finished, however long that takes.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Chooses an offset for each block that has none.
+    ///
+    /// # Errors
+    /// With a capacity, `CannotFit` if it is proven that no plan fits, and `TimedOut` if none was
+    /// found in time. `InvalidInput` if a fixed offset is misaligned; `Overflow` if the aligned
+    /// sizes sum to more than 63 bits.
+    pub fn plan(self, trace: &Trace) -> Result<Plan> {
+        self.plan_with_progress(trace, |_| {})
+    }
+
+    /// As [`plan`](Self::plan), and gives `progress` the best height several times a second.
+    ///
+    /// # Errors
+    /// As [`plan`](Self::plan).
+    pub fn plan_with_progress(
+        self,
+        trace: &Trace,
+        mut progress: impl FnMut(usize),
+    ) -> Result<Plan> {
+        let goal = Goal {
+            capacity: self.capacity.map(|bytes| bytes as u64),
+            deadline: Instant::now().checked_add(self.timeout),
+        };
+        trace.check_total(self.alignment)?;
+        trace.check_offsets(self.alignment)?;
+        let item = |block: &Lifetime| Item {
+            lower: block.lower(),
+            upper: block.upper(),
+            size: block.size() as u64,
+            alignment: block.alignment_at_least(self.alignment).get() as u64,
+            fixed: block.offset().map(|offset| offset as u64),
+        };
+        let items: Vec<_> = trace.blocks().iter().map(item).collect();
+        let solution = solver::solve(&items, &goal, &mut |height| progress(height as usize)).map_err(|failure| {
+            let (capacity, peak) = (Size(self.capacity.unwrap_or(0)), Size(trace.live_peak()));
+            match failure {
+                Failure::CannotFit => error!(CannotFit, "the blocks cannot fit in {capacity}: no such plan exists; their live peak is {peak}"),
+                Failure::OutOfTime { best_height } => error!(TimedOut, "a plan within {capacity} was not found in time, though one may exist: the lowest found needs {}; try a longer timeout", Size(best_height as usize)),
+            }
+        })?;
+        drop(items);
+        // This checks the solver's work, on which the soundness of serving thus does not rest.
+        let mut plan =
+            Plan::from_trace(trace.with_offsets(bytemuck::cast_slice(&solution.offsets))?)?;
+        (plan.proven, plan.alignment) = (solution.optimal, self.alignment);
+        Ok(plan)
+    }
+}

@@ -1,0 +1,238 @@
+//! Serving requests from a plan.
+
+use std::cell::Cell;
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rangemap::RangeMap;
+
+use super::Plan;
+use crate::block::{Backing, BlockOf, Memory, Owner, Sealed, Writable};
+use crate::device::{CpuDevice, Data, Device, Streams, poison};
+use crate::error::{Error, Result, Size, error};
+use crate::trace::Step;
+
+/// Serves the blocks of a [`Plan`] in their planned order, one request after another, from a
+/// single reservation.
+///
+/// A request that departs from the plan gets an error, never memory that another block has.
+///
+/// ```
+/// use device_arena::{CpuDevice, Lifetime, PlannedArena, Planner, Trace};
+///
+/// let trace = Trace::new([Lifetime::new("a", 0..1, 4096), Lifetime::new("b", 1..2, 4096)])?;
+/// let mut arena = PlannedArena::new(CpuDevice::new()?, &Planner::new().plan(&trace)?)?;
+/// for _request in 0..3 {
+///     let a = arena.alloc(4096)?;
+///     assert!(arena.alloc(4096).is_err()); // `b` reuses the memory of `a`
+///     drop(a);
+///     arena.alloc(1000)?.zero()?; // smaller is fine
+///     arena.finish()?;
+/// }
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+pub struct PlannedArena<D: Device = CpuDevice> {
+    slots: Vec<Slot>,
+    /// For each slot in turn, the earlier ones that last had a part of its memory. Each of those
+    /// was served only after its own were released, so no others need checking.
+    predecessors: Vec<u32>,
+    next: Cell<usize>,
+    height: usize,
+    memory: Memory<D>,
+}
+
+struct Slot {
+    id: Box<str>,
+    bytes: Range<usize>,
+    predecessors: Range<usize>,
+    live: AtomicBool,
+}
+
+/// A block of a [`PlannedArena`]. It is released when it is dropped.
+pub type PlannedBlock<'a> = BlockOf<Planned<'a>>;
+
+/// The owner of a [`PlannedBlock`].
+pub struct Planned<'a> {
+    memory: &'a dyn Backing,
+    slot: &'a Slot,
+    streams: Option<Streams>,
+}
+
+static_assertions::assert_impl_all!(PlannedArena<CpuDevice>: Send);
+static_assertions::assert_not_impl_any!(PlannedArena<CpuDevice>: Sync);
+static_assertions::assert_impl_all!(PlannedBlock<'static>: Send, Sync);
+
+impl<D: Device> PlannedArena<D> {
+    /// Reserves the plan's height on `device`, or on `&mut device`.
+    ///
+    /// # Errors
+    /// `OutOfMemory`, with both sizes, if the plan does not fit the device. `InvalidInput` if a
+    /// block would be less aligned than the device or the plan asks.
+    pub fn new(mut device: D, plan: &Plan) -> Result<Self> {
+        let (trace, least) = (plan.trace(), device.alignment().max(plan.alignment));
+        trace.check_offsets(least)?;
+        let (mut slots, mut predecessors) = (Vec::new(), Vec::new());
+        let mut last_owner = RangeMap::new();
+        for step in trace.steps() {
+            let Step::Alloc(at) = step else { continue };
+            let block = &trace.blocks()[at];
+            let alignment = block.alignment_at_least(least);
+            if !alignment.is_aligned(device.data().position()) {
+                return Err(error!(
+                    InvalidInput,
+                    "{}: {} needs alignment {alignment}, which the device's memory lacks",
+                    device.id(),
+                    trace.name(at)
+                ));
+            }
+            let offset = block.offset().unwrap_or(0);
+            let (bytes, first) = (offset..offset + block.size(), predecessors.len());
+            if !bytes.is_empty() {
+                predecessors.extend(last_owner.overlapping(&bytes).map(|(_, &slot)| slot));
+                last_owner.insert(bytes.clone(), slots.len() as u32);
+            }
+            slots.push(Slot {
+                id: block.id().into(),
+                bytes,
+                predecessors: first..predecessors.len(),
+                live: false.into(),
+            });
+        }
+        device.reserve(plan.height())?;
+        let memory = Memory::new(device);
+        poison::forbid(memory.data, 0..plan.height());
+        Ok(Self { slots, predecessors, next: Cell::new(0), height: plan.height(), memory })
+    }
+
+    /// The request's next block, of `len` bytes or its planned size at most. Its contents are
+    /// left-overs. To skip a block, ask for 0 bytes.
+    ///
+    /// # Errors
+    /// `OffPlan` if `len` is larger than planned, if the plan has no more blocks, or if an earlier
+    /// block that shares this one's memory has not been released. The same block is then still next.
+    #[inline]
+    pub fn alloc(&self, len: usize) -> Result<PlannedBlock<'_>> {
+        let next = self.next.get();
+        let Some(slot) = self.slots.get(next) else {
+            return Err(off_plan(format_args!(
+                "it has all of its {next} blocks; call `finish` between requests"
+            )));
+        };
+        let id = &slot.id;
+        if len > slot.bytes.len() {
+            return Err(off_plan(format_args!(
+                "block {id:?} is planned at {}, not {}",
+                Size(slot.bytes.len()),
+                Size(len)
+            )));
+        }
+        let mut earlier =
+            self.predecessors[slot.predecessors.clone()].iter().map(|&at| &self.slots[at as usize]);
+        if let Some(kept) = earlier.find(|slot| slot.live.load(Ordering::Acquire)) {
+            return Err(off_plan(format_args!(
+                "block {id:?} needs the memory of block {:?}, which has not been released",
+                kept.id
+            )));
+        }
+        slot.live.store(true, Ordering::Relaxed);
+        self.next.set(next + 1);
+        poison::allow(self.memory.data, slot.bytes.start..slot.bytes.start + len);
+        let streams = self.memory.streams.as_ref().map(|streams| Streams::new(&streams.own));
+        let owner = Planned { memory: &self.memory, slot, streams };
+        // SAFETY: the range is reserved, and every earlier block that overlaps it is released.
+        // Later ones wait for this one's flag.
+        Ok(unsafe { BlockOf::new(self.memory.base + slot.bytes.start, len, owner) })
+    }
+
+    /// Ends the request, so that the next block is the plan's first again.
+    ///
+    /// # Errors
+    /// `OffPlan` if the request stopped early or forgot a block; the arena is ready for the next
+    /// all the same. As [`Device::synchronize`] if a forgotten block's work cannot be waited for.
+    pub fn finish(&mut self) -> Result<()> {
+        let forgotten = self.slots.iter_mut().position(|slot| *slot.live.get_mut());
+        if forgotten.is_some() {
+            self.memory.device.synchronize()?;
+            self.slots.iter_mut().for_each(|slot| *slot.live.get_mut() = false);
+        }
+        match (forgotten, self.next.replace(0), self.slots.len()) {
+            (Some(at), ..) => {
+                Err(off_plan(format_args!("block {:?} was never released", self.slots[at].id)))
+            }
+            (None, served, planned) if served < planned => {
+                Err(off_plan(format_args!("it ended after {served} of its {planned} blocks")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The device.
+    pub fn device(&self) -> &D {
+        &self.memory.device
+    }
+}
+
+#[cold]
+fn off_plan(how: fmt::Arguments<'_>) -> Error {
+    error!(OffPlan, "the request departs from its plan: {how}")
+}
+
+impl<D: Device> Drop for PlannedArena<D> {
+    fn drop(&mut self) {
+        poison::allow(self.memory.data, 0..self.height);
+    }
+}
+
+impl Drop for Planned<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.streams.as_ref().map(Streams::join) {
+            return tracing::warn!(%error, "cannot wait for another stream: the planned block stays live");
+        }
+        poison::forbid(self.memory.data(), self.slot.bytes.clone());
+        self.slot.live.store(false, Ordering::Release);
+    }
+}
+
+impl Backing for Planned<'_> {
+    fn device(&self) -> &dyn Device {
+        self.memory.device()
+    }
+
+    #[inline]
+    fn data(&self) -> Data {
+        self.memory.data()
+    }
+
+    fn streams(&self) -> Option<&Streams> {
+        self.streams.as_ref()
+    }
+}
+
+impl Sealed for Planned<'_> {
+    #[inline]
+    fn backing(&self) -> &dyn Backing {
+        self
+    }
+}
+
+impl Owner for Planned<'_> {}
+impl Writable for Planned<'_> {}
+
+impl fmt::Debug for Planned<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Planned").field(&self.slot.id).finish()
+    }
+}
+
+impl<D: Device> fmt::Debug for PlannedArena<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PlannedArena")
+            .field("device", &self.memory.device.id())
+            .field("height", &self.height)
+            .field("blocks", &self.slots.len())
+            .field("next", &self.next.get())
+            .finish()
+    }
+}

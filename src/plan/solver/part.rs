@@ -1,0 +1,170 @@
+//! The problem in the form that every method works on: parts, made of blocks that span sections.
+//!
+//! A section is a moment at which a largest set of blocks is live together. No other moment adds
+//! a constraint, so time is counted in sections.
+
+use std::ops::Range;
+
+use super::Item;
+
+/// A run of sections, `start..end`.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Span {
+    pub start: u32,
+    pub end: u32,
+}
+
+impl Span {
+    pub fn new(start: usize, end: usize) -> Self {
+        // There are no more sections than items, and the caller limits those to 2^24.
+        Self { start: start as u32, end: end as u32 }
+    }
+
+    pub fn range(self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+
+    pub fn len(self) -> u64 {
+        u64::from(self.end - self.start)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.start < other.end && other.start < self.end
+    }
+
+    pub fn contains(self, other: Self) -> bool {
+        self.start <= other.start && other.end <= self.end
+    }
+
+    /// The shortest span that contains both.
+    pub fn hull(self, other: Self) -> Self {
+        Self { start: self.start.min(other.start), end: self.end.max(other.end) }
+    }
+}
+
+/// An item that takes up memory.
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    pub span: Span,
+    pub size: u64,
+    pub alignment: u64,
+    pub fixed: Option<u64>,
+    /// Its position among the caller's items.
+    pub item: usize,
+}
+
+impl Block {
+    /// All that tells one block from another. Blocks of one shape can trade places.
+    pub fn shape(&self) -> (Span, u64, u64, Option<u64>) {
+        (self.span, self.size, self.alignment, self.fixed)
+    }
+}
+
+/// Blocks that share no section with any others, and so can be planned alone.
+#[derive(Clone, Copy)]
+pub(super) struct Part<'a> {
+    /// Sorted by shape, hence by start. The order of the caller's items does not affect the height.
+    pub blocks: &'a [Block],
+    pub sections: usize,
+    /// The smallest alignment. Every offset is a multiple of it.
+    pub grain: u64,
+}
+
+impl Part<'_> {
+    /// The room that a block takes from those above it.
+    pub fn padded(&self, block: &Block) -> u64 {
+        align_up(block.size, self.grain)
+    }
+
+    /// The height of a plan, given as one offset for each block.
+    pub fn height(&self, offsets: &[u64]) -> u64 {
+        let tops = self.blocks.iter().zip(offsets).map(|(b, at)| at + b.size);
+        tops.max().unwrap_or(0)
+    }
+
+    /// The sum of `weight` over the blocks that are live in each section.
+    pub fn loads(&self, weight: impl Fn(&Block) -> u64) -> Vec<u64> {
+        let mut loads = vec![0; self.sections];
+        let mut ending = vec![0; self.sections + 1];
+        for block in self.blocks {
+            loads[block.span.start as usize] += weight(block);
+            ending[block.span.end as usize] += weight(block);
+        }
+        let mut live = 0;
+        for (load, ended) in loads.iter_mut().zip(ending) {
+            live = live - ended + *load;
+            *load = live;
+        }
+        loads
+    }
+}
+
+/// The items that take up memory, as blocks sorted by shape.
+pub(super) fn blocks(items: &[Item]) -> Vec<Block> {
+    let mut blocks = Vec::with_capacity(items.len());
+    let sized = items.iter().enumerate().filter(|(_, item)| item.size > 0);
+    blocks.extend(sized.map(|(index, item)| Block {
+        span: Span::new(0, 0),
+        size: item.size,
+        alignment: item.alignment,
+        fixed: item.fixed,
+        item: index,
+    }));
+    set_spans(items, &mut blocks);
+    blocks.sort_unstable_by_key(|block| (block.shape(), block.item));
+    blocks
+}
+
+/// Cuts sorted blocks into parts, and counts each part's sections from zero.
+pub(super) fn split(mut blocks: &mut [Block]) -> Vec<Part<'_>> {
+    let mut parts = Vec::new();
+    while let Some(first) = blocks.first() {
+        let Span { start, mut end } = first.span;
+        let mut grain = first.alignment;
+        let mut count = 0;
+        while let Some(block) = blocks.get_mut(count).filter(|b| b.span.start < end) {
+            end = end.max(block.span.end);
+            grain = grain.min(block.alignment);
+            block.span.start -= start;
+            block.span.end -= start;
+            count += 1;
+        }
+        let (part, rest) = blocks.split_at_mut(count);
+        parts.push(Part { blocks: part, sections: (end - start) as usize, grain });
+        blocks = rest;
+    }
+    parts
+}
+
+fn set_spans(items: &[Item], blocks: &mut [Block]) {
+    // Lifetimes are half-open, so at equal times an end (`false`) sorts before a start.
+    let mut events = Vec::with_capacity(2 * blocks.len());
+    for (index, block) in (0u32..).zip(blocks.iter()) {
+        let item = &items[block.item];
+        events.extend([(item.lower, true, index), (item.upper, false, index)]);
+    }
+    events.sort_unstable_by_key(|&(time, starts, _)| (time, starts));
+
+    let mut sections = 0;
+    let mut growing = false;
+    for (_, starts, index) in events {
+        let span = &mut blocks[index as usize].span;
+        if starts {
+            span.start = sections;
+        } else {
+            sections += u32::from(growing);
+            span.end = sections;
+        }
+        growing = starts;
+    }
+}
+
+/// Rounds up to a multiple of a power of two.
+pub(super) fn align_up(value: u64, alignment: u64) -> u64 {
+    (value + (alignment - 1)) & !(alignment - 1)
+}
+
+/// Rounds down to a multiple of a power of two.
+pub(super) fn align_down(value: u64, alignment: u64) -> u64 {
+    value & !(alignment - 1)
+}
