@@ -1,6 +1,7 @@
 //! A pool as the CPU allocator of ONNX Runtime.
 
 use std::ffi::c_void;
+use std::mem::transmute;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
@@ -23,8 +24,10 @@ const OVERREAD: usize = 16;
 /// Makes `pool` serve the weights and tensors of every session of `environment` that is built
 /// `with_env_allocators()`. The pool then lives as long as the process.
 ///
-/// A request that the pool refuses fails as an `ort` error, and the session stays usable. Build
-/// sessions `with_memory_pattern(false)`: a pattern merges a request's tensors into one block,
+/// A request that the pool refuses fails as an `ort` error, and the session stays usable. (That
+/// takes a C++ exception through this crate, so a program built with `panic = "abort"` aborts.)
+///
+/// Build sessions `with_memory_pattern(false)`: a pattern merges a request's tensors into one block,
 /// which raises the peak and gains nothing on a pool.
 ///
 /// ```no_run
@@ -58,6 +61,8 @@ pub fn register(environment: &Environment, pool: &Pool) -> Result<()> {
     let info =
         MemoryInfo::new(AllocationDevice::CPU, 0, AllocatorType::Device, MemoryType::Default)
             .map_err(refused)?;
+    // SAFETY: only the runtime calls it, and that expects exceptions.
+    let alloc = unsafe { transmute::<Alloc, DeclaredAlloc>(alloc) };
     // SAFETY: the three required functions are filled in. The runtime tests the others for null.
     let table = OrtAllocator {
         Alloc: Some(alloc),
@@ -96,13 +101,32 @@ struct Allocator {
 
 static_assertions::assert_impl_all!(Allocator: Sync);
 
-unsafe extern "system" fn alloc(this: *mut OrtAllocator, len: usize) -> *mut c_void {
+/// `OrtAllocator::Alloc` as the runtime really treats it: a C++ function, which may throw.
+type Alloc = unsafe extern "system-unwind" fn(*mut OrtAllocator, usize) -> *mut c_void;
+/// The same, as `ort` declares it.
+type DeclaredAlloc = unsafe extern "system" fn(*mut OrtAllocator, usize) -> *mut c_void;
+
+unsafe extern "system-unwind" fn alloc(this: *mut OrtAllocator, len: usize) -> *mut c_void {
     // SAFETY: the runtime passes back the pointer that was registered.
     let this = unsafe { &*this.cast::<Allocator>() };
     let serve = || this.issued.keep(this.pool.alloc(len.saturating_add(OVERREAD))?);
-    match catch_unwind(AssertUnwindSafe(serve)) {
-        Ok(Ok(address)) => ptr::with_exposed_provenance_mut(address as usize),
-        _ => ptr::null_mut(),
+    let address = catch_unwind(AssertUnwindSafe(serve)).ok().and_then(Result::ok);
+    address
+        .map_or_else(throw_bad_alloc, |address| ptr::with_exposed_provenance_mut(address as usize))
+}
+
+/// The runtime does not check every allocation for null, and would write through one. What it does
+/// handle everywhere is the exception that its own allocator throws, so ask that for the impossible.
+fn throw_bad_alloc() -> *mut c_void {
+    let mut own = ptr::null_mut();
+    // SAFETY: the default allocator is the runtime's for good. The two types of function differ
+    // only in whether Rust allows for an exception, and no frame here has anything to drop.
+    unsafe {
+        drop(ort::Error::result_from_status((ort::api().GetAllocatorWithDefaultOptions)(&mut own)));
+        match own.as_ref().and_then(|own| own.Alloc) {
+            Some(alloc) => transmute::<DeclaredAlloc, Alloc>(alloc)(own, 1 << 62),
+            None => ptr::null_mut(),
+        }
     }
 }
 
