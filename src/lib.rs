@@ -29,6 +29,8 @@ pub mod interop;
 pub use align::Alignment;
 pub use arena::{Arena, Scope};
 pub use block::{Block, BlockOf, BlockView};
+#[cfg(feature = "opencl")]
+pub use device::OpenClDevice;
 pub use device::{CpuDevice, Data, Device, DeviceId, DeviceKind, Stream, WrappedDevice, open};
 #[cfg(feature = "cuda")]
 pub use device::{CudaDevice, PinnedDevice};

@@ -11,6 +11,8 @@ mod data;
 mod forward;
 mod id;
 mod open;
+#[cfg(feature = "opencl")]
+pub(crate) mod opencl;
 pub(crate) mod pages;
 pub(crate) mod poison;
 mod stream;
@@ -24,6 +26,8 @@ pub use data::Data;
 pub(crate) use forward::forward_device;
 pub use id::{DeviceId, DeviceKind};
 pub use open::{available, open};
+#[cfg(feature = "opencl")]
+pub use opencl::{OpenClBuilder, OpenClDevice};
 pub(crate) use stream::Streams;
 pub use stream::{Event, RawStream, Stream};
 pub use wrapped::WrappedDevice;

@@ -1,7 +1,7 @@
 //! Choosing a back end by name.
 
 use super::{CpuDevice, Device, DeviceId, DeviceKind};
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
 
 /// Opens the device called `name`, with its default options.
 ///
@@ -24,6 +24,9 @@ pub fn open(name: &str) -> Result<Box<dyn Device>> {
         DeviceKind::Pinned => Ok(Box::new(super::PinnedDevice::new(id.index())?)),
         #[cfg(not(feature = "cuda"))]
         DeviceKind::Cuda | DeviceKind::Pinned => Err(not_compiled_in(id, "cuda")),
+        #[cfg(feature = "opencl")]
+        DeviceKind::OpenCl => Ok(Box::new(super::OpenClDevice::new(id.index())?)),
+        #[cfg(not(feature = "opencl"))]
         DeviceKind::OpenCl => Err(not_compiled_in(id, "opencl")),
         DeviceKind::Cpu | DeviceKind::Other => {
             Err(error!(Unavailable, "{id}: there is no such device to open"))
@@ -37,10 +40,13 @@ pub fn available() -> Vec<(DeviceId, String)> {
     let devices = [(DeviceId::CPU, "host memory".to_owned())].into_iter();
     #[cfg(feature = "cuda")]
     let devices = devices.chain(super::cuda::available());
+    #[cfg(feature = "opencl")]
+    let devices = devices.chain(super::opencl::available());
     devices.collect()
 }
 
-fn not_compiled_in(id: DeviceId, feature: &str) -> Error {
+#[cfg(not(all(feature = "cuda", feature = "opencl")))]
+fn not_compiled_in(id: DeviceId, feature: &str) -> crate::Error {
     error!(
         Unavailable,
         "{id}: this back end is not compiled in; build device-arena with the `{feature}` feature"

@@ -2,9 +2,13 @@
 
 #[cfg(feature = "cuda")]
 mod cudarc;
+#[cfg(feature = "opencl")]
+mod opencl;
 
 #[cfg(feature = "cuda")]
 pub use self::cudarc::{CudaOperand, CudaOperandMut, PinnedBuffer, Staging};
+#[cfg(feature = "opencl")]
+pub use self::opencl::SubBuffer;
 #[cfg(feature = "onnxruntime")]
 mod issued;
 #[cfg(feature = "onnxruntime")]

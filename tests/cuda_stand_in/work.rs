@@ -73,8 +73,8 @@ impl Driver {
             Work::Staged { target, ref bytes } => memory.write(gpu, target, bytes)?,
             Work::Upload { target, host, len } => {
                 // SAFETY: whoever queued the copy keeps the host memory until it has run.
-                memory
-                    .write(gpu, target, unsafe { slice::from_raw_parts(host as *const u8, len) })?;
+                let bytes = unsafe { slice::from_raw_parts(host as *const u8, len) };
+                memory.write(gpu, target, bytes)?;
             }
             Work::Download { host, source, len } => {
                 let bytes = memory.read(gpu, source, len)?;

@@ -1,0 +1,185 @@
+//! One OpenCL buffer, as a `Device`.
+
+use std::ops::Range;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use opencl3::command_queue::{self as cl, CommandQueue};
+use opencl3::context::Context;
+use opencl3::event::Event;
+use opencl3::memory::{Buffer, ClMem};
+use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event, cl_int};
+
+use super::queue::{finish_context, queue_of};
+use super::{Counted, OpenClBuilder, failure};
+use crate::align::Alignment;
+use crate::device::pages::check_capacity;
+use crate::device::{Data, Device, DeviceId, Stream};
+use crate::error::{Result, error};
+
+/// Memory on an OpenCL device: one buffer of fixed capacity.
+///
+/// It has no address. Its [`Data::Buffer`] and that of each block are a `cl_mem` and an offset,
+/// and every block from an allocator is aligned for a sub-buffer.
+///
+/// ```no_run
+/// use device_arena::{Arena, OpenClDevice};
+///
+/// let arena = Arena::new(OpenClDevice::builder().capacity(1 << 30).build()?);
+/// assert_eq!(arena.zeros::<f32>(&[3])?.to_vec()?, [0.0; 3]);
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct OpenClDevice {
+    /// Never a sub-buffer.
+    buffer: Counted<Buffer<u8>>,
+    /// The device's part of the buffer. Its start is aligned.
+    range: Range<usize>,
+    place: Place,
+}
+
+/// Where a device is, before it has memory.
+#[derive(Debug)]
+pub(super) struct Place {
+    pub id: DeviceId,
+    pub alignment: Alignment,
+    /// An OpenCL queue of `context`.
+    pub stream: Stream,
+    pub context: Arc<Counted<Context>>,
+}
+
+impl OpenClDevice {
+    /// The device with this index, counted over all platforms, with the default options.
+    ///
+    /// # Errors
+    /// As [`OpenClBuilder::build`].
+    pub fn new(index: usize) -> Result<Self> {
+        Self::builder().index(index).build()
+    }
+
+    /// Starts with the default options.
+    pub fn builder() -> OpenClBuilder {
+        OpenClBuilder::default()
+    }
+
+    /// The context, for building programs and making queues.
+    pub fn context(&self) -> &Context {
+        &self.place.context
+    }
+
+    /// The device's own [`stream`](Device::stream), as opencl3's type.
+    pub fn queue(&self) -> &CommandQueue {
+        self.place.stream.as_opencl().expect("the builder takes only OpenCL queues")
+    }
+
+    /// A device over `range` of `buffer`, from its first aligned offset.
+    pub(super) fn assemble(place: Place, buffer: Counted<Buffer<u8>>, range: Range<usize>) -> Self {
+        let start = range.start + place.alignment.padding(range.start);
+        Self { buffer, range: start..range.end.max(start), place }
+    }
+
+    fn enqueue(
+        &self,
+        name: &str,
+        stream: Option<&Stream>,
+        call: impl FnOnce(cl_command_queue) -> Result<cl_event, cl_int>,
+    ) -> Result<()> {
+        call(queue_of(stream.unwrap_or(&self.place.stream))?.get())
+            .map(|event| drop(Counted::new(Event::new(event))))
+            .map_err(failure(self.id(), name))
+    }
+}
+
+// SAFETY: the device holds a reference to the buffer, and has its range to itself.
+unsafe impl Device for OpenClDevice {
+    fn id(&self) -> DeviceId {
+        self.place.id
+    }
+
+    fn data(&self) -> Data {
+        let handle = NonNull::new(self.buffer.get()).unwrap_or(NonNull::dangling());
+        Data::Buffer { handle, offset: self.range.start }
+    }
+
+    fn size(&self) -> usize {
+        self.range.len()
+    }
+
+    fn capacity(&self) -> usize {
+        self.range.len()
+    }
+
+    fn alignment(&self) -> Alignment {
+        self.place.alignment
+    }
+
+    fn stream(&self) -> Option<&Stream> {
+        Some(&self.place.stream)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        finish_context(&self.place.stream)
+    }
+
+    fn commit(&self, range: Range<usize>) -> Result<()> {
+        check_capacity(self.id(), range.end, self.capacity()).map_err(|cause| {
+            error!(OutOfMemory, "{cause}; a buffer cannot grow: raise `OpenClBuilder::capacity`")
+        })
+    }
+
+    unsafe fn read(&self, offset: usize, target: &mut [u8], stream: Option<&Stream>) -> Result<()> {
+        let (buffer, at, len) = (self.buffer.get(), self.range.start + offset, target.len());
+        let host = target.as_mut_ptr().cast();
+        // SAFETY: the caller vouches for the range, and the call blocks until `target` is filled.
+        self.enqueue("clEnqueueReadBuffer", stream, |queue| unsafe {
+            cl::enqueue_read_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
+        })
+    }
+
+    unsafe fn write(&self, offset: usize, source: &[u8], stream: Option<&Stream>) -> Result<()> {
+        let (buffer, at, len) = (self.buffer.get(), self.range.start + offset, source.len());
+        let host = source.as_ptr().cast();
+        // SAFETY: the caller vouches for the range, and the call blocks until `source` is read.
+        self.enqueue("clEnqueueWriteBuffer", stream, |queue| unsafe {
+            cl::enqueue_write_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
+        })
+    }
+
+    unsafe fn write_zeros(&self, offset: usize, len: usize, stream: Option<&Stream>) -> Result<()> {
+        const ZEROS: &[u8; 16] = &[0; 16];
+        let (buffer, at) = (self.buffer.get(), self.range.start + offset);
+        // The pattern's size must divide the offset and the length, and a wider one fills faster.
+        let (zeros, width) =
+            (ZEROS.as_ptr().cast(), 1 << (at | len | ZEROS.len()).trailing_zeros());
+        // SAFETY: the caller vouches for the range, and the pattern has `width` bytes.
+        self.enqueue("clEnqueueFillBuffer", stream, |queue| unsafe {
+            cl::enqueue_fill_buffer(queue, buffer, zeros, width, at, len, 0, ptr::null())
+        })
+    }
+
+    unsafe fn write_from(
+        &self,
+        offset: usize,
+        source: Data,
+        len: usize,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
+        let Data::Buffer { handle, offset: from } = source else {
+            return Err(error!(InvalidInput, "{}: {source:?} is not in a buffer", self.id()));
+        };
+        let (buffer, at) = (self.buffer.get(), self.range.start + offset);
+        // SAFETY: the caller vouches for both ranges.
+        self.enqueue("clEnqueueCopyBuffer", stream, |queue| unsafe {
+            cl::enqueue_copy_buffer(queue, handle.as_ptr(), buffer, from, at, len, 0, ptr::null())
+        })
+    }
+}
+
+impl Drop for OpenClDevice {
+    /// OpenCL keeps a buffer for its queued work, but whoever lent one expects it back idle.
+    fn drop(&mut self) {
+        if let Err(error) = self.synchronize() {
+            tracing::warn!(%error, "cannot wait for a dropped device's work");
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Any OpenCL 1.2 device, through a library that is loaded at run time.
+//!
+//! opencl3's types panic if a release fails, so each is held in a `Counted`.
+
+mod builder;
+mod device;
+mod driver;
+mod handles;
+mod queue;
+
+pub use builder::OpenClBuilder;
+pub use device::OpenClDevice;
+pub(crate) use driver::{available, failure};
+pub(crate) use handles::Counted;
