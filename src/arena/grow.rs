@@ -83,16 +83,16 @@ impl<D: Device> Arena<D> {
 
     fn grow(&self, needed: usize, len: usize) -> Result<()> {
         let device = &self.memory.device;
-        let (bound, most) = match self.limit {
-            Some(limit) if limit <= device.capacity() => ("limit", limit),
-            _ => ("capacity", device.capacity()),
+        let (bound, most, advice) = match self.limit {
+            Some(limit) if limit <= device.capacity() => ("limit", limit, ""),
+            _ => ("capacity", device.capacity(), "; build the device with a larger capacity"),
         };
         if needed > most {
             let (id, len, used, most) =
                 (device.id(), Size(len), Size(self.used_bytes()), Size(most));
             return Err(error!(
                 OutOfMemory,
-                "{id}: cannot allocate {len}: the arena uses {used}, and its {bound} is {most}"
+                "{id}: cannot allocate {len}: the arena uses {used}, and its {bound} is {most}{advice}"
             ));
         }
         let from = device.size();
