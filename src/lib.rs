@@ -41,3 +41,7 @@ pub use shape::{DType, Order, Shape};
 pub use shape_cache::{CachedShape, ShapeCache};
 pub use tensor::{Bf16, Dyn, Element, F16, Tensor, TensorOf, TensorView, Weights};
 pub use trace::{Lifetime, Trace};
+
+#[cfg(all(doctest, feature = "cuda", feature = "opencl"))]
+#[doc = include_str!("../docs/gpus.md")]
+struct GpusPage;

@@ -7,4 +7,10 @@ mod conformance;
 #[path = "../stand_in/mod.rs"]
 mod stand_in;
 
+mod contexts;
+mod faults;
+mod memory;
+mod operands;
+mod staging;
+mod strictness;
 mod suite;

@@ -1,7 +1,7 @@
-//! The conformance suite on every kind of CUDA device.
+//! The conformance suite on the kinds of CUDA device that `tests/gpu_check` leaves out.
 
 use cudarc::driver::CudaContext;
-use device_arena::{Alignment, CudaDevice, PinnedDevice};
+use device_arena::{Alignment, CudaDevice};
 
 use crate::conformance::{self, ROOM, with_checks};
 use crate::stand_in::StandIn;
@@ -23,8 +23,6 @@ macro_rules! suite {
 with_checks!(suite, by_name, (|_| device_arena::open("cuda:1").unwrap()));
 with_checks!(suite, on_the_null_stream, on_the_null_stream);
 with_checks!(suite, without_virtual_memory, without_virtual_memory);
-with_checks!(suite, wrapped, wrapped);
-with_checks!(suite, pinned, (|_| PinnedDevice::with_capacity(0, ROOM).unwrap()));
 
 fn on_the_null_stream(driver: &StandIn) -> CudaDevice {
     driver.set("granularity", 64 << 10);
@@ -35,9 +33,4 @@ fn on_the_null_stream(driver: &StandIn) -> CudaDevice {
 fn without_virtual_memory(driver: &StandIn) -> CudaDevice {
     driver.set("virtual memory", 0);
     CudaDevice::builder().capacity(ROOM).alignment(Alignment::new(1024).unwrap()).build().unwrap()
-}
-
-fn wrapped(_: &StandIn) -> CudaDevice {
-    let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
-    CudaDevice::builder().wrap_slice(stream.alloc_zeros(ROOM).unwrap()).unwrap()
 }

@@ -6,20 +6,24 @@ use std::sync::atomic::Ordering;
 
 use crate::driver::*;
 
-const FIRST_CONTEXT: usize = 0x100;
 const VIRTUAL_MEMORY_SUPPORTED: c_int = 102;
 const MEMORY_POOLS_SUPPORTED: c_int = 115;
 
 thread_local!(pub static CURRENT: Cell<usize> = const { Cell::new(0) });
 
 impl Driver {
+    /// New after each reset, so that what one test left behind is in no context of the next.
+    fn first_context(&self) -> usize {
+        (self.resets + 1) << 32
+    }
+
     pub fn gpu(&self, ordinal: c_int) -> Outcome<usize> {
         usize::try_from(ordinal).ok().filter(|&gpu| gpu < self.options.gpus).ok_or(INVALID_DEVICE)
     }
 
     /// The GPU of the calling thread's context.
     pub fn current(&self) -> Outcome<usize> {
-        let gpu = CURRENT.get().wrapping_sub(FIRST_CONTEXT);
+        let gpu = CURRENT.get().wrapping_sub(self.first_context());
         require(self.retained.get(&gpu).is_some_and(|&count| count > 0), INVALID_CONTEXT)?;
         Ok(gpu)
     }
@@ -68,7 +72,7 @@ export! {
     fn cuDevicePrimaryCtxRetain(driver, context: *mut usize, device: c_int) {
         let gpu = driver.gpu(device)?;
         *driver.retained.entry(gpu).or_default() += 1;
-        *context = FIRST_CONTEXT + gpu;
+        *context = driver.first_context() + gpu;
     }
 
     fn cuDevicePrimaryCtxRelease_v2(driver, device: c_int) {
@@ -82,7 +86,7 @@ export! {
     }
 
     fn cuCtxSetCurrent(driver, context: usize) {
-        let exists = driver.retained.contains_key(&context.wrapping_sub(FIRST_CONTEXT));
+        let exists = driver.retained.contains_key(&context.wrapping_sub(driver.first_context()));
         require(context == 0 || exists, INVALID_CONTEXT)?;
         CURRENT.set(context);
     }

@@ -28,7 +28,8 @@ fn leaks(driver: &mut Driver) -> String {
 
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_reset() {
-    *Driver::lock() = Driver::default();
+    let mut driver = Driver::lock();
+    *driver = Driver { resets: driver.resets + 1, ..Driver::default() };
     crate::contexts::CURRENT.set(0);
     crate::capture::MODE.set(0);
 }

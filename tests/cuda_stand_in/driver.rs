@@ -84,7 +84,8 @@ pub struct Driver {
     /// Graphs and executable graphs.
     pub graphs: BTreeMap<usize, Vec<Work>>,
     pub modules: BTreeMap<usize, String>,
-    handles: usize,
+    pub resets: usize,
+    pub handles: usize,
 }
 
 impl Driver {

@@ -122,19 +122,22 @@ impl CudaBuilder {
     ///
     /// # Errors
     /// `InvalidInput` if `slice` is of another context; otherwise as [`build`](Self::build).
-    pub fn wrap_slice(mut self, mut slice: CudaSlice<u8>) -> Result<CudaDevice> {
+    pub fn wrap_slice(mut self, slice: CudaSlice<u8>) -> Result<CudaDevice> {
+        // On an error the slice is dropped first, and cudarc frees it in the current context.
+        let home = Context::share(slice.context());
+        let _entered = home.enter()?;
+        let mut slice = slice;
         if self.place.is_none() {
             self = self.stream(slice.stream());
         }
         let (alignment, place) = (self.alignment, self.open()?);
-        let (context, stream) = place.clone();
+        let stream = &place.1;
         let earlier = Stream::from_cuda(slice.stream())?;
-        Stream::check(Some(&stream), &earlier)?;
-        let _entered = context.enter()?;
+        Stream::check(Some(stream), &earlier)?;
         let own = slice.stream().clone();
         // This orders the slice's stream after its use on any other.
         let address = slice.device_ptr_mut(&own).0;
-        if stream != earlier {
+        if *stream != earlier {
             stream.raw().wait_for(&earlier)?;
         }
         Ok(CudaDevice::assemble(place, (address, slice.len()), alignment, fixed(slice)))

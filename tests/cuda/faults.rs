@@ -1,0 +1,194 @@
+//! Each driver call of each operation, failed in turn.
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUresult;
+use device_arena::interop::Staging;
+use device_arena::{Arena, CudaDevice, Device, ErrorKind, PinnedDevice, Result, Stream};
+
+use crate::conformance::{MIB, contents, pattern};
+use crate::stand_in::StandIn;
+
+/// When one of these fails, what it was to free stays. That is the only leak allowed.
+const FREEING: [&str; 9] = [
+    "cuDevicePrimaryCtxRelease_v2",
+    "cuEventDestroy_v2",
+    "cuMemAddressFree",
+    "cuMemFreeAsync",
+    "cuMemFreeHost",
+    "cuMemFree_v2",
+    "cuMemRelease",
+    "cuMemUnmap",
+    "cuStreamDestroy_v2",
+];
+
+/// Runs `operation` on a fresh `setup` with its first call failing, then its second, and so on.
+/// `check` sees the state afterwards, and whether the operation succeeded.
+fn sweep<S>(
+    setup: impl Fn(&StandIn) -> S,
+    operation: impl Fn(&mut S) -> Result<()>,
+    check: impl Fn(&mut S, bool),
+) {
+    let driver = StandIn::start();
+    for nth in 1.. {
+        driver.reset();
+        let mut state = setup(&driver);
+        driver.fail(None, nth, CUresult::CUDA_ERROR_UNKNOWN);
+        let result = operation(&mut state);
+        let Some(failed) = driver.stop_failing() else {
+            assert!(nth > 1 && result.is_ok(), "{result:?}");
+            return check(&mut state, true);
+        };
+        if let Err(error) = &result {
+            assert!(error.to_string().contains("CUDA_ERROR_UNKNOWN"), "{failed}: {error}");
+            assert_ne!(error.kind(), ErrorKind::InvalidInput);
+        }
+        check(&mut state, result.is_ok());
+        drop(state);
+        // A drop that could not wait has left its memory to the next wait.
+        CudaDevice::builder().capacity(0).build().unwrap().synchronize().unwrap();
+
+        let leaks = driver.leaks();
+        // `CudaContext::new` keeps its reference if this query, which follows it, fails.
+        let in_cudarc = failed == "cuDeviceGetAttribute" && leaks == "context references: 1";
+        let excused = in_cudarc || FREEING.contains(&&*failed);
+        assert!(leaks.is_empty() || excused, "call {nth}, {failed}, leaked {leaks}");
+        assert_eq!(driver.misuse(), "", "call {nth}, {failed}");
+    }
+}
+
+/// Six MiB with a pattern at the start, and work queued at the end.
+fn device(_: &StandIn) -> CudaDevice {
+    let mut device = CudaDevice::new(0).unwrap();
+    device.reserve(6 * MIB).unwrap();
+    device.copy_from_host(0, &pattern(1, 99)).unwrap();
+    device.zero(6 * MIB - 9, 9).unwrap();
+    device
+}
+
+/// The pattern is there, and the device can still grow and use every page.
+fn is_intact(device: &mut CudaDevice, _: bool) {
+    device.reserve(12 * MIB).unwrap();
+    (1..=12).for_each(|end| device.zero(end * MIB - 1, 1).unwrap());
+    let mut bytes = [0; 99];
+    device.copy_to_host(0, &mut bytes).unwrap();
+    assert_eq!(bytes[..], pattern(1, 99));
+}
+
+#[test]
+fn opening_and_dropping() {
+    sweep(|_| (), |()| CudaDevice::builder().capacity(MIB).build().map(drop), |(), _| ());
+    sweep(|_| (), |()| PinnedDevice::with_capacity(0, 8).map(drop), |(), _| ());
+    sweep(
+        |driver| driver.set("virtual memory", 0),
+        |()| CudaDevice::builder().capacity(MIB).build().map(drop),
+        |(), _| (),
+    );
+}
+
+#[test]
+fn wrapping_a_slice() {
+    sweep(
+        |_| {
+            let stream = CudaContext::new(0).unwrap().default_stream();
+            (Some(stream.alloc_zeros(256).unwrap()), None)
+        },
+        |(slice, device)| {
+            let slice = slice.take().unwrap();
+            let builder = CudaDevice::builder().context(slice.context());
+            builder.wrap_slice(slice).map(|wrapped| *device = Some(wrapped))
+        },
+        |_, _| (),
+    );
+}
+
+#[test]
+fn listing() {
+    let list = |_: &mut ()| {
+        assert!(!device_arena::device::available().is_empty());
+        Ok(())
+    };
+    sweep(|_| (), list, |(), _| ());
+}
+
+#[test]
+fn dropping_with_work_queued() {
+    let drop = |device: &mut Option<_>| {
+        *device = None;
+        Ok(())
+    };
+    sweep(|driver| Some(device(driver)), drop, |_, _| ());
+}
+
+#[test]
+fn growth_over_a_hole() {
+    sweep(
+        |driver| {
+            let device = device(driver);
+            // SAFETY: nothing uses the page.
+            unsafe { device.release(2 * MIB..4 * MIB) }.unwrap();
+            device
+        },
+        |device| device.reserve(10 * MIB),
+        |device, grew| {
+            assert_eq!(device.size(), if grew { 10 * MIB } else { 2 * MIB });
+            is_intact(device, grew);
+        },
+    );
+}
+
+#[test]
+fn trimming_and_waiting() {
+    sweep(device, |device| device.trim(99), is_intact);
+    sweep(device, |device| device.synchronize(), is_intact);
+    sweep(device, |device| device.stream().unwrap().synchronize(), is_intact);
+}
+
+#[test]
+fn fills_and_copies() {
+    sweep(device, |device| device.zero(MIB, 9), is_intact);
+    sweep(device, |device| device.copy_from_host(MIB, &[1; 9]), is_intact);
+    sweep(device, |device| device.copy_to_host(0, &mut [0; 9]), is_intact);
+}
+
+#[test]
+fn use_on_a_second_stream_and_reuse() {
+    sweep(
+        |driver| {
+            let device = device(driver);
+            let second = Stream::from_cuda(&device.context().new_stream().unwrap()).unwrap();
+            (Arena::new(device), second)
+        },
+        |(arena, second)| {
+            let (source, mut target) = (arena.alloc(9)?, arena.alloc(9)?);
+            source.cuda_operand(second.as_cuda().unwrap())?;
+            target.copy_from(&source)?;
+            arena.reset();
+            Ok(())
+        },
+        |(arena, _), _| {
+            arena.reset();
+            assert_eq!(contents(arena.alloc(99).unwrap().view()), pattern(1, 99));
+        },
+    );
+}
+
+#[test]
+fn staging() {
+    sweep(
+        |driver| {
+            let staging = Staging::new(PinnedDevice::with_capacity(0, 99).unwrap()).unwrap();
+            (Arena::new(device(driver)), staging)
+        },
+        |(arena, staging)| {
+            staging.download(0, &arena.alloc(99)?)?;
+            staging.upload(0, &mut arena.alloc(99)?)?;
+            staging.is_done()?;
+            staging.wait().map(drop)
+        },
+        |(arena, staging), _| {
+            let lent = staging.wait().unwrap().to_vec();
+            arena.device().synchronize().unwrap();
+            assert_eq!(staging.wait().unwrap(), lent, "a copy was still in flight");
+        },
+    );
+}
