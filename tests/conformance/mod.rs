@@ -4,7 +4,10 @@
 
 #![allow(dead_code, unused_macros, unused_imports)]
 
-use device_arena::{Alignment, Arena, DType, Data, Device, ErrorKind, Order, Shape};
+use device_arena::{
+    Alignment, Arena, DType, Data, Device, ErrorKind, Lifetime, Order, PlannedArena, Planner, Pool,
+    Shape, ShapeCache, Trace,
+};
 
 pub const MIB: usize = 1 << 20;
 pub const ROOM: usize = 32 * MIB;
@@ -27,6 +30,10 @@ macro_rules! with_checks {
             shape_blocks_hold_the_descriptor
             only_host_memory_gives_slices
             the_device_works_on_another_thread
+            a_pool_keeps_its_limit_and_its_blocks
+            an_arena_works_inside_a_pool_block
+            cached_shapes_keep_their_addresses
+            a_plan_is_served_without_overlap
         ] }
     };
 }
@@ -272,4 +279,82 @@ pub fn the_device_works_on_another_thread(mut device: impl Device) {
             assert_eq!(read(&mut device, 0, 100), pattern(8, 100));
         });
     });
+}
+
+pub fn a_pool_keeps_its_limit_and_its_blocks(device: impl Device + 'static) {
+    let (page, least) = (device.page_size(), device.alignment().get());
+    let pool = Pool::builder(device).limit(16 * MIB).build().unwrap();
+    let filled = |seed, len| {
+        let mut block = pool.alloc(len)?;
+        assert!(is_aligned(block.data(), least));
+        block.copy_from_host(&pattern(seed, len)).map(|()| (seed, block))
+    };
+    let mut blocks: Vec<_> = (0..8).map(|seed| filled(seed, 2 * MIB).unwrap()).collect();
+    assert_eq!(pool.alloc(1).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    blocks.retain(|(seed, _)| seed % 2 == 1);
+    // No hole is long enough, so this works exactly where pages can be returned.
+    let large = filled(8, 8 * MIB);
+    assert_eq!(large.is_ok(), page.is_some());
+    drop(large);
+    blocks.push(filled(9, 1000).unwrap());
+    pool.trim().unwrap();
+    assert!(
+        blocks.iter().all(|(seed, block)| contents(block.view()) == pattern(*seed, block.len()))
+    );
+    assert_eq!(pool.stats().held_peak(), 16 * MIB);
+    assert_eq!(pool.stats().held_bytes(), page.map_or(16 * MIB, |page| 8 * MIB + page.get()));
+}
+
+pub fn an_arena_works_inside_a_pool_block(device: impl Device + 'static) {
+    let pool = Pool::new(device).unwrap();
+    let mut before = pool.alloc(5000).unwrap();
+    before.copy_from_host(&pattern(1, 5000)).unwrap();
+    views_reach_exactly_their_elements(pool.alloc(MIB).unwrap().into_device().unwrap());
+    shape_blocks_hold_the_descriptor(pool.alloc(MIB).unwrap().into_device().unwrap());
+    assert_eq!((contents(before.view()), pool.stats().live_blocks()), (pattern(1, 5000), 1));
+}
+
+pub fn cached_shapes_keep_their_addresses(device: impl Device + 'static) {
+    let pool = Pool::new(device).unwrap();
+    let cache = ShapeCache::builder(&pool).bound(4).build();
+    let intern = |n| cache.intern(&Shape::new(DType::F16, &[n, 3]).unwrap()).unwrap();
+    let held = intern(2);
+    let mut arena = Arena::new(pool.alloc(MIB).unwrap().into_device().unwrap());
+    for n in 0..40 {
+        assert_eq!(contents(intern(n).block()), bytemuck::cast_slice::<_, u8>(intern(n).host()));
+        arena.zeros::<u8>(&[MIB]).unwrap();
+        arena.reset();
+    }
+    assert!(cache.stats().entries() <= 5);
+    cache.clear().unwrap();
+    assert_eq!((intern(2).data(), cache.stats().entries()), (held.data(), 1));
+    drop(cache);
+    assert!(is_aligned(held.data(), 256));
+    assert_eq!(
+        contents(held.block()),
+        bytemuck::cast_slice::<i64, u8>(&[2, 2, 3, 3, 1, 4096, 1, 99])
+    );
+    assert!(
+        held.data().host().is_none_or(|host| host.as_ptr().addr() == held.host().as_ptr().addr())
+    );
+}
+
+pub fn a_plan_is_served_without_overlap(device: impl Device) {
+    let trace =
+        Trace::new((0..4).map(|at| Lifetime::new(at.to_string(), at..at + 2, MIB))).unwrap();
+    let plan = Planner::new().alignment(device.alignment()).plan(&trace).unwrap();
+    let mut arena = PlannedArena::new(device, &plan).unwrap();
+    for request in 0..2 {
+        let mut last = arena.alloc(MIB).unwrap();
+        last.copy_from_host(&pattern(request, MIB)).unwrap();
+        for _ in 1..4 {
+            let mut next = arena.alloc(MIB).unwrap();
+            next.zero().unwrap();
+            next.copy_from(&last).unwrap();
+            last = next;
+        }
+        assert!(plan.height() == 2 * MIB && contents(last.view()) == pattern(request, MIB));
+        drop(last);
+        arena.finish().unwrap();
+    }
 }

@@ -1,7 +1,5 @@
 //! A height that no plan can be below.
 
-use std::collections::BinaryHeap;
-
 use super::part::{Block, Part, align_up};
 
 /// The highest of the fixed blocks' tops and, for each alignment in use, of the stacks that the
@@ -20,26 +18,12 @@ pub(super) fn lower_bound(part: Part) -> u64 {
 
 /// In a stack of aligned blocks each takes its padded size, except the one on top.
 fn tallest_stack(part: Part, alignment: u64) -> u64 {
-    let size = |block: &Block| if block.alignment >= alignment { block.size } else { 0 };
-    let loads = part.loads(|block| align_up(size(block), alignment));
-    let peak = loads.iter().copied().max().unwrap_or(0);
-
-    // Any other section is a whole alignment lower, which is more than padding can make up.
-    let at_peak = (0..).zip(loads).filter(|&(_, load)| load == peak);
-    let mut blocks = part.blocks.iter().peekable();
-    let mut paddings = BinaryHeap::new();
-    let mut tallest = 0;
-    for (section, _) in at_peak {
-        while let Some(block) = blocks.next_if(|block| block.span.start <= section) {
-            let padding = align_up(size(block), alignment) - size(block);
-            if padding > 0 && block.span.end > section {
-                paddings.push((padding, block.span.end));
-            }
-        }
-        while paddings.peek().is_some_and(|&(_, end)| end <= section) {
-            paddings.pop();
-        }
-        tallest = tallest.max(peak - paddings.peek().map_or(0, |&(padding, _)| padding));
-    }
-    tallest
+    let size = |block: &Block| {
+        if block.alignment >= alignment { block.size } else { 0 }
+    };
+    let padded = |block: &Block| align_up(size(block), alignment);
+    let loads = part.loads(padded);
+    let paddings = part.maxima(|block| padded(block) - size(block));
+    let stacks = loads.iter().zip(paddings).map(|(load, padding)| load - padding);
+    stacks.max().unwrap_or(0)
 }

@@ -10,6 +10,9 @@ use super::waiting::Waiting;
 /// Feedback helps within a few passes or not at all, so a series is short.
 const SERIES: usize = 8;
 
+/// The most urgency that one overflow adds: as if the block were twice as large.
+const MAX_BOOST: u64 = DOUBLING as u64;
+
 pub(super) struct Greedy<'a> {
     part: Part<'a>,
     waiting: Waiting,
@@ -20,6 +23,10 @@ pub(super) struct Greedy<'a> {
 impl<'a> Greedy<'a> {
     pub fn new(part: Part<'a>) -> Self {
         Self { part, waiting: Waiting::new(part), urgencies: Vec::new(), passes: 0 }
+    }
+
+    pub fn has_tried_every_measure(&self) -> bool {
+        self.passes >= Measure::ALL.len()
     }
 
     /// Makes one plan. Every measure gets a plain pass before any gets a series with feedback.
@@ -46,6 +53,7 @@ impl<'a> Greedy<'a> {
     pub fn learn(&mut self, offsets: &[u64], target: u64, random: &mut Random) {
         let placed = || self.part.blocks.iter().zip(offsets);
         let mut overflows_before = vec![0; self.part.sections + 1];
+        // Blocks come in order of their start, so no section need be marked twice.
         let mut marked = 0;
         for (block, _) in placed().filter(|&(block, offset)| offset + block.size > target) {
             for section in marked.max(block.span.start)..block.span.end {
@@ -57,7 +65,7 @@ impl<'a> Greedy<'a> {
             overflows_before[section + 1] += overflows_before[section];
         }
 
-        let strength = u128::from(random.below((4u64) * u64::from(DOUBLING)));
+        let strength = u128::from(random.below(MAX_BOOST));
         let height = u128::from(self.part.height(offsets));
         for ((block, &offset), urgency) in placed().zip(&mut self.urgencies) {
             let sections = block.span.range();

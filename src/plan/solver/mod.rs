@@ -2,7 +2,7 @@
 //!
 //! The problem is NP-hard and no one method suits every size of it. It is cut into parts that share
 //! no moment in time, each part gets a greedy plan, and then three methods take turns on whichever
-//! part is highest (`schedule`):
+//! part is highest (`schedule`, `planner`):
 //!
 //! - `greedy` packs the whole part again in another order. It scales to millions of blocks.
 //! - `repair` moves the highest blocks down and finds new places for those that they displace.
@@ -15,15 +15,13 @@
 mod bound;
 mod greedy;
 mod meter;
-mod neighbours;
 mod order;
 mod part;
-mod profile;
+mod planner;
 mod random;
 mod repair;
 mod schedule;
 mod search;
-mod settle;
 mod skyline;
 #[cfg(test)]
 mod tests;

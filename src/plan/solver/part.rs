@@ -1,8 +1,9 @@
 //! The problem in the form that every method works on: parts, made of blocks that span sections.
 //!
-//! A section is a moment at which a largest set of blocks is live together. No other moment adds
-//! a constraint, so time is counted in sections.
+//! A section is a moment just after a block starts and just before one ends. The blocks that are
+//! live at any other moment are all live in some section too, so time is counted in sections.
 
+use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::Item;
@@ -97,6 +98,25 @@ impl Part<'_> {
         }
         loads
     }
+
+    /// The largest `value` among the blocks that are live in each section.
+    pub fn maxima(&self, value: impl Fn(&Block) -> u64) -> Vec<u64> {
+        let mut maxima = Vec::with_capacity(self.sections);
+        let mut blocks = self.blocks.iter().peekable();
+        let mut started = BinaryHeap::new();
+        for section in 0..self.sections as u32 {
+            while let Some(block) = blocks.next_if(|block| block.span.start == section) {
+                if value(block) > 0 {
+                    started.push((value(block), block.span.end));
+                }
+            }
+            while started.peek().is_some_and(|&(_, end)| end <= section) {
+                started.pop();
+            }
+            maxima.push(started.peek().map_or(0, |&(value, _)| value));
+        }
+        maxima
+    }
 }
 
 /// The items that take up memory, as blocks sorted by shape.
@@ -161,7 +181,7 @@ fn set_spans(items: &[Item], blocks: &mut [Block]) {
 
 /// Rounds up to a multiple of a power of two.
 pub(super) fn align_up(value: u64, alignment: u64) -> u64 {
-    (value + (alignment - 1)) & !(alignment - 1)
+    align_down(value + (alignment - 1), alignment)
 }
 
 /// Rounds down to a multiple of a power of two.

@@ -2,7 +2,7 @@
 
 /// The SplitMix64 generator. It always starts from the same state, so that plans repeat.
 #[derive(Default)]
-pub(super) struct Random(pub u64);
+pub(super) struct Random(u64);
 
 impl Random {
     /// A number in `0..limit`, or zero if that is empty.

@@ -2,7 +2,6 @@
 
 use super::meter::{Expired, Meter, depth};
 use super::part::{Part, Span, align_up};
-use super::profile::Profile;
 use super::waiting::Waiting;
 
 /// The work of one query for each level of the index, which backtracks and misses the cache.
@@ -25,7 +24,7 @@ pub(super) fn pack(
     let mut offsets: Vec<u64> = part.blocks.iter().map(|b| b.fixed.unwrap_or(0)).collect();
     // The skyline is two stacks that meet at the ledge in hand. `left` descends towards it.
     let mut left: Vec<Ledge> = Vec::new();
-    let mut right = over_fixed_blocks(part, meter)?;
+    let mut right = over_fixed_blocks(part);
     while let Some(mut ledge) = right.pop() {
         while let Some(same) = left.pop_if(|other| other.level == ledge.level) {
             ledge.span.start = same.span.start;
@@ -69,16 +68,13 @@ impl Ledge {
 }
 
 /// The skyline to start from, right to left. The room under fixed blocks is left to other methods.
-fn over_fixed_blocks(part: Part, meter: &mut Meter) -> Result<Vec<Ledge>, Expired> {
-    let mut tops: Vec<(u64, Span)> = (part.blocks.iter())
-        .filter_map(|block| Some((block.fixed? + part.padded(block), block.span)))
-        .collect();
-    tops.sort_unstable_by_key(|&(top, _)| top);
-    let mut profile = Profile::flat(0);
-    for (top, span) in tops {
-        meter.spend(depth(part.sections))?;
-        profile.level(span, |_, _| top);
-    }
-    let spans = profile.into_spans(part.sections);
-    Ok(spans.map(|(span, level)| Ledge { span, level }).collect())
+fn over_fixed_blocks(part: Part) -> Vec<Ledge> {
+    let levels = part.maxima(|block| block.fixed.map_or(0, |offset| offset + part.padded(block)));
+    let mut end = part.sections;
+    let ledges = levels.chunk_by(u64::eq).rev().map(|run| {
+        let span = Span::new(end - run.len(), end);
+        end -= run.len();
+        Ledge { span, level: run[0] }
+    });
+    ledges.collect()
 }

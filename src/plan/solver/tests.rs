@@ -10,6 +10,9 @@ use super::random::{Random, luby};
 use super::search::{Outcome, Search};
 use super::{Failure, Goal, Item, Solution, part, solve};
 
+/// The side of the square that [`cut_square`] cuts up.
+const SIDE: u64 = 1000;
+
 fn item(lower: u64, upper: u64, size: u64) -> Item {
     Item { lower, upper, size, alignment: 1, fixed: None }
 }
@@ -110,14 +113,14 @@ fn random_problem(rng: &mut Rng, count: usize) -> Vec<Item> {
 }
 
 fn small_problems() -> impl Iterator<Item = (Vec<Item>, u64)> {
-    (0..(1500u64)).map(|seed| {
-        let items = random_problem(&mut Rng::with_seed(seed), 1 + seed as usize % (7u64) as usize);
+    (0..1600).map(|seed| {
+        let items = random_problem(&mut Rng::with_seed(seed), 1 + seed as usize % 8);
         let height = brute_force(&items);
         (items, height)
     })
 }
 
-/// A square of side `SIDE` cut into pieces, so that a plan without any gap exists.
+/// A square cut into pieces, so that a plan without any gap exists.
 fn cut_square(rng: &mut Rng, pieces: usize) -> Vec<Item> {
     let mut items = vec![item(0, SIDE, SIDE)];
     while items.len() < pieces {
@@ -137,7 +140,22 @@ fn cut_square(rng: &mut Rng, pieces: usize) -> Vec<Item> {
     items
 }
 
-const SIDE: u64 = 1000;
+/// Short items thrown at a low strip until it is nearly full, and the strip's height.
+fn tight_problem(rng: &mut Rng) -> (Vec<Item>, u64) {
+    let (height, coarsest, fixed_in_ten) = (rng.u64(8..16), rng.u32(0..3), rng.u8(0..2));
+    let mut placed: Vec<(Item, u64)> = Vec::new();
+    for _ in 0..400 {
+        let lower = rng.u64(0..20);
+        let mut new = item(lower, lower + rng.u64(2..6), rng.u64(1..6));
+        new.alignment = 1 << rng.u32(0..=coarsest);
+        let offset = rng.u64(0..=height - new.size) / new.alignment * new.alignment;
+        new.fixed = (rng.u8(0..10) < fixed_in_ten).then_some(offset);
+        if !placed.iter().any(|(other, at)| clash(&new, offset, other, *at)) {
+            placed.push((new, offset));
+        }
+    }
+    (placed.into_iter().map(|(item, _)| item).collect(), height)
+}
 
 /// Far too many overlapping odd blocks for any plan to be proven lowest.
 fn hard_problem() -> Vec<Item> {
@@ -193,6 +211,25 @@ fn the_search_alone_finds_a_plan_whenever_there_is_one() {
             };
             let planned: Vec<Item> = part.blocks.iter().map(|block| items[block.item]).collect();
             assert!(validate(&planned, &offsets) <= height, "{items:?}");
+        }
+    }
+}
+
+/// Long problems, unlike those that brute force can solve, make the search jump over many steps.
+#[test]
+fn the_search_never_refuses_a_height_that_a_known_plan_has() {
+    let mut ignore = |_| ();
+    let mut meter = Meter::new(None, &mut ignore);
+    let mut random = Random::default();
+    for seed in 0..3000 {
+        let (items, height) = tight_problem(&mut Rng::with_seed(seed));
+        let mut blocks = part::blocks(&items);
+        for part in part::split(&mut blocks) {
+            let mut search = Search::new(part);
+            for _ in 0..4 {
+                let outcome = search.attempt(height, &mut random, &mut meter);
+                assert!(!matches!(outcome, Ok(Outcome::Impossible)), "{items:?}");
+            }
         }
     }
 }

@@ -86,7 +86,9 @@ fn fill(nodes: &mut [Node], ranks: &[u32]) {
 /// Lowers `found`, a rank and a position, to the best in this subtree, which begins at `base`.
 fn find(nodes: &[Node], base: usize, span: Span, found: &mut (u32, usize)) {
     let middle = nodes.len() / 2;
-    let Some(root) = nodes.get(middle) else { return };
+    let Some(root) = nodes.get(middle) else {
+        return;
+    };
     if root.best >= found.0 || root.latest_start < span.start || root.earliest_end > span.end {
         return;
     }

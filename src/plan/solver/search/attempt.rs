@@ -1,7 +1,7 @@
 //! Depth-first attempts of growing length, each in a new random order.
 //!
 //! A wrong choice near the bottom of a plan shows only near the top, so one long attempt can be
-//! lost for ever where many short ones succeed. What carries over is which sections cause conflicts.
+//! lost for ever where many short ones succeed. What carries over is where the conflicts were.
 
 use std::cmp::Reverse;
 
@@ -11,6 +11,21 @@ use super::super::part::{Part, Span};
 use super::super::random::{Random, luby};
 use super::board::{Board, Step};
 use super::valley::Valley;
+
+/// The conflicts that the shortest attempt may run into.
+const PATIENCE: u64 = 100;
+
+/// Each attempt forgets one in this many of the conflicts that have been counted.
+const FORGETFULNESS: u64 = 16;
+
+/// At its noisiest, an order lets a block overtake one that is four times as large.
+const MAX_NOISE: u64 = 2 * DOUBLING as u64;
+
+/// The work of setting up an attempt, for each block.
+const SETUP_WORK: usize = 64;
+
+/// The work of surveying a valley, for each of its blocks and sections.
+const SURVEY_WORK: usize = 4;
 
 pub(in super::super) enum Outcome {
     Found(Vec<u64>),
@@ -28,8 +43,22 @@ pub(in super::super) struct Search<'a> {
     /// Whether this attempt prefers blocks that line up with the walls to more urgent ones.
     prefers_snug: bool,
     valley: Valley,
-    k: [u64; 8],
-    bias: u64,
+}
+
+/// How promising it is to branch on a section: few alternatives and many conflicts are best.
+#[derive(Clone, Copy)]
+struct Promise {
+    /// The options besides the first. With none, the step is forced and costs nothing.
+    alternatives: u64,
+    conflicts: u64,
+}
+
+impl Promise {
+    /// Compares `(conflicts + 1) / alternatives`. Between forced steps, conflicts decide.
+    fn beats(self, other: Self) -> bool {
+        let weigh = |a: Self, b: Self| ((a.conflicts + 1) * b.alternatives, a.conflicts);
+        weigh(self, other) > weigh(other, self)
+    }
 }
 
 /// What the board calls for.
@@ -49,8 +78,6 @@ impl<'a> Search<'a> {
             ranks: Vec::new(),
             prefers_snug: false,
             valley: Valley::default(),
-            k: [(100u64), (40u64), (10u64), (0u64), (1u64), (50u64), (1u64), (0u64)],
-            bias: 0,
         }
     }
 
@@ -61,10 +88,10 @@ impl<'a> Search<'a> {
         random: &mut Random,
         meter: &mut Meter,
     ) -> Result<Outcome, Expired> {
-        let mut patience = self.k[0] * luby(self.attempts);
+        let mut patience = PATIENCE * luby(self.attempts);
         self.attempts += 1;
         self.shuffle(random);
-        meter.spend(64 * self.part.blocks.len())?;
+        meter.spend(SETUP_WORK * self.part.blocks.len())?;
         let mut board = Board::new(self.part, capacity);
         loop {
             let conflict = match self.next(&board, meter)? {
@@ -72,7 +99,10 @@ impl<'a> Search<'a> {
                 Next::Conflict(span) => span,
                 Next::Step(step) => match board.apply(step) {
                     None => continue,
-                    Some(section) => self.blame(section, Span::new(section, section + 1)),
+                    Some(section) => {
+                        self.conflicts[section] += 1;
+                        Span::new(section, section + 1)
+                    }
                 },
             };
             if !backjump(&mut board, conflict) {
@@ -85,70 +115,42 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Draws the preferences of the next attempt.
     fn shuffle(&mut self, random: &mut Random) {
-        let measure = match self.k[7] {
-            0 => random.pick(Measure::ALL),
-            k => Measure::ALL[k as usize - 1],
-        };
-        let noise = u64::from(DOUBLING) * self.k[1] / 100;
-        let urgencies: Vec<u32> = (self.part.blocks.iter())
-            .map(|block| measure.urgency(block) + random.below(noise) as u32)
-            .collect();
+        let measure = random.pick(Measure::ALL);
+        let noise = random.below(MAX_NOISE);
+        let urgency = |block| measure.urgency(block) + random.below(noise) as u32;
+        let urgencies: Vec<u32> = self.part.blocks.iter().map(urgency).collect();
         self.ranks = order::ranks(&urgencies);
-        self.prefers_snug = random.below(100) < self.k[5];
-        self.bias = match self.k[4] {
-            0 => 0,
-            1 => 63,
-            _ => random.pick([0, 63]),
-        };
+        self.prefers_snug = random.pick([false, true]);
         for conflicts in &mut self.conflicts {
-            *conflicts -= conflicts.div_ceil(self.k[2]);
+            *conflicts -= conflicts.div_ceil(FORGETFULNESS);
         }
     }
 
-    fn blame(&mut self, section: usize, conflict: Span) -> Span {
-        self.conflicts[section] += self.k[6];
-        conflict
-    }
-
-    /// Looks at the valleys of the first stretch that waiting blocks join together. Later
-    /// stretches are independent of it. Branches where options are few and conflicts many.
+    /// Chooses among the valleys of the first stretch that waiting blocks join together. Later
+    /// stretches are independent of it, and wait until it is done.
     fn next(&mut self, board: &Board, meter: &mut Meter) -> Result<Next, Expired> {
-        let Some(mut start) = board.first_open() else { return Ok(Next::Done) };
-        meter.spend(start)?;
+        let Some(mut start) = board.first_open() else {
+            return Ok(Next::Done);
+        };
+        meter.spend(start + board.step_work())?;
         let mut choice = Next::Done;
-        let mut least = (1, 0);
+        let mut best: Option<Promise> = None;
         loop {
-            let is_valley = self.valley.survey(board, start, &self.ranks, self.k[3] > 0);
+            let is_valley = self.valley.survey(board, start);
             let span = self.valley.span;
-            meter.spend(8 + span.range().len())?;
+            meter.spend(SURVEY_WORK + span.range().len())?;
             if is_valley {
-                meter.spend(4 * (span.range().len() + board.starting_in(span).len()))?;
-                if self.valley.candidates.is_empty() {
-                    return Ok(match self.valley.rise() {
-                        Some(by) => Next::Step(Step::Raise { span, by }),
-                        None => Next::Conflict(board.with_walls(span)),
-                    });
-                }
-                let mut best = None;
-                for (section, covers, may_waste) in self.valley.options(board) {
-                    if covers == 0 {
-                        if may_waste {
-                            continue;
-                        }
-                        self.conflicts[section] += self.k[6];
-                        return Ok(Next::Conflict(board.with_walls(span)));
-                    }
-                    let score = (
-                        (covers + u64::from(may_waste)) * 64 - self.bias,
-                        self.conflicts[section] + 1,
-                    );
-                    if score.0 * least.1 < least.0 * score.1 {
-                        (least, best) = (score, Some(section));
-                    }
-                }
-                if let Some(block) = best.and_then(|section| self.best_candidate(section)) {
-                    choice = Next::Step(Step::Place { block });
+                meter.spend(SURVEY_WORK * (span.range().len() + board.starting_in(span).len()))?;
+                let (section, promise) = match self.best_section(board) {
+                    Ok(found) => found,
+                    Err(forced) => return Ok(forced),
+                };
+                if best.is_none_or(|best| promise.beats(best))
+                    && let Some(block) = self.best_candidate(section)
+                {
+                    (choice, best) = (Next::Step(Step::Place { block }), Some(promise));
                 }
             }
             start = span.end as usize;
@@ -156,6 +158,27 @@ impl<'a> Search<'a> {
                 return Ok(choice);
             }
         }
+    }
+
+    /// The section of the surveyed valley to branch on or, if there is no choice, what must follow.
+    fn best_section(&mut self, board: &Board) -> Result<(usize, Promise), Next> {
+        let span = self.valley.span;
+        let conflict = Next::Conflict(board.with_walls(span));
+        let mut best: Option<(usize, Promise)> = None;
+        for (section, covers, may_waste) in self.valley.options(board) {
+            let Some(alternatives) = (covers + u64::from(may_waste)).checked_sub(1) else {
+                self.conflicts[section] += 1;
+                return Err(conflict);
+            };
+            let promise = Promise { alternatives, conflicts: self.conflicts[section] };
+            if covers > 0 && best.is_none_or(|(_, best)| promise.beats(best)) {
+                best = Some((section, promise));
+            }
+        }
+        best.ok_or_else(|| match self.valley.rise() {
+            Some(by) => Next::Step(Step::Raise { span, by }),
+            None => conflict,
+        })
     }
 
     /// The candidate to try first among those that cover a section of the surveyed valley.
@@ -177,9 +200,9 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Undoes steps up to the last placement that has a part in the conflict, and bans it. Steps outside
-/// the conflict's sections cannot have caused it, so their alternatives are skipped. Returns false
-/// if no such placement is left.
+/// Undoes steps up to the last placement that has a share in the conflict, and bans it. Steps
+/// outside the conflict's sections cannot have caused it, so their alternatives are skipped.
+/// Returns false if no such placement is left.
 fn backjump(board: &mut Board, mut conflict: Span) -> bool {
     let blocks = board.part.blocks;
     while let Some(step) = board.undo() {

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::super::part::{Block, Part, Span, align_down};
 
-/// The state of one section.
 #[derive(Clone, Copy, Default)]
 struct Section {
     /// No block that still waits may go lower.
@@ -90,6 +89,11 @@ impl<'a> Board<'a> {
     /// The blocks that start in `span`, placed or not.
     pub fn starting_in(&self, span: Span) -> Range<usize> {
         self.first_block[span.start as usize]..self.first_block[span.end as usize]
+    }
+
+    /// The work that a step may take apart from visiting its own sections.
+    pub fn step_work(&self) -> usize {
+        self.fixed_blocks.len()
     }
 
     /// The first section in which a block still waits.

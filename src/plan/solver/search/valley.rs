@@ -26,7 +26,7 @@ pub(super) struct Valley {
 
 impl Valley {
     /// Surveys the level run that begins at `start`, and returns whether it is a valley.
-    pub fn survey(&mut self, board: &Board, start: usize, ranks: &[u32], stack: bool) -> bool {
+    pub fn survey(&mut self, board: &Board, start: usize) -> bool {
         self.floor = board.floor(start);
         let mut end = start + 1;
         while board.is_joined(end) && board.floor(end) == self.floor {
@@ -40,12 +40,12 @@ impl Valley {
         self.next_level = self.walls[0].min(self.walls[1]);
         let is_valley = self.next_level > self.floor;
         if is_valley {
-            self.find_candidates(board, ranks, stack);
+            self.find_candidates(board);
         }
         is_valley
     }
 
-    fn find_candidates(&mut self, board: &Board, ranks: &[u32], stack: bool) {
+    fn find_candidates(&mut self, board: &Board) {
         self.candidates.clear();
         self.cover_changes.clear();
         self.cover_changes.resize(self.span.range().len() + 1, 0);
@@ -64,19 +64,7 @@ impl Valley {
             let size = board.part.padded(block);
             if lowest > self.floor {
                 self.next_level = self.next_level.min(lowest);
-            } else if state == State::BannedAt(self.floor)
-                || stack
-                    && board
-                        .starting_in(Span { start: block.span.start, end: block.span.start + 1 })
-                        .any(|j| {
-                            let o = &board.part.blocks[j];
-                            o.span == block.span
-                                && ranks[j] > ranks[index]
-                                && o.size != block.size
-                                && board.state(j)
-                                    == State::PlacedAt(self.floor.wrapping_sub(o.size))
-                        })
-            {
+            } else if state == State::BannedAt(self.floor) {
                 self.smallest_banned = self.smallest_banned.min(size);
             } else {
                 self.candidates.push(index);

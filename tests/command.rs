@@ -1,0 +1,165 @@
+//! The `device-arena` command, run as a user would.
+
+#![cfg(feature = "cli")]
+
+use std::fmt::Write;
+use std::fs;
+use std::process::Command;
+
+use device_arena::{Plan, Trace};
+use serde_json::Value;
+
+const TRACE: &str = "id,lower,upper,size\na,0,2,1000\nb,1,3,5000\nc,2,4,1000\n";
+
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn with_trace(text: &str) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        fs::write(folder.0.path().join("in.csv"), text).unwrap();
+        folder
+    }
+
+    /// The exit status, standard output and standard error.
+    fn run(&self, arguments: &str) -> (i32, String, String) {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_device-arena"));
+        let output =
+            command.args(arguments.split_whitespace()).current_dir(&self.0).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+    }
+
+    fn json(&self, arguments: &str) -> Value {
+        let (status, out, err) = self.run(&format!("{arguments} --json"));
+        assert_eq!((status, err.as_str()), (0, ""));
+        serde_json::from_str(&out).unwrap()
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+}
+
+#[test]
+fn devices_lists_the_cpu() {
+    let (status, out, _) = Folder::with_trace("").run("devices");
+    assert!(status == 0 && out.starts_with("cpu "), "{out}");
+}
+
+#[test]
+fn plan_reports_its_figures_and_writes_the_rows_with_offsets() {
+    let folder = Folder::with_trace(TRACE);
+    let figures = folder.json("plan in.csv --alignment 1 --output out.csv");
+    assert_eq!([&figures["blocks"], &figures["lower_bound"], &figures["height"]], [3, 6000, 6000]);
+    assert_eq!(figures["optimal"], true);
+    let written = folder.read("out.csv");
+    assert!(
+        written.lines().zip(TRACE.lines()).all(|(out, row)| out.starts_with(&format!("{row},")))
+    );
+    assert_eq!(Plan::load(folder.0.path().join("out.csv")).unwrap().height(), 6000);
+}
+
+#[test]
+#[cfg(unix)]
+fn every_real_trace_replays_under_a_tight_limit() {
+    let traces = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/traces")).unwrap();
+    let paths = traces
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|end| end == "csv"));
+    let replay = |path| {
+        let (trace, folder) =
+            (Trace::load(&path).unwrap(), Folder::with_trace(&fs::read_to_string(&path).unwrap()));
+        let limit = (trace.live_peak() * 102 / 100 + (2 << 20)) as u64;
+        let figures = folder.json(&format!("replay in.csv --limit {limit} --output out.csv"));
+        assert!(figures["held_peak"].as_u64().unwrap() <= limit && figures["held_after_trim"] == 0);
+        assert!(
+            figures["live_peak"] == trace.live_peak() && figures["blocks"] == trace.blocks().len()
+        );
+        assert_eq!(
+            figures["high_water"],
+            Plan::load(folder.0.path().join("out.csv")).unwrap().height()
+        );
+    };
+    assert_eq!(paths.map(replay).count(), 12);
+}
+
+#[test]
+fn a_failed_run_exits_with_1_and_leaves_the_output_as_it_was() {
+    let folder = Folder::with_trace(TRACE);
+    fs::write(folder.0.path().join("out.csv"), "precious").unwrap();
+    for (arguments, cause) in [
+        ("plan in.csv --capacity 5KiB", "cannot fit"),
+        ("replay in.csv --verify --limit 4096", "limit"),
+        ("plan missing.csv", "missing.csv"),
+        ("plan out.csv", "no `id` column"),
+        ("plan in.csv --picture no/folder.svg", "folder.svg"),
+        ("plan in.csv --picture in.csv", "a file of its own"),
+        ("replay in.csv --device cpu:7", "cpu:7"),
+    ] {
+        let (status, out, err) = folder.run(&format!("{arguments} --output out.csv"));
+        assert!(status == 1 && out.is_empty() && err.contains(cause), "{arguments}: {err}");
+        assert_eq!(
+            (folder.read("out.csv").as_str(), fs::read_dir(&folder.0).unwrap().count()),
+            ("precious", 2)
+        );
+    }
+}
+
+#[test]
+fn wrong_usage_exits_with_2() {
+    let folder = Folder::with_trace(TRACE);
+    for arguments in [
+        "",
+        "plan",
+        "plan in.csv --alignment 3",
+        "plan in.csv --timeout nan",
+        "replay in.csv --limit lots",
+        "replay in.csv --limit 99999999EiB",
+    ] {
+        assert_eq!(folder.run(arguments).0, 2, "{arguments}");
+    }
+}
+
+#[test]
+fn ignored_columns_are_named_in_a_warning() {
+    let (status, _, err) =
+        Folder::with_trace("id,lower,upper,size,hint\na,0,1,1,x\n").run("plan in.csv");
+    assert!(status == 0 && err.starts_with("warning") && err.contains("\"hint\""), "{err}");
+}
+
+#[test]
+fn an_empty_trace_is_planned_replayed_and_drawn() {
+    let folder = Folder::with_trace("id,lower,upper,size\n");
+    assert_eq!(folder.json("plan in.csv --picture out.svg")["height"], 0);
+    assert_eq!(folder.json("replay in.csv --picture out.svg --limit 0")["high_water"], 0);
+    roxmltree::Document::parse(&folder.read("out.svg")).unwrap();
+}
+
+#[test]
+fn ids_in_a_picture_stay_text() {
+    let folder = Folder::with_trace("id,lower,upper,size\n</title><script>&x;]]>\u{1},0,2,1000\n");
+    folder.json("replay in.csv --verify --limit 1MiB --picture out.svg");
+    let svg = folder.read("out.svg");
+    let picture = roxmltree::Document::parse(&svg).unwrap();
+    let titles: Vec<_> = picture
+        .descendants()
+        .filter(|node| node.has_tag_name("title"))
+        .map(|node| node.text())
+        .collect();
+    assert_eq!(titles, [Some("</title><script>&x;]]>\\u{1}: 1000 bytes")]);
+    assert!(svg.contains("offset (MiB)") && svg.contains("limit 1.0 MiB"));
+}
+
+#[test]
+fn a_picture_of_50_000_scattered_blocks_with_long_ids_is_under_2_mb() {
+    let (mut text, mut random) =
+        ("id,lower,upper,size,offset\n".to_owned(), fastrand::Rng::with_seed(1));
+    for id in 0..50_000 {
+        let lower = random.u32(..100_000);
+        writeln!(text, "{id:&>60},{lower},{},256,{}", lower + 1, id * 256).unwrap();
+    }
+    let folder = Folder::with_trace(&text);
+    folder.json("plan in.csv --picture out.svg");
+    let svg = folder.read("out.svg");
+    assert!(svg.len() < 2_000_000 && svg.contains("smallest in grey"), "{}", svg.len());
+}

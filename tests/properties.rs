@@ -1,0 +1,64 @@
+//! The fuzz targets' models, on seeded random input.
+
+#[allow(dead_code)]
+#[path = "../src/align.rs"]
+mod align;
+#[allow(dead_code)]
+#[path = "../src/error.rs"]
+mod error;
+
+mod models {
+    pub mod alignment;
+    pub mod arena;
+    pub mod descriptor;
+    pub mod plan;
+    pub mod pool;
+    pub mod trace;
+    pub mod views;
+}
+
+use arbitrary::Unstructured;
+
+fn seeded(cases: u64, bytes: usize, check: fn(&mut Unstructured) -> arbitrary::Result<()>) {
+    let mut input = vec![0; bytes];
+    for seed in 0..cases {
+        fastrand::Rng::with_seed(seed).fill(&mut input);
+        let outcome = std::panic::catch_unwind(|| check(&mut Unstructured::new(&input)));
+        assert!(matches!(outcome, Ok(Ok(()))), "seed {seed}");
+    }
+}
+
+#[test]
+fn alignment_math_agrees_with_128_bit_arithmetic() {
+    seeded(200_000, 64, models::alignment::check);
+}
+
+#[test]
+fn a_descriptor_that_parses_is_consistent() {
+    seeded(100_000, 128, models::descriptor::check);
+}
+
+#[test]
+fn views_reach_the_elements_that_their_indices_name() {
+    seeded(5000, 64, models::views::check);
+}
+
+#[test]
+fn the_arena_follows_its_model() {
+    seeded(1500, 2048, models::arena::check);
+}
+
+#[test]
+fn the_pool_never_overlaps_and_refuses_only_what_cannot_fit() {
+    seeded(500, 3200, models::pool::check);
+}
+
+#[test]
+fn a_trace_that_is_read_survives_being_written() {
+    seeded(30_000, 32, models::trace::check);
+}
+
+#[test]
+fn plans_are_valid_and_never_serve_overlapping_blocks() {
+    seeded(500, 512, models::plan::check);
+}

@@ -1,0 +1,41 @@
+//! Behaviour on the host, by layer.
+
+mod arena;
+mod devices;
+mod diagnostics;
+mod events;
+mod plan;
+mod pool;
+mod shape;
+mod shape_cache;
+mod tensor;
+mod trace;
+
+#[allow(dead_code)]
+#[path = "../models/plan.rs"]
+mod plan_model;
+
+use device_arena::{Arena, CpuDevice, ErrorKind, Pool, Result};
+
+const MIB: usize = 1 << 20;
+
+fn cpu() -> CpuDevice {
+    CpuDevice::builder().capacity(4 << 30).build().unwrap()
+}
+
+/// With a limit, which also keeps AddressSanitizer's gaps out of the figures.
+fn cpu_arena() -> Arena {
+    Arena::new(cpu()).with_limit(2 << 30)
+}
+
+fn cpu_pool(limit: usize) -> Pool {
+    Pool::builder(cpu()).limit(limit).build().unwrap()
+}
+
+/// Asserts an error of `kind` whose message has all of `words`.
+#[track_caller]
+fn refused<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) {
+    let error = result.err().expect("an error");
+    let text = error.to_string();
+    assert!(error.kind() == kind && words.iter().all(|word| text.contains(word)), "{error:?}");
+}
