@@ -62,7 +62,7 @@ fn main() {
             }
         }),
     ];
-    let mut table = Table::new("nanoseconds", &["arena", "bumpalo", "system", "rank-3 tensor"], 2);
+    let mut table = Table::new("nanoseconds", &["arena", "bumpalo", "system", "tensor"], 2);
     let each = |seconds: &f64| seconds * 1e9 / (REQUESTS * sizes.len()) as f64;
     table.row("a block, in requests of 1000", race(31, &mut contenders).iter().map(each).collect());
     first_touch();

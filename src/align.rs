@@ -97,14 +97,17 @@ impl Alignment {
         Some(start..start.checked_add(len)?)
     }
 
-    /// The bump step: the cursor after `len` bytes, or `None` if they do not fit or `len` is 0.
+    /// The bump step: the cursor after `len` bytes, or `None` if that is beyond `end`. A cursor of 0
+    /// may give `None` too.
     ///
-    /// `cursor <= end`, and both are aligned. Whatever fits then also fits once rounded, so one
-    /// comparison rules out every overflow.
+    /// `cursor` and `end` are aligned, so whatever fits also fits once rounded. Rounding the last
+    /// byte, not the one after it, takes one instruction.
     #[inline(always)]
     pub(crate) const fn bump(self, cursor: usize, end: usize, len: usize) -> Option<usize> {
-        let last = len.wrapping_sub(1);
-        if last < end - cursor { Some(cursor + (last | self.mask) + 1) } else { None }
+        match cursor.wrapping_sub(1).checked_add(len) {
+            Some(last) if last < end => Some((last | self.mask) + 1),
+            _ => None,
+        }
     }
 }
 

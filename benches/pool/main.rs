@@ -14,7 +14,7 @@ use peers::{BestFit, Offset, Peer, Ranges, Rlsf};
 use support::{Table, Workload, on_threads, race, workloads};
 
 /// Each timing covers about this many blocks.
-const BLOCKS: usize = 200_000;
+const BLOCKS: usize = 40_000;
 
 type Contender<'a> = Box<dyn Fn() + Sync + 'a>;
 
@@ -70,7 +70,7 @@ fn main() {
             let blocks = (threads * passes(work) * work.sizes.len()) as f64;
             table.row(
                 &work.name,
-                race(7, &mut runs).iter().map(|seconds| seconds * 1e9 / blocks).collect(),
+                race(21, &mut runs).iter().map(|seconds| seconds * 1e9 / blocks).collect(),
             );
         }
         table.mean();

@@ -30,10 +30,10 @@ use crate::error::Result;
 /// # Ok::<(), device_arena::Error>(())
 /// ```
 pub struct Arena<D: Device = CpuDevice> {
-    /// The position of the next block. Aligned, and not above `end`.
-    pub(super) cursor: Cell<usize>,
-    /// The fast path may carve up to this position. Aligned. While it equals `cursor`, every
-    /// request takes the slow path.
+    /// The position of the next block. Aligned.
+    pub(super) cursor: Cursor,
+    /// The fast path may carve up to this position. Aligned. While it is 0, every request takes
+    /// the slow path.
     pub(super) end: Cell<usize>,
     pub(super) alignment: Alignment,
     /// Where `cursor` began.
@@ -45,6 +45,21 @@ pub struct Arena<D: Device = CpuDevice> {
     pub(super) limit: Option<usize>,
     pub(super) state: Cell<State>,
     pub(super) memory: Memory<D>,
+}
+
+/// Stored less one, which is the form that the bump step works in.
+pub(super) struct Cursor(Cell<usize>);
+
+impl Cursor {
+    #[inline(always)]
+    pub fn get(&self) -> usize {
+        self.0.get().wrapping_add(1)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, position: usize) {
+        self.0.set(position.wrapping_sub(1));
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,8 +92,8 @@ impl<D: Device> Arena<D> {
         memory: Memory<D>,
     ) -> Self {
         let arena = Self {
-            cursor: Cell::new(start),
-            end: Cell::new(start),
+            cursor: Cursor(Cell::new(start.wrapping_sub(1))),
+            end: Cell::new(0),
             alignment,
             start,
             peak: Cell::new(start),
@@ -110,7 +125,7 @@ impl<D: Device> Arena<D> {
         let mut position = self.cursor.get();
         match self.alignment.bump(position, self.end.get(), len) {
             Some(next) => self.cursor.set(next),
-            None => position = self.carve_slowly(len, self.alignment)?,
+            None => position = self.carve_slowly(len, Alignment::ONE)?,
         }
         // SAFETY: the cursor has just passed these held bytes, and comes back only through
         // `&mut self` or at the end of the scope that `self` is.
@@ -164,7 +179,7 @@ impl<D: Device> Arena<D> {
         let open = self.state.get() == State::Ready && !poison::ENABLED;
         let usable = self.held.get().min(self.limit.unwrap_or(usize::MAX));
         let end = if open { self.memory.base + self.alignment.round_down(usable) } else { 0 };
-        self.end.set(end.max(self.cursor.get()));
+        self.end.set(end);
     }
 
     /// A position as an offset. The padding after the last block may lie beyond the device.

@@ -27,7 +27,7 @@ impl<D: Device> Arena<D> {
     #[inline]
     pub(super) fn shut(&self) {
         self.state.set(State::Busy);
-        self.end.set(self.cursor.get());
+        self.end.set(0);
     }
 
     /// If `work` panics the arena stays shut, which is safe, until it is reset.
@@ -64,7 +64,7 @@ impl<D: Device> Arena<D> {
         poison::forbid(self.memory.data, self.used_bytes()..following);
         poison::allow(self.memory.data, block.start - base..needed);
         self.cursor.set(next);
-        self.end.set(next);
+
         Ok(block.start)
     }
 

@@ -68,7 +68,6 @@ impl<D: Device> Arena<D> {
         let filled = fill(&mut block);
         if filled.is_err() && self.cursor.get() == after {
             self.cursor.set(before);
-            self.end.set(before);
         }
         filled.map(|()| block)
     }

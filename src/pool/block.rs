@@ -41,26 +41,27 @@ pub(super) struct Extra {
 pub(super) struct Freed {
     len: usize,
     node: NodeId,
-    extra: Extra,
+    extra: Box<Extra>,
 }
 
 impl Drop for Pooled {
     #[inline]
     fn drop(&mut self) {
-        let Self { ref shared, len, node, .. } = *self;
         match self.extra.take() {
-            Some(extra) => shared.free(Freed { len, node, extra: *extra }),
-            None => {
-                let mut state = shared.state.lock();
-                state.poison(shared.data, node, 0);
-                state.counts.freed(len);
-                state.index.free(node, COMMON);
-            }
+            None => self.shared.free_plain(self.node, self.len),
+            Some(extra) => self.shared.free(Freed { len: self.len, node: self.node, extra }),
         }
     }
 }
 
 impl Shared {
+    fn free_plain(&self, node: NodeId, len: usize) {
+        let mut state = self.state.lock();
+        state.poison(self.data, node, 0);
+        state.counts.freed(len);
+        state.index.free(node, COMMON);
+    }
+
     #[inline(never)]
     pub(super) fn free(&self, mut freed: Freed) {
         let capturing = freed.extra.streams.as_mut().is_some_and(|Streams { own, others }| {
@@ -70,7 +71,7 @@ impl Shared {
         if capturing {
             return state.captured.push(freed);
         }
-        let Freed { len, node, extra: Extra { streams, entry } } = freed;
+        let (len, node, Extra { streams, entry }) = (freed.len, freed.node, *freed.extra);
         state.counts.freed(len);
         if let Some(entry) = entry {
             state.ledger.close(entry);

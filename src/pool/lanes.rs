@@ -93,7 +93,7 @@ impl Lane {
         let [fresh, fenced] = self.lists;
         loop {
             if self.fence.event.is_none() {
-                if index.ranges(fresh).chain(index.ranges(fenced)).next().is_none() {
+                if index.ranges(fresh, 1).chain(index.ranges(fenced, 1)).next().is_none() {
                     return Ok(true);
                 }
                 index.drain(fresh, fenced);

@@ -38,9 +38,12 @@ impl Pages {
     /// While no page has been returned, the first comparison decides.
     #[inline]
     pub fn covers(&self, range: Range<usize>) -> bool {
-        range.end <= self.held.prefix()
-            || range.is_empty()
-            || self.held.around(range.start).is_some_and(|run| range.end <= run.end)
+        range.end <= self.held.prefix() || self.covers_above_prefix(range.start, range.end)
+    }
+
+    #[cold]
+    fn covers_above_prefix(&self, start: usize, end: usize) -> bool {
+        start == end || self.held.around(start).is_some_and(|run| end <= run.end)
     }
 
     /// The pages that `range` touches.

@@ -40,31 +40,25 @@ pub(super) struct Need<'a> {
 
 impl State {
     /// The fast path: common memory that is held already, at the device's alignment.
-    #[inline(always)]
+    #[inline]
     pub fn take_held(&mut self, len: usize, size: usize) -> Option<(NodeId, usize)> {
-        let spot = self
-            .index
-            .find(COMMON, size)
-            .or_else(|| self.index.find_at_top(size, Alignment::ONE))?;
-        let end = spot.offset + len;
-        if !(self.pages.covers(spot.offset..end) && self.index.has_room()) {
-            return None;
-        }
-        self.counts.allocated(len, end);
-        Some((self.index.take(spot, size), spot.offset))
+        let (node, offset) =
+            self.index.take_common(size, |offset| self.pages.covers(offset..offset + len))?;
+        self.counts.allocated(len, offset + len);
+        Some((node, offset))
     }
 
     /// Any request.
     pub fn take(&mut self, device: &dyn Device, need: &Need<'_>) -> Result<(NodeId, usize)> {
         let spot = self.prepare(device, need)?;
         self.counts.allocated(need.len, spot.offset + need.reach);
-        Ok((self.index.take_across(spot, need.size), spot.offset))
+        Ok((self.index.take(spot, need.size), spot.offset))
     }
 
     /// Finds a spot and backs it, by the cheapest means that works.
     fn prepare(&mut self, device: &dyn Device, need: &Need<'_>) -> Result<Spot> {
         let bytes = |spot: Spot| spot.offset..spot.offset + need.len;
-        if !self.index.has_room() {
+        if !self.index.stock() {
             return Err(error!(
                 OutOfMemory,
                 "{}: the pool has four billion blocks, and can have no more",
@@ -137,8 +131,8 @@ impl State {
     fn find(&self, need: &Need<'_>, alignment: Alignment) -> Option<Spot> {
         let (index, own) = (&self.index, self.lanes.lists(need.stream));
         let lists = own.iter().chain([&COMMON]);
-        let spots = lists.filter_map(|&list| index.find_aligned(list, need.size, alignment));
-        let across = own.iter().filter_map(|&list| index.find_across(list, need.size, alignment));
+        let spots = lists.filter_map(|&list| index.find(list, need.size, alignment));
+        let across = own.iter().filter_map(|&list| index.find_into_top(list, need.size, alignment));
         let top = std::iter::once_with(|| index.find_at_top(need.size, alignment)).flatten();
         spots.chain(across).chain(top).find(|&spot| self.reaches(spot, need))
     }
@@ -185,11 +179,10 @@ impl State {
         least: usize,
         most: usize,
     ) -> Result<bool> {
-        let page = self.pages.page.map_or(usize::MAX, Alignment::get);
-        let free = self.index.ranges(COMMON).map(|node| self.index.range(node));
+        let Some(page) = self.pages.page.map(Alignment::get) else { return Ok(least == 0) };
+        let free = self.index.ranges(COMMON, page).map(|node| self.index.range(node));
         // Those least likely to be used soon come first.
-        let idle =
-            [self.index.top()].into_iter().chain(free.take_while(|range| range.len() >= page));
+        let idle = [self.index.top()].into_iter().chain(free);
         let chosen = self.pages.choose(idle.chain(self.tails.values().cloned()), except, most);
         if chosen.iter().map(Range::len).sum::<usize>() < least {
             return Ok(false);
@@ -215,12 +208,15 @@ impl State {
     }
 
     fn no_range(&self, device: &dyn Device, len: usize) -> Error {
-        let bound = if self.pages.ceiling < device.capacity() { "limit" } else { "capacity" };
+        let (bound, advice) = match self.pages.ceiling < device.capacity() {
+            true => ("limit", ""),
+            false => ("capacity", "; build the device with a larger capacity"),
+        };
         let ceiling = Size(self.pages.ceiling);
         self.out_of_memory(
             device,
             len,
-            format_args!("no free range is that long within the {bound} of {ceiling}"),
+            format_args!("no free range is that long within the {bound} of {ceiling}{advice}"),
         )
     }
 

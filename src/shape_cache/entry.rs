@@ -10,6 +10,9 @@ use crate::device::Data;
 use crate::pool::PoolBlock;
 use crate::shape::Shape;
 
+/// Aligned, so that the reference count before it, which every hit writes, has a cache line to
+/// itself.
+#[repr(align(64))]
 pub(super) struct Entry {
     pub shape: Shape,
     pub block: PoolBlock,
@@ -93,6 +96,9 @@ impl Drop for CachedShape {
 
 impl Entry {
     pub fn count(&self, held: bool) {
+        if self.counted.load(Relaxed) == held {
+            return;
+        }
         // The count rises before the flag and falls after it, so it is never negative.
         if held {
             self.held.fetch_add(1, Relaxed);

@@ -1,36 +1,42 @@
-//! The entries, in shards so that threads seldom meet.
+//! The entries, in a table that threads read without meeting.
+//!
+//! One lock for all readers would send its cache line from core to core on every hit. Here each
+//! thread reads through one of several *seats*, each with a lock and a reference to the table. A
+//! writer takes all the locks and all the references.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use hashbrown::HashTable;
 use parking_lot::Mutex;
 
 use super::entry::Entry;
 
-const SHARDS: usize = 32;
+const SEATS: usize = 16;
 
-pub(super) struct Table(Box<[Padded; SHARDS]>);
+pub(super) struct Table(Box<[Padded; SEATS]>);
 
 /// Two cache lines, which processors fetch together.
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded(Mutex<Shard>);
+struct Padded(Mutex<Seat>);
 
 #[derive(Default)]
-struct Shard {
-    slots: HashTable<Slot>,
+struct Seat {
+    /// `None` until the first write.
+    slots: Option<Arc<HashTable<Slot>>>,
     hits: u64,
 }
 
 struct Slot {
     hash: u64,
     /// The number of misses before the last use: a clock that hits need only read.
-    used: u64,
+    used: AtomicU64,
     entry: Arc<Entry>,
 }
 
 impl Slot {
-    /// Under the shard's lock, an entry that nobody holds cannot come to be held.
+    /// During a write, an entry that nobody holds cannot come to be held.
     fn is_held(&self) -> bool {
         Arc::strong_count(&self.entry) > 1
     }
@@ -41,58 +47,62 @@ impl Table {
         Self(Box::default())
     }
 
-    /// A shard's table uses the lowest and the highest bits of a hash.
-    #[inline]
-    fn shard(&self, hash: u64) -> &Mutex<Shard> {
-        &self.0[(hash >> 32) as usize % SHARDS].0
-    }
-
     #[inline]
     pub fn get(&self, hash: u64, words: &[i64], now: u64) -> Option<Arc<Entry>> {
-        let Shard { slots, hits } = &mut *self.shard(hash).lock();
-        let slot = slots.find_mut(hash, |slot| slot.entry.shape.descriptor() == words)?;
-        slot.used = now;
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static SEAT: usize = THREADS.fetch_add(1, Relaxed));
+
+        let Seat { slots, hits } = &mut *self.0[SEAT.with(|seat| seat % SEATS)].0.lock();
+        let slot = slots.as_ref()?.find(hash, |slot| slot.entry.shape.descriptor() == words)?;
+        if slot.used.load(Relaxed) != now {
+            slot.used.store(now, Relaxed);
+        }
         *hits += 1;
         Some(slot.entry.clone())
     }
 
+    fn write<R>(&self, change: impl FnOnce(&mut HashTable<Slot>) -> R) -> R {
+        let mut seats = self.0.each_ref().map(|seat| seat.0.lock());
+        let last = seats.iter_mut().filter_map(|seat| seat.slots.take()).last();
+        let mut slots = last.and_then(Arc::into_inner).unwrap_or_default();
+        let result = change(&mut slots);
+        let slots = Arc::new(slots);
+        seats.iter_mut().for_each(|seat| seat.slots = Some(slots.clone()));
+        result
+    }
+
     /// No equal entry is in the table.
     pub fn insert(&self, hash: u64, entry: Arc<Entry>, now: u64) {
-        let slot = Slot { hash, used: now, entry };
-        self.shard(hash).lock().slots.insert_unique(hash, slot, |slot| slot.hash);
+        let slot = Slot { hash, used: now.into(), entry };
+        self.write(|slots| _ = slots.insert_unique(hash, slot, |slot| slot.hash));
     }
 
     pub fn hits(&self) -> u64 {
-        self.0.iter().map(|shard| shard.0.lock().hits).sum()
+        self.0.iter().map(|seat| seat.0.lock().hits).sum()
     }
 
     pub fn held(&self) -> Vec<Arc<Entry>> {
-        let mut held = Vec::new();
-        self.for_each(|slot| held.extend(slot.is_held().then(|| slot.entry.clone())));
-        held
+        self.write(|slots| {
+            slots.iter().filter(|slot| slot.is_held()).map(|slot| slot.entry.clone()).collect()
+        })
     }
 
     /// Takes out the entries that nobody holds, but for the `keep` that were used last, and counts
     /// the held ones afresh.
     pub fn sweep(&self, keep: usize) -> Vec<Arc<Entry>> {
-        let mut idle = Vec::new();
-        self.for_each(|slot| {
-            let held = slot.is_held();
-            slot.entry.count(held);
-            idle.extend((!held).then_some((slot.used, slot.hash, Arc::as_ptr(&slot.entry))));
-        });
-        idle.sort_unstable();
-        idle.truncate(idle.len().saturating_sub(keep));
-        let take = |(_, hash, entry)| {
-            let mut shard = self.shard(hash).lock();
-            let same = |slot: &Slot| Arc::as_ptr(&slot.entry) == entry && !slot.is_held();
-            Some(shard.slots.find_entry(hash, same).ok()?.remove().0.entry)
-        };
-        idle.into_iter().filter_map(take).collect()
-    }
-
-    fn for_each(&self, mut visit: impl FnMut(&Slot)) {
-        self.0.iter().for_each(|shard| shard.0.lock().slots.iter().for_each(&mut visit));
+        self.write(|slots| {
+            let idle = slots.extract_if(|slot| {
+                let held = slot.is_held();
+                slot.entry.count(held);
+                !held
+            });
+            let mut idle: Vec<_> = idle.collect();
+            idle.sort_unstable_by_key(|slot| slot.used.load(Relaxed));
+            for slot in idle.drain(idle.len().saturating_sub(keep)..) {
+                slots.insert_unique(slot.hash, slot, |slot| slot.hash);
+            }
+            idle.into_iter().map(|slot| slot.entry).collect()
+        })
     }
 }
 

@@ -36,8 +36,8 @@ pub fn check(input: &mut Unstructured) -> Result<()> {
     if let (true, Some(end)) = (low < high, narrow(up(high))) {
         assert_eq!(alignment.outward(low..high), down(low) as usize..end);
     }
-    let next = down(low) + up(len);
-    let expected = (len > 0 && next <= down(high)).then_some(next as usize);
-    assert_eq!(alignment.bump(down(low) as usize, down(high) as usize, len), expected);
+    let next = down(a) + up(len);
+    let expected = (down(a) > 0 && next <= down(b)).then_some(next as usize);
+    assert_eq!(alignment.bump(down(a) as usize, down(b) as usize, len), expected);
     Ok(())
 }

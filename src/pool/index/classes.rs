@@ -16,6 +16,11 @@ pub fn class_of(size: usize) -> usize {
 
 /// The first node of each class, with two levels of bits that say which classes have one.
 pub struct Classes {
+    /// The range that joined the list last. It is filed in its class only when another joins,
+    /// since more often than not it is split or merged before then.
+    pub newest: NodeId,
+    /// 0 if there is none.
+    pub newest_size: usize,
     coarse: u64,
     fine: [u64; COARSE],
     heads: [NodeId; COUNT],
@@ -24,7 +29,13 @@ pub struct Classes {
 // `% COUNT` changes no class. It shows the compiler that an index is in bounds.
 impl Classes {
     pub fn new() -> Self {
-        Self { coarse: 0, fine: [0; COARSE], heads: [NodeId::NONE; COUNT] }
+        Self {
+            newest: NodeId::NONE,
+            newest_size: 0,
+            coarse: 0,
+            fine: [0; COARSE],
+            heads: [NodeId::NONE; COUNT],
+        }
     }
 
     #[inline]

@@ -7,7 +7,9 @@
 
 #![forbid(unsafe_code)]
 
+mod chain;
 mod classes;
 mod ranges;
 
-pub(super) use ranges::{COMMON, Index, ListId, NodeId, Spot};
+pub(super) use chain::{COMMON, ListId, NodeId};
+pub(super) use ranges::{Index, Spot};

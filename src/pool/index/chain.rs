@@ -1,0 +1,211 @@
+//! The nodes, and the edits that split and merge them.
+
+use std::ops::Range;
+
+use super::classes::{Classes, class_of};
+
+/// A range in the index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NodeId(u32);
+
+impl NodeId {
+    /// No range. It has a node, at the bottom of the chain and always taken, so that links need
+    /// no test before a write.
+    pub const NONE: Self = Self(0);
+    pub(super) const TOP: Self = Self(1);
+    const END: Self = Self(2);
+}
+
+/// A list of free ranges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ListId(pub(super) u32);
+
+/// The list of the ranges that anyone may use, to which the top belongs.
+pub const COMMON: ListId = ListId(0);
+const TAKEN: ListId = ListId(u32::MAX);
+
+/// A range ends where the one above starts.
+#[derive(Clone, Copy)]
+#[repr(align(32))]
+pub(super) struct Node {
+    offset: usize,
+    pub below: NodeId,
+    above: NodeId,
+    /// Neighbours in the class. `next` also chains the spare nodes.
+    previous: NodeId,
+    pub next: NodeId,
+    pub list: ListId,
+    pub class: u32,
+}
+
+static_assertions::assert_eq_size!(Node, [u8; 32]);
+
+/// Nodes are reached through a slice, whose address and length then stay in registers.
+pub(super) trait Nodes {
+    fn node(&self, id: NodeId) -> &Node;
+    fn range(&self, id: NodeId) -> Range<usize>;
+}
+
+impl Nodes for [Node] {
+    #[inline(always)]
+    fn node(&self, id: NodeId) -> &Node {
+        &self[id.0 as usize]
+    }
+
+    #[inline(always)]
+    fn range(&self, id: NodeId) -> Range<usize> {
+        let node = self.node(id);
+        node.offset..self.node(node.above).offset
+    }
+}
+
+pub(super) struct Chain {
+    pub nodes: Vec<Node>,
+    spare: NodeId,
+}
+
+const BLANK: Node = {
+    let none = NodeId::NONE;
+    Node { offset: 0, below: none, above: none, previous: none, next: none, list: TAKEN, class: 0 }
+};
+
+impl Chain {
+    pub fn new(size: usize) -> Self {
+        let bottom = Node { above: NodeId::TOP, ..BLANK };
+        let top = Node { above: NodeId::END, list: COMMON, ..BLANK };
+        Self { nodes: vec![bottom, top, Node { offset: size, ..BLANK }], spare: NodeId::NONE }
+    }
+
+    /// Whether one range can be split.
+    #[inline]
+    pub fn has_spare(&self) -> bool {
+        self.spare != NodeId::NONE
+    }
+
+    /// Makes sure that there are nodes for many splits. False if the ids have run out.
+    pub fn stock(&mut self) -> bool {
+        const BATCH: u32 = 256;
+        if self.has_spare() && self.nodes.node(self.spare).next != NodeId::NONE {
+            return true;
+        }
+        let first = self.nodes.len() as u32;
+        let Some(end) = first.checked_add(BATCH) else { return false };
+        let next = |id| if id + 1 < end { NodeId(id + 1) } else { self.spare };
+        self.nodes.extend((first..end).map(|id| Node { next: next(id), ..BLANK }));
+        self.spare = NodeId(first);
+        true
+    }
+
+    #[inline(always)]
+    pub fn edit<'a>(&'a mut self, list: ListId, classes: &'a mut Classes) -> Edit<'a> {
+        Edit { nodes: &mut self.nodes, spare: &mut self.spare, list, classes }
+    }
+}
+
+/// The chain and one list, borrowed for a change.
+pub(super) struct Edit<'a> {
+    nodes: &'a mut [Node],
+    spare: &'a mut NodeId,
+    list: ListId,
+    classes: &'a mut Classes,
+}
+
+impl Edit<'_> {
+    #[inline(always)]
+    fn at(&mut self, id: NodeId) -> &mut Node {
+        &mut self.nodes[id.0 as usize]
+    }
+
+    /// Takes the first `size` bytes of a free range. The rest stays in the list.
+    #[inline(always)]
+    pub fn take(&mut self, id: NodeId, size: usize) -> NodeId {
+        if id == NodeId::TOP {
+            return self.cut_front(id, size);
+        }
+        let range = self.nodes.range(id);
+        let rest = range.end - range.start - size;
+        self.unlink(id);
+        if rest == 0 {
+            return id;
+        }
+        self.link(id, rest);
+        self.cut_front(id, size)
+    }
+
+    /// Frees a taken range into the list, merged with its neighbours there.
+    #[inline(always)]
+    pub fn free(&mut self, id: NodeId) {
+        let Node { mut offset, mut below, above, .. } = *self.at(id);
+        if self.nodes.node(below).list == self.list {
+            let gone = below;
+            Node { offset, below, .. } = *self.at(gone);
+            self.unlink(gone);
+            self.discard(gone);
+        }
+        let mut merged = id;
+        if self.nodes.node(above).list == self.list {
+            self.discard(id);
+            merged = above;
+        }
+        (self.at(merged).offset, self.at(merged).below) = (offset, below);
+        self.at(below).above = merged;
+        if merged != NodeId::TOP {
+            if merged == above {
+                self.unlink(merged);
+            }
+            self.link(merged, self.nodes.range(merged).end - offset);
+        }
+    }
+
+    /// Takes a range out of the list, whole.
+    #[inline(always)]
+    pub fn unlink(&mut self, id: NodeId) {
+        let Node { previous, next, class, .. } = *self.at(id);
+        self.at(id).list = TAKEN;
+        if id == self.classes.newest {
+            self.classes.newest = NodeId::NONE;
+            self.classes.newest_size = 0;
+            return;
+        }
+        self.at(next).previous = previous;
+        if previous == NodeId::NONE {
+            self.classes.pop(class as usize, next);
+        } else {
+            self.at(previous).next = next;
+        }
+    }
+
+    #[inline(always)]
+    fn link(&mut self, id: NodeId, size: usize) {
+        self.at(id).list = self.list;
+        let older = std::mem::replace(&mut self.classes.newest, id);
+        let size = std::mem::replace(&mut self.classes.newest_size, size);
+        if older != NodeId::NONE {
+            let class = class_of(size);
+            let next = self.classes.push(class, older);
+            let node = self.at(older);
+            (node.previous, node.next, node.class) = (NodeId::NONE, next, class as u32);
+            self.at(next).previous = older;
+        }
+    }
+
+    /// Makes a taken node of the first `size` bytes of another.
+    #[inline(always)]
+    fn cut_front(&mut self, id: NodeId, size: usize) -> NodeId {
+        let front = *self.spare;
+        let rest = self.at(id);
+        let (offset, below) = (rest.offset, rest.below);
+        (rest.offset, rest.below) = (offset + size, front);
+        let node = self.at(front);
+        (node.offset, node.below, node.above) = (offset, below, id);
+        *self.spare = node.next;
+        self.at(below).above = front;
+        front
+    }
+
+    /// A spare node counts as taken, ready for its next use.
+    #[inline(always)]
+    fn discard(&mut self, id: NodeId) {
+        self.at(id).next = std::mem::replace(self.spare, id);
+    }
+}
