@@ -82,25 +82,26 @@ fn first_touch() {
         // SAFETY: both callers pass a live block.
         (0..len).step_by(4096).for_each(|at| unsafe { start.add(at).write_volatile(1) });
     };
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    for _ in 0..5 {
+    let grow = |_| {
         let arena = Arena::new(CpuDevice::new().unwrap());
-        ours.push(seconds(|| {
-            (0..GIB / STEP).for_each(|_| {
-                touch(arena.alloc(STEP).unwrap().into_slice().unwrap().as_mut_ptr(), STEP)
-            })
-        }));
-        drop(arena);
+        let block = || arena.alloc(STEP).unwrap().into_slice().unwrap().as_mut_ptr();
+        seconds(|| (0..GIB / STEP).for_each(|_| touch(block(), STEP)))
+    };
+    let allocate = |_| {
         let mut start = std::ptr::null_mut();
-        theirs.push(seconds(|| {
+        let took = seconds(|| {
             // SAFETY: the size is not 0.
             start = unsafe { alloc::alloc(layout(GIB)) };
             assert!(!start.is_null());
             touch(start, GIB);
-        }));
+        });
         // SAFETY: allocated above with this layout.
         unsafe { alloc::dealloc(start, layout(GIB)) };
-    }
+        took
+    };
+    // Each contender's five runs follow one another. A virtual machine may hand pages that stay
+    // free for a second or two to its host, and the time would then be that of getting them back.
+    let (ours, theirs) = ((0..5).map(grow).collect(), (0..5).map(allocate).collect());
     let (ours, theirs) = (median(ours), median(theirs));
     Table::new("milliseconds", &["arena", "std::alloc", "ratio"], 1)
         .row("growing to 1 GiB and touching it", vec![ours * 1e3, theirs * 1e3, theirs / ours]);

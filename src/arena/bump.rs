@@ -155,6 +155,11 @@ impl<D: Device> Arena<D> {
         }
     }
 
+    #[cfg(feature = "capi")]
+    pub(crate) fn cursor(&self) -> usize {
+        self.cursor.get()
+    }
+
     /// Frees the blocks from `position`, an earlier cursor, on.
     #[inline]
     pub(crate) fn rewind(&mut self, position: usize) {

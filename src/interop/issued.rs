@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::pool::PoolBlock;
 
 #[derive(Default)]
@@ -21,7 +21,18 @@ impl Issued {
 
     /// Gives up the block that starts at `address`.
     pub fn take(&self, address: u64) -> Result<PoolBlock> {
-        let block = self.0.lock().remove(&address);
-        block.ok_or_else(|| error!(InvalidInput, "no live block starts at {address:#x}: it was freed already, or this pool never issued it"))
+        self.0.lock().remove(&address).ok_or_else(|| unknown(address))
     }
+
+    #[cfg(feature = "capi")]
+    pub fn with<R>(&self, address: u64, work: impl FnOnce(&PoolBlock) -> R) -> Result<R> {
+        self.0.lock().get(&address).map(work).ok_or_else(|| unknown(address))
+    }
+}
+
+fn unknown(address: u64) -> Error {
+    error!(
+        InvalidInput,
+        "no live block starts at {address:#x}: it was freed already, or this pool never issued it"
+    )
 }

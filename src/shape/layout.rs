@@ -116,6 +116,17 @@ impl Shape {
         Ok(Self { words, len, byte_len: if len == 0 { 0 } else { bytes }, dtype, order })
     }
 
+    pub(crate) fn check_rank(rank: usize) -> Result<()> {
+        if rank > Self::MAX_RANK {
+            return Err(error!(
+                InvalidInput,
+                "rank {rank} is above the maximum of {}",
+                Self::MAX_RANK
+            ));
+        }
+        Ok(())
+    }
+
     /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {
@@ -184,15 +195,8 @@ fn count(dtype: DType, dims: &[usize]) -> Result<usize> {
 
 #[cold]
 fn too_large(dtype: DType, dims: &[usize]) -> Error {
-    if dims.len() > Shape::MAX_RANK {
-        return error!(
-            InvalidInput,
-            "rank {} is above the maximum of {}",
-            dims.len(),
-            Shape::MAX_RANK
-        );
-    }
-    error!(Overflow, "the size of {dtype} {dims:?} overflows 63 bits")
+    let overflow = || error!(Overflow, "the size of {dtype} {dims:?} overflows 63 bits");
+    Shape::check_rank(dims.len()).err().unwrap_or_else(overflow)
 }
 
 /// The one step that visits every element in `order`, or 0 if there is none.

@@ -8,7 +8,6 @@ use csv::{ReaderBuilder, StringRecord};
 
 use super::Trace;
 use super::columns::Columns;
-use super::validate::too_many_blocks;
 use crate::error::{Error, Result, Size, error};
 
 /// Room for the most blocks, with long ids.
@@ -73,9 +72,7 @@ fn parse(text: &[u8]) -> Result<Trace> {
         if row.iter().all(|cell| cell.trim().is_empty()) {
             continue;
         }
-        if trace.blocks.len() == Trace::MAX_BLOCKS {
-            return Err(too_many_blocks());
-        }
+        Trace::check_count(trace.blocks.len() + 1)?;
         let on_line = |error| within(format_args!("line {line}"), &error);
         check_quotes(&text[start..end]).map_err(on_line)?;
         match &mut columns {

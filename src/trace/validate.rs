@@ -6,19 +6,22 @@ use hashbrown::HashMap;
 
 use super::{Step, Trace};
 use crate::align::Alignment;
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
 
 const MAX_OFFSET: usize = i64::MAX as usize;
 
-pub(super) fn too_many_blocks() -> Error {
-    error!(
-        InvalidInput,
-        "a trace can have at most {} blocks, and this one has more",
-        Trace::MAX_BLOCKS
-    )
-}
-
 impl Trace {
+    pub(crate) fn check_count(blocks: usize) -> Result<()> {
+        if blocks > Self::MAX_BLOCKS {
+            return Err(error!(
+                InvalidInput,
+                "a trace can have at most {} blocks, and this one has more",
+                Self::MAX_BLOCKS
+            ));
+        }
+        Ok(())
+    }
+
     /// A block as a message names it.
     pub(crate) fn name(&self, at: usize) -> String {
         let id = self.blocks[at].id();
@@ -28,9 +31,7 @@ impl Trace {
     }
 
     pub(super) fn validated(self) -> Result<Self> {
-        if self.blocks.len() > Self::MAX_BLOCKS {
-            return Err(too_many_blocks());
-        }
+        Self::check_count(self.blocks.len())?;
         let mut seen = HashMap::with_capacity_and_hasher(
             self.blocks.len(),
             foldhash::fast::RandomState::default(),

@@ -11,6 +11,7 @@ mod contexts;
 mod faults;
 mod memory;
 mod operands;
+mod pool;
 mod staging;
 mod strictness;
 mod suite;

@@ -10,6 +10,8 @@ mod stand_in;
 
 mod benchmark;
 mod graphs;
+mod pool;
+mod shapes;
 mod streams;
 mod suite;
 mod tensors;

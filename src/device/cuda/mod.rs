@@ -10,6 +10,8 @@ mod stream;
 
 pub use builder::CudaBuilder;
 pub(crate) use context::current;
+#[cfg(feature = "capi")]
+pub(crate) use context::primary_context;
 pub use device::CudaDevice;
 pub(crate) use driver::available;
 pub use pinned::PinnedDevice;

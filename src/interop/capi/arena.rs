@@ -1,0 +1,154 @@
+//! Arenas, with marks in place of scopes.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::boundary::{self, Growing, cleared, create, destroy, given, pointer};
+use super::device::da_device;
+use super::status::{da_status, guarded};
+use crate::align::Alignment;
+use crate::arena::Arena;
+use crate::device::Device;
+use crate::error::error;
+
+/// Carves blocks out of a device one after another. For one thread at a time.
+pub struct da_arena {
+    arena: Arena<Box<dyn Device>>,
+    /// The marks that are still good, oldest first, each with its cursor.
+    marks: Vec<(da_mark, usize)>,
+}
+
+/// A point in one arena's allocations.
+pub type da_mark = u64;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct da_arena_stats {
+    pub struct_size: usize,
+    /// The bytes that live blocks take, with their padding.
+    pub used_bytes: usize,
+    /// The most bytes ever used at once.
+    pub peak_bytes: usize,
+    /// The bytes that are backed by memory.
+    pub held_bytes: usize,
+}
+
+// SAFETY: four `usize`s.
+unsafe impl Growing for da_arena_stats {
+    const FIRST_SIZE: usize = 32;
+}
+
+/// Takes the device out of its handle, which must still be destroyed. `limit` bounds the used
+/// bytes; 0 means none.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_arena_create(
+    device: Option<&mut da_device>,
+    limit: usize,
+    arena: Option<&mut MaybeUninit<*mut da_arena>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(arena, "arena")?;
+        let arena = Arena::new(given(device, "device")?.take()?);
+        *result = create(da_arena {
+            arena: if limit > 0 { arena.with_limit(limit) } else { arena },
+            marks: Vec::new(),
+        });
+        Ok(())
+    })
+}
+
+/// A block at `alignment` or the device's, whichever is greater. Its contents are left-overs.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_arena_alloc(
+    arena: Option<&mut da_arena>,
+    size: usize,
+    alignment: usize,
+    block: Option<&mut MaybeUninit<*mut c_void>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(block, "block")?;
+        let alignment = boundary::alignment(alignment)?.unwrap_or(Alignment::ONE);
+        let block = given(arena, "arena")?.arena.alloc_aligned(size, alignment)?;
+        *result = pointer(given(block.data().address(), "the address")?);
+        Ok(())
+    })
+}
+
+/// The present point. It is good until the arena is reset or rewound to an earlier one.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_arena_mark(
+    arena: Option<&mut da_arena>,
+    mark: Option<&mut MaybeUninit<da_mark>>,
+) -> da_status {
+    /// No two marks of the process are equal, so one from another arena is never found.
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    guarded(|| {
+        let (da_arena { arena, marks }, result) = (given(arena, "arena")?, given(mark, "mark")?);
+        let same = marks.pop_if(|(_, cursor)| *cursor == arena.cursor());
+        let newest = same.unwrap_or_else(|| (NEXT.fetch_add(1, Ordering::Relaxed), arena.cursor()));
+        marks.push(newest);
+        result.write(newest.0);
+        Ok(())
+    })
+}
+
+/// Frees every block made since `mark`.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_arena_rewind(arena: Option<&mut da_arena>, mark: da_mark) -> da_status {
+    guarded(|| {
+        let da_arena { arena, marks } = given(arena, "arena")?;
+        let at = marks.binary_search_by_key(&mark, |&(mark, _)| mark).map_err(|_| {
+            error!(
+                InvalidInput,
+                "the mark is another arena's, or this one has been reset or rewound past it"
+            )
+        })?;
+        marks.truncate(at + 1);
+        arena.rewind(marks[at].1);
+        Ok(())
+    })
+}
+
+/// Frees every block. The memory stays held for the next request.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_arena_reset(arena: Option<&mut da_arena>) -> da_status {
+    guarded(|| {
+        let da_arena { arena, marks } = given(arena, "arena")?;
+        marks.clear();
+        arena.reset();
+        Ok(())
+    })
+}
+
+/// Returns to the system the pages after the first `keep` bytes that no block touches.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_arena_trim(arena: Option<&mut da_arena>, keep: usize) -> da_status {
+    guarded(|| given(arena, "arena")?.arena.trim_to(keep))
+}
+
+/// The current figures.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_arena_get_stats(
+    arena: Option<&da_arena>,
+    stats: *mut da_arena_stats,
+) -> da_status {
+    guarded(|| {
+        let arena = &given(arena, "arena")?.arena;
+        let figures = da_arena_stats {
+            struct_size: 0,
+            used_bytes: arena.used_bytes(),
+            peak_bytes: arena.peak_bytes(),
+            held_bytes: arena.held_bytes(),
+        };
+        // SAFETY: the header's contract.
+        unsafe { figures.write(stats, "stats") }
+    })
+}
+
+/// Destroys the arena, its blocks and its device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_arena_destroy(arena: *mut da_arena) -> da_status {
+    // SAFETY: the header's contract.
+    guarded(|| unsafe { destroy(arena, "arena") })
+}

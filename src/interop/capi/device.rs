@@ -1,0 +1,200 @@
+//! Devices.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use super::boundary::{Growing, alignment, cleared, create, destroy, given, pointer};
+use super::status::{da_status, guarded};
+use crate::align::Alignment;
+use crate::device::{CpuDevice, Device, DeviceId, DeviceKind, WrappedDevice, open};
+use crate::error::{Result, error};
+
+/// A range of memory that never moves. For one thread at a time.
+pub struct da_device(Option<Box<dyn Device>>);
+
+impl da_device {
+    fn get(&mut self) -> Result<&mut Box<dyn Device>> {
+        self.0
+            .as_mut()
+            .ok_or_else(|| error!(InvalidInput, "the device now belongs to an arena or a pool"))
+    }
+
+    pub(super) fn take(&mut self) -> Result<Box<dyn Device>> {
+        self.get()?;
+        given(self.0.take(), "device")
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct da_device_options {
+    pub struct_size: usize,
+    /// The most that the device can grow to. Not for wrapped memory.
+    pub capacity: usize,
+    /// The least alignment of every block; 256 by default. Not for pinned memory.
+    pub alignment: usize,
+}
+
+// SAFETY: three `usize`s.
+unsafe impl Growing for da_device_options {
+    const FIRST_SIZE: usize = 24;
+}
+
+/// The device's id, capacity and alignment.
+///
+/// # Safety
+/// The header's contract.
+unsafe fn describe(
+    name: *const c_char,
+    options: *const da_device_options,
+) -> Result<(DeviceId, Option<usize>, Alignment)> {
+    given(NonNull::new(name.cast_mut()), "name")?;
+    // SAFETY: the caller's promise.
+    let (name, options) = unsafe {
+        let options = (!options.is_null()).then(|| da_device_options::read(options, "options"));
+        (CStr::from_ptr(name), options.transpose()?.unwrap_or_default())
+    };
+    let id: DeviceId = name.to_string_lossy().parse()?;
+    if id.kind() == DeviceKind::OpenCl {
+        return Err(error!(
+            Unavailable,
+            "{id}: the C interface deals in addresses, and OpenCL memory has none"
+        ));
+    }
+    Ok((
+        id,
+        Some(options.capacity).filter(|&bytes| bytes > 0),
+        alignment(options.alignment)?.unwrap_or_default(),
+    ))
+}
+
+/// Opens "cpu", "cuda:N" or "pinned:N". It holds no memory yet. `options` may be null.
+///
+/// A CUDA device is in the GPU's primary context, and its stream is the legacy default stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_device_open(
+    name: *const c_char,
+    options: *const da_device_options,
+    device: Option<&mut MaybeUninit<*mut da_device>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(device, "device")?;
+        // SAFETY: the header's contract.
+        let (id, capacity, alignment) = unsafe { describe(name, options)? };
+        let device: Box<dyn Device> = match (id.kind(), capacity) {
+            _ if id == DeviceId::CPU => {
+                let builder = CpuDevice::builder().alignment(alignment);
+                Box::new(
+                    capacity
+                        .into_iter()
+                        .fold(builder, |builder, bytes| builder.capacity(bytes))
+                        .build()?,
+                )
+            }
+            #[cfg(feature = "cuda")]
+            (DeviceKind::Cuda, _) => {
+                let builder = super::streams::on_default_stream(id)?.alignment(alignment);
+                Box::new(
+                    capacity
+                        .into_iter()
+                        .fold(builder, |builder, bytes| builder.capacity(bytes))
+                        .build()?,
+                )
+            }
+            (DeviceKind::Pinned, _) if alignment != Alignment::DEFAULT => {
+                return Err(error!(
+                    InvalidInput,
+                    "{id}: the alignment of pinned memory cannot be set"
+                ));
+            }
+            #[cfg(feature = "cuda")]
+            (DeviceKind::Pinned, Some(bytes)) => {
+                Box::new(crate::PinnedDevice::with_capacity(id.index(), bytes)?)
+            }
+            _ => open(&id.to_string())?,
+        };
+        *result = create(da_device(Some(device)));
+        Ok(())
+    })
+}
+
+/// Wraps `size` bytes of the caller's, on the device `name`. They are never freed, and nothing else
+/// may use them while the device or its allocator exists. The device starts at their first aligned
+/// address. `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_device_wrap(
+    name: *const c_char,
+    data: *mut c_void,
+    size: usize,
+    options: *const da_device_options,
+    device: Option<&mut MaybeUninit<*mut da_device>>,
+) -> da_status {
+    guarded(|| {
+        let (result, start) = (cleared(device, "device")?, given(NonNull::new(data), "data")?);
+        // SAFETY: the header's contract.
+        let (id, capacity, alignment) = unsafe { describe(name, options)? };
+        if capacity.is_some() {
+            return Err(error!(InvalidInput, "wrapped memory has its size as its capacity"));
+        }
+        if data.addr().saturating_add(size) > isize::MAX as usize {
+            return Err(error!(Overflow, "{size} bytes at {data:p} overflow the address space"));
+        }
+        // SAFETY: the caller gives up the bytes. From C, nothing reads one that it has not written.
+        let device: Box<dyn Device> = unsafe {
+            match id.kind() {
+                #[cfg(feature = "cuda")]
+                DeviceKind::Cuda => Box::new(
+                    super::streams::on_default_stream(id)?
+                        .alignment(alignment)
+                        .wrap_raw(data.addr() as u64, size)?,
+                ),
+                _ => Box::new(
+                    WrappedDevice::from_raw(start.cast(), size)
+                        .with_id(id)
+                        .with_alignment(alignment),
+                ),
+            }
+        };
+        *result = create(da_device(Some(device)));
+        Ok(())
+    })
+}
+
+/// Backs the first `size` bytes with memory. Nothing moves, and the device never shrinks.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_device_reserve(device: Option<&mut da_device>, size: usize) -> da_status {
+    guarded(|| given(device, "device")?.get()?.reserve(size))
+}
+
+/// Where the device's memory starts.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_device_data(
+    device: Option<&mut da_device>,
+    data: Option<&mut MaybeUninit<*mut c_void>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(data, "data")?;
+        *result = pointer(given(given(device, "device")?.get()?.data().address(), "the address")?);
+        Ok(())
+    })
+}
+
+/// The length of the prefix that is backed by memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_device_size(
+    device: Option<&mut da_device>,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| {
+        given(size, "size")?.write(given(device, "device")?.get()?.size());
+        Ok(())
+    })
+}
+
+/// Destroys the handle, and the device unless an arena or a pool has taken it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_device_destroy(device: *mut da_device) -> da_status {
+    // SAFETY: the header's contract.
+    guarded(|| unsafe { destroy(device, "device") })
+}

@@ -1,0 +1,146 @@
+//! The shape cache.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use super::boundary::{array, cleared, create, destroy, given, pointer};
+use super::pool::da_pool;
+use super::status::{da_status, guarded};
+use crate::error::{Result, error};
+use crate::shape::{DType, Shape};
+use crate::shape_cache::{CachedShape, ShapeCache};
+
+/// Uploads each distinct shape's descriptor once. Any number of threads may use it at once.
+pub struct da_shape_cache(ShapeCache);
+
+/// One reference to a cached descriptor, whose addresses are valid until it is destroyed.
+pub struct da_shape(CachedShape);
+
+/// Element types, as a descriptor's flags. Add DA_UNSIGNED to an integer type.
+pub const DA_BF16: i64 = 2048;
+pub const DA_F16: i64 = 4096;
+pub const DA_F32: i64 = 8192;
+pub const DA_F64: i64 = 16384;
+pub const DA_I8: i64 = 32768;
+pub const DA_I16: i64 = 65536;
+pub const DA_I32: i64 = 131072;
+pub const DA_I64: i64 = 262144;
+pub const DA_BOOL: i64 = 524288;
+pub const DA_UNSIGNED: i64 = 8388608;
+
+static_assertions::const_assert!({
+    use DType::*;
+    let floats = Bf16.flags() == DA_BF16
+        && F16.flags() == DA_F16
+        && F32.flags() == DA_F32
+        && F64.flags() == DA_F64;
+    let integers = I8.flags() == DA_I8
+        && I16.flags() == DA_I16
+        && I32.flags() == DA_I32
+        && I64.flags() == DA_I64;
+    floats && integers && Bool.flags() == DA_BOOL && U8.flags() == DA_I8 + DA_UNSIGNED
+});
+
+/// A cache whose device copies come from `pool`. It keeps up to `bound` shapes that nobody holds;
+/// 0 means 4096.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_shape_cache_create(
+    pool: Option<&da_pool>,
+    bound: usize,
+    cache: Option<&mut MaybeUninit<*mut da_shape_cache>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(cache, "cache")?;
+        let builder = ShapeCache::builder(&given(pool, "pool")?.pool);
+        *result =
+            create(da_shape_cache(if bound > 0 { builder.bound(bound) } else { builder }.build()));
+        Ok(())
+    })
+}
+
+fn intern(
+    shape: Option<&mut MaybeUninit<*mut da_shape>>,
+    find: impl FnOnce() -> Result<CachedShape>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(shape, "shape")?;
+        *result = create(da_shape(find()?));
+        Ok(())
+    })
+}
+
+/// Interns the contiguous, row-major shape of `rank` dimensions. `dtype` is DA_F32 or the like.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_shape_intern(
+    cache: Option<&da_shape_cache>,
+    dtype: i64,
+    dims: *const usize,
+    rank: usize,
+    shape: Option<&mut MaybeUninit<*mut da_shape>>,
+) -> da_status {
+    intern(shape, || {
+        let dtype = DType::from_flags(dtype)
+            .ok_or_else(|| error!(InvalidInput, "{dtype} is not an element type"))?;
+        Shape::check_rank(rank)?;
+        // SAFETY: the header's contract.
+        given(cache, "cache")?.0.intern(&Shape::new(dtype, unsafe { array(dims, rank, "dims")? })?)
+    })
+}
+
+/// Interns a descriptor of `count` words: rank, dims, strides, flags, element-wise stride, order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_shape_intern_descriptor(
+    cache: Option<&da_shape_cache>,
+    words: *const i64,
+    count: usize,
+    shape: Option<&mut MaybeUninit<*mut da_shape>>,
+) -> da_status {
+    intern(shape, || {
+        // SAFETY: the header's contract.
+        given(cache, "cache")?.0.intern_descriptor(unsafe { array(words, count, "words")? })
+    })
+}
+
+/// The host's copy of the descriptor, and its length in words.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_shape_host(
+    shape: Option<&da_shape>,
+    words: Option<&mut MaybeUninit<*const i64>>,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| {
+        let (words, count) =
+            (given(words, "words")?.write(std::ptr::null()), given(count, "count")?);
+        let host = given(shape, "shape")?.0.host();
+        *words = host.as_ptr();
+        count.write(host.len());
+        Ok(())
+    })
+}
+
+/// The copy that this device's kernels read. On a host device it is the host's.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_shape_data(
+    shape: Option<&da_shape>,
+    data: Option<&mut MaybeUninit<*const c_void>>,
+) -> da_status {
+    guarded(|| {
+        let result = given(data, "data")?.write(std::ptr::null());
+        *result = pointer(given(given(shape, "shape")?.0.data().address(), "the address")?);
+        Ok(())
+    })
+}
+
+/// Gives up one reference.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_shape_destroy(shape: *mut da_shape) -> da_status {
+    // SAFETY: the header's contract.
+    guarded(|| unsafe { destroy(shape, "shape") })
+}
+
+/// Destroys the cache. Shapes that are still held stay valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_shape_cache_destroy(cache: *mut da_shape_cache) -> da_status {
+    // SAFETY: the header's contract.
+    guarded(|| unsafe { destroy(cache, "cache") })
+}

@@ -1,0 +1,139 @@
+//! What a pool and a shape cache ask of the driver, and how they bear its failures.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUresult::{CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_UNKNOWN};
+use device_arena::{CudaDevice, DType, ErrorKind, Pool, PoolBlock, Shape, ShapeCache, Stream};
+
+use crate::conformance::{MIB, contents};
+use crate::stand_in::StandIn;
+use crate::stand_in::kernels::Kernels;
+
+fn new_stream(pool: &Pool) -> Stream {
+    let context = pool.device().stream().unwrap().as_cuda().unwrap().context();
+    Stream::from_cuda(&context.new_stream().unwrap()).unwrap()
+}
+
+#[test]
+fn reuse_on_one_stream_and_a_cache_hit_make_no_driver_call() {
+    let driver = StandIn::start();
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    let (cache, shape) =
+        (ShapeCache::builder(&pool).build(), Shape::new(DType::F32, &[2]).unwrap());
+    cache.intern(&shape).unwrap();
+    let events = driver.count("cuEventRecord");
+    drop(pool.alloc(8 * MIB).unwrap());
+    let calls = driver.count("calls");
+    let _live =
+        (pool.alloc(5 * MIB).unwrap(), pool.alloc(3 * MIB).unwrap(), cache.intern(&shape).unwrap());
+    assert_eq!((driver.count("calls"), driver.count("cuEventRecord")), (calls, events));
+}
+
+#[test]
+fn a_full_gpu_gets_the_pools_free_pages_back_before_a_request_fails() {
+    let driver = StandIn::start();
+    driver.set("memory", 8 * MIB);
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    let mut blocks: Vec<_> = (0..4).map(|_| pool.alloc(2 * MIB).unwrap()).collect();
+    blocks.retain(|block| block.offset() % (4 * MIB) != 0);
+    let _large = pool.alloc(4 * MIB).unwrap();
+    assert_eq!(pool.alloc(1).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!((pool.stats().held_bytes(), driver.count("bytes")), (8 * MIB, 8 * MIB));
+}
+
+#[test]
+fn a_stream_lives_as_long_as_the_pool_needs_it_and_no_longer() {
+    let _driver = StandIn::start();
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    let stream = new_stream(&pool);
+    let (block, alive) = (
+        pool.request().stream(&stream).zeros::<u8>(&[8]).unwrap(),
+        Arc::downgrade(stream.as_cuda().unwrap()),
+    );
+    drop(stream);
+    assert_eq!(block.to_vec().unwrap(), [0; 8]);
+    drop(block);
+    pool.trim().unwrap();
+    assert_eq!(alive.strong_count(), 0);
+}
+
+#[test]
+fn another_gpus_stream_is_refused() {
+    let _driver = StandIn::start();
+    let [pool, other] = [0, 1].map(|gpu| Pool::new(CudaDevice::new(gpu).unwrap()).unwrap());
+    assert_eq!(
+        pool.request().stream(&new_stream(&other)).alloc(8).unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+}
+
+/// Three streams fill, share and free blocks under a limit. Work that ran out of order would leave
+/// a block with another's mark. With `faults`, a driver call fails in one operation of three.
+fn churn(seed: u64, faults: bool) {
+    let driver = StandIn::start();
+    driver.set("granularity", 65536);
+    let device = CudaDevice::new(0).unwrap();
+    let kernels = Kernels::load(device.context());
+    let pool = Pool::builder(device).limit(MIB).build().unwrap();
+    let (streams, mut random) =
+        ([(); 3].map(|()| new_stream(&pool)), fastrand::Rng::with_seed(seed));
+    let mut live: Vec<(u8, PoolBlock)> = Vec::new();
+    for _ in 0..300 {
+        let [own, user] = [(); 2].map(|()| &streams[random.usize(..3)]);
+        if faults && random.u8(..3) == 0 {
+            let function = [
+                "cuEventRecord",
+                "cuEventQuery",
+                "cuEventSynchronize",
+                "cuCtxSynchronize",
+                "cuMemCreate",
+                "cuMemMap",
+                "cuMemUnmap",
+            ];
+            driver.fail(
+                random.choice(function),
+                random.u64(1..3),
+                [CUDA_ERROR_UNKNOWN, CUDA_ERROR_OUT_OF_MEMORY][random.usize(..2)],
+            );
+        }
+        let choice = random.u8(..20);
+        let new = match choice {
+            0 => pool.trim_to(random.usize(..MIB)).ok().and(None),
+            1..10 if !live.is_empty() => {
+                Some(live.swap_remove(random.usize(..live.len()))).and(None)
+            }
+            _ => pool.request().stream(own).alloc(random.usize(1..200_000)).ok(),
+        };
+        driver.stop_failing();
+        if let Some(mut block) = new {
+            let (mark, user) = (random.u8(..), if random.bool() { own } else { user });
+            block.use_on(user).unwrap();
+            kernels.fill(user.as_cuda().unwrap(), &mut block, mark);
+            live.push((mark, block));
+        }
+        if choice == 19 {
+            [own, user]
+                .into_iter()
+                .chain(&streams)
+                .for_each(|stream| stream.synchronize().unwrap());
+            assert!(
+                live.iter().all(|(mark, block)| contents(block.view()) == vec![*mark; block.len()]),
+                "seed {seed}"
+            );
+        }
+        assert!(driver.count("bytes") <= MIB, "seed {seed}");
+    }
+    drop(live);
+    pool.trim().unwrap();
+    assert_eq!((pool.stats().held_bytes(), driver.count("bytes")), (0, 0), "seed {seed}");
+}
+
+#[test]
+fn random_work_on_three_streams_never_runs_out_of_order() {
+    (0..30).for_each(|seed| churn(seed, false));
+}
+
+#[test]
+fn failed_driver_calls_lose_no_block_and_no_page() {
+    (0..30).for_each(|seed| churn(seed, true));
+}
