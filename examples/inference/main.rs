@@ -77,3 +77,32 @@ fn embed_sentence(path: &Path, tokens: &[usize], heads: usize) -> Result<()> {
 fn size(bytes: usize) -> String {
     ByteSize(bytes as u64).to_string()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The reference is ONNX Runtime 1.32 on the same weights.
+    #[test]
+    #[ignore = "needs MINILM_SAFETENSORS, the path of all-MiniLM-L6-v2's model.safetensors"]
+    fn real_weights_give_the_reference_embeddings() {
+        // SAFETY: nothing changes the file.
+        let weights =
+            unsafe { Weights::map(std::env::var("MINILM_SAFETENSORS").unwrap()) }.unwrap();
+        let (model, arena) =
+            (Model::from_safetensors(&weights, 12).unwrap(), Arena::new(CpuDevice::new().unwrap()));
+        let check = |line: &str| {
+            let mut case: serde_json::Value = serde_json::from_str(line).unwrap();
+            let tokens: Vec<usize> = serde_json::from_value(case["token_ids"].take()).unwrap();
+            let expected: Vec<f32> = serde_json::from_value(case["embedding"].take()).unwrap();
+            let found = model.embed(&arena, &tokens).unwrap().to_vec().unwrap();
+            assert!(
+                found.len() == 384 && found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-4)
+            );
+        };
+        assert_eq!(
+            include_str!("../../tests/data/minilm-reference.jsonl").lines().map(check).count(),
+            3
+        );
+    }
+}

@@ -24,7 +24,7 @@ pub fn nanoseconds_per_block(rounds: usize, mut request: impl FnMut(&[usize])) -
 }
 
 #[test]
-#[ignore = "a benchmark"]
+#[ignore = "needs a GPU for its figures"]
 fn allocation_beside_the_driver() {
     let _driver = driver();
     let mut arena = Arena::new(CudaDevice::new(0).unwrap());
@@ -58,7 +58,7 @@ fn allocation_beside_the_driver() {
 }
 
 #[test]
-#[ignore = "a benchmark"]
+#[ignore = "needs a GPU for its figures"]
 fn growth_and_trim() {
     let _driver = driver();
     let mut device = CudaDevice::new(0).unwrap();
