@@ -8,6 +8,7 @@
 mod arena;
 mod boundary;
 mod device;
+mod dtypes;
 mod plan;
 mod pool;
 mod shapes;
