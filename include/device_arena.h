@@ -172,7 +172,8 @@ da_status da_arena_get_stats(const da_arena *arena, da_arena_stats *stats);
 // Destroys the arena, its blocks and its device.
 da_status da_arena_destroy(da_arena *arena);
 
-// Opens "cpu", "cuda:N" or "pinned:N". It holds no memory yet. `options` may be null.
+// Opens "cpu", "cuda:N" or "pinned:N". `options` may be null. Pinned memory is allocated at
+// once, 64 MiB by default.
 //
 // A CUDA device is in the GPU's primary context, and its stream is the legacy default stream.
 da_status da_device_open(const char *name, const da_device_options *options, da_device **device);
@@ -217,8 +218,9 @@ da_status da_pool_alloc(const da_pool *pool, size_t size, size_t alignment, void
 // As da_pool_alloc, for use on `stream`: a cudaStream_t, or null for the default stream. Once
 // freed, the memory serves that stream at once, and others when the GPU has passed the free.
 //
-// The pool goes on using the stream until its blocks are freed and da_pool_trim has then
-// succeeded, or until the pool and its shape caches are destroyed. Do not destroy it before.
+// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
+// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
+// caches and their shapes.
 da_status da_pool_alloc_on(const da_pool *pool,
                            size_t size,
                            size_t alignment,

@@ -12,7 +12,7 @@ fn opening_is_an_error_that_names_the_cause() {
     // SAFETY: the driver's initialisers ask nothing of the process.
     let loads = |name| unsafe { libloading::Library::new(name) }.is_ok();
     let has_driver = loads("libcuda.so") || loads("libcuda.so.1");
-    for name in ["cuda:9999", "pinned:9999"] {
+    for name in ["cuda:9999", "cuda:4294967296"] {
         let error = device_arena::open(name).unwrap_err();
         println!("{error}");
         assert_eq!(error.kind(), ErrorKind::Unavailable);

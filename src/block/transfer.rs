@@ -19,6 +19,7 @@ impl<O: Owner> BlockOf<O> {
     /// `InvalidInput` for a stream of another device or context; `Capturing` or `System`.
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
         Stream::check(self.stream(), stream)?;
+        self.backing().device().note_stream(stream);
         self.backing().streams().map_or(Ok(()), |streams| streams.admit(stream))
     }
 

@@ -41,6 +41,7 @@ use crate::error::{Result, Size, error};
 ///   and keep their contents until they are released or the device is dropped.
 /// - Nothing else uses that memory, and no safe method of the type reads, writes or returns it
 ///   through `&self`.
+/// - Queued work keeps its memory when the device is dropped.
 /// - Held [`Data::Host`] memory is initialised, and such a device has no stream.
 pub unsafe trait Device: Send + Sync {
     /// Which device this is.
@@ -71,7 +72,14 @@ pub unsafe trait Device: Send + Sync {
         None
     }
 
-    /// Waits for all queued work that could use this device's memory.
+    /// Tells the device that its memory is about to be used on `stream`, for one that has to know
+    /// each stream in order to wait for it.
+    fn note_stream(&self, stream: &Stream) {
+        let _ = stream;
+    }
+
+    /// Waits for all queued work that could use this device's memory, on any stream. The default
+    /// suits only a device whose context has no stream but its own.
     ///
     /// # Errors
     /// `Capturing` during graph capture; `System` if the driver fails.

@@ -1,6 +1,7 @@
 //! A device behind a `Box` or a `&mut` is the same device.
 
 use super::Device;
+use crate::error::Result;
 
 /// The body of a `Device` implementation that hands every call to `$inner`.
 macro_rules! forward_device {
@@ -13,6 +14,7 @@ macro_rules! forward_device {
             [] alignment() -> $crate::Alignment;
             [] page_size() -> Option<$crate::Alignment>;
             [] stream() -> Option<&$crate::Stream>;
+            [] note_stream(stream: &$crate::Stream) -> ();
             [] synchronize() -> $crate::Result<()>;
             [] commit(range: std::ops::Range<usize>) -> $crate::Result<()>;
             [unsafe] release(range: std::ops::Range<usize>) -> $crate::Result<()>;
@@ -38,12 +40,39 @@ macro_rules! forward_device {
 }
 pub(crate) use forward_device;
 
+/// The methods that take `&mut self`, which the inner device may have overridden.
+macro_rules! forward_exclusive {
+    () => {
+        fn reserve(&mut self, size: usize) -> Result<()> {
+            (**self).reserve(size)
+        }
+
+        fn trim(&mut self, keep: usize) -> Result<()> {
+            (**self).trim(keep)
+        }
+
+        fn copy_from_host(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+            (**self).copy_from_host(offset, source)
+        }
+
+        fn copy_to_host(&mut self, offset: usize, target: &mut [u8]) -> Result<()> {
+            (**self).copy_to_host(offset, target)
+        }
+
+        fn zero(&mut self, offset: usize, len: usize) -> Result<()> {
+            (**self).zero(offset, len)
+        }
+    };
+}
+
 // SAFETY: the box owns the device.
 unsafe impl<D: Device + ?Sized> Device for Box<D> {
     forward_device!(self => **self);
+    forward_exclusive!();
 }
 
 // SAFETY: the borrow is exclusive, so whoever has it is the device's only user.
 unsafe impl<D: Device + ?Sized> Device for &mut D {
     forward_device!(self => **self);
+    forward_exclusive!();
 }

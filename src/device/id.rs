@@ -86,10 +86,7 @@ impl FromStr for DeviceId {
             DeviceKind::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(kind));
         match (kind, index.parse()) {
             (Some(kind), Ok(index)) => Ok(Self { kind, index }),
-            _ => Err(error!(
-                InvalidInput,
-                "{name:?} is not a device; try cpu, cuda:N, pinned:N or opencl:N"
-            )),
+            _ => Err(error!(InvalidInput, "{name:?} is not a device; try cpu, cuda:N or opencl:N")),
         }
     }
 }

@@ -21,7 +21,10 @@ pub fn open(name: &str) -> Result<Box<dyn Device>> {
         #[cfg(feature = "cuda")]
         DeviceKind::Cuda => Ok(Box::new(super::CudaDevice::new(id.index())?)),
         #[cfg(feature = "cuda")]
-        DeviceKind::Pinned => Ok(Box::new(super::PinnedDevice::new(id.index())?)),
+        DeviceKind::Pinned => Err(error!(
+            Unavailable,
+            "{id}: pinned memory is made with `PinnedDevice::new`, not opened"
+        )),
         #[cfg(not(feature = "cuda"))]
         DeviceKind::Cuda | DeviceKind::Pinned => Err(not_compiled_in(id, "cuda")),
         #[cfg(feature = "opencl")]

@@ -7,7 +7,7 @@ use super::{Data, Device};
 pub(crate) const ENABLED: bool = cfg!(asan);
 
 /// The bytes to leave free after each block, so that one whose size is a multiple of the alignment
-/// has padding too. Only where memory is plentiful: a gap must not make a request fail.
+/// has padding too. Only where memory is plentiful, so that a gap is seldom why a request fails.
 #[inline]
 pub(crate) fn gap(device: &dyn Device, limited: bool) -> usize {
     usize::from(

@@ -128,14 +128,27 @@ impl Streams {
 
     /// Orders `stream` after all the work on the memory so far, and remembers it.
     pub(crate) fn admit(&self, stream: &Stream) -> Result<()> {
-        let mut others = self.others.lock();
-        for earlier in others.iter().chain([&self.own]).filter(|&earlier| earlier != stream) {
+        for earlier in
+            self.others.lock().iter().chain([&self.own]).filter(|&earlier| earlier != stream)
+        {
             stream.0.wait_for(earlier)?;
         }
-        if *stream != self.own && !others.contains(stream) {
-            others.push(stream.clone());
-        }
+        self.remember(stream);
         Ok(())
+    }
+
+    pub(crate) fn remember(&self, stream: &Stream) {
+        if *stream != self.own {
+            let mut others = self.others.lock();
+            if !others.contains(stream) {
+                others.push(stream.clone());
+            }
+        }
+    }
+
+    /// Whether `stream` is one of these.
+    pub(crate) fn contains(&self, stream: &Stream) -> bool {
+        *stream == self.own || self.others.lock().contains(stream)
     }
 
     /// Orders the own stream after all the work on the memory so far, and gives it.

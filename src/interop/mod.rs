@@ -8,6 +8,10 @@ mod cudarc;
 mod issued;
 #[cfg(feature = "onnxruntime")]
 pub mod onnxruntime;
+#[cfg(feature = "opencl")]
+mod opencl;
 
 #[cfg(feature = "cuda")]
 pub use self::cudarc::{CudaOperand, CudaOperandMut, PinnedBuffer, Staging};
+#[cfg(feature = "opencl")]
+pub use self::opencl::SubBuffer;

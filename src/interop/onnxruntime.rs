@@ -63,9 +63,10 @@ pub fn register(environment: &Environment, pool: &Pool) -> Result<()> {
             .map_err(refused)?;
     // SAFETY: only the runtime calls it, and that expects exceptions.
     let alloc = unsafe { transmute::<Alloc, DeclaredAlloc>(alloc) };
-    // SAFETY: the three required functions are filled in. The runtime tests the others for null.
+    // SAFETY: the runtime tests every function but these three for null, `Reserve` too.
     let table = OrtAllocator {
         Alloc: Some(alloc),
+
         Free: Some(free),
         Info: Some(describe),
         ..unsafe { OrtAllocator::default() }
@@ -133,11 +134,14 @@ fn throw_bad_alloc() -> *mut c_void {
 unsafe extern "system" fn free(this: *mut OrtAllocator, pointer: *mut c_void) {
     // SAFETY: as in `alloc`.
     let this = unsafe { &*this.cast::<Allocator>() };
-    if !pointer.is_null()
-        && let Err(error) = this.issued.take(pointer.addr() as u64)
-    {
-        tracing::error!(%error, "ONNX Runtime freed memory that is not the pool's");
-    }
+    // No panic may reach the runtime.
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        if !pointer.is_null()
+            && let Err(error) = this.issued.take(pointer.addr() as u64)
+        {
+            tracing::error!(%error, "ONNX Runtime freed memory that is not the pool's");
+        }
+    }));
 }
 
 unsafe extern "system" fn describe(this: *const OrtAllocator) -> *const OrtMemoryInfo {

@@ -35,6 +35,21 @@ pub struct Pooled {
 pub(super) struct Extra {
     pub streams: Option<Streams>,
     pub entry: Option<EntryId>,
+    pub set_aside: bool,
+}
+
+impl PoolBlock {
+    /// Has the block set aside when it is dropped, as if a capture were running, so that its memory
+    /// is reused only after a wait for the whole device.
+    pub(crate) fn set_aside_when_dropped(&mut self) {
+        self.owner.extra.iter_mut().for_each(|extra| extra.set_aside = true);
+    }
+}
+
+impl Freed {
+    pub fn was_used_on(&self, stream: &Stream) -> bool {
+        self.extra.streams.as_ref().is_some_and(|streams| streams.contains(stream))
+    }
 }
 
 /// A dropped block that the pool has yet to take back.
@@ -57,7 +72,7 @@ impl Drop for Pooled {
 impl Shared {
     fn free_plain(&self, node: NodeId, len: usize) {
         let mut state = self.state.lock();
-        state.poison(self.data, node, 0);
+        state.poison(self.data, node, len, 0);
         state.counts.freed(len);
         state.index.free(node, COMMON);
     }
@@ -68,10 +83,10 @@ impl Shared {
             others.get_mut().iter().chain([&*own]).any(|stream| stream.raw().is_capturing())
         });
         let state = &mut *self.state.lock();
-        if capturing {
+        if std::mem::take(&mut freed.extra.set_aside) || capturing {
             return state.captured.push(freed);
         }
-        let (len, node, Extra { streams, entry }) = (freed.len, freed.node, *freed.extra);
+        let (len, node, Extra { streams, entry, .. }) = (freed.len, freed.node, *freed.extra);
         state.counts.freed(len);
         if let Some(entry) = entry {
             state.ledger.close(entry);
@@ -80,7 +95,7 @@ impl Shared {
             return;
         }
         state.tails.remove(&state.index.range(node).start);
-        state.poison(self.data, node, 0);
+        state.poison(self.data, node, len, 0);
         match streams {
             Some(Streams { own, others }) => {
                 state.lanes.free(&mut state.index, node, own, others.into_inner())
@@ -184,6 +199,12 @@ unsafe impl Device for BlockDevice {
 
     fn stream(&self) -> Option<&Stream> {
         self.0.stream()
+    }
+
+    /// The block is then freed after that stream, whatever becomes of the allocator inside it.
+    fn note_stream(&self, stream: &Stream) {
+        self.0.backing().streams().inspect(|streams| streams.remember(stream));
+        self.inner().note_stream(stream);
     }
 
     fn synchronize(&self) -> Result<()> {

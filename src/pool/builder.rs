@@ -43,6 +43,7 @@ impl PoolBuilder {
     ///
     /// At the limit the pool returns the pages under free ranges and goes on. A request fails only
     /// if the pages that live blocks touch, plus its own, exceed the limit, or if addresses run out.
+    /// A block reaches to the next multiple of the device's alignment.
     ///
     /// On a device that cannot return pages (one without a [`page_size`](Device::page_size)), the
     /// pool uses the first `bytes` bytes, and a request fails if no free range there is long enough.

@@ -6,19 +6,18 @@ use std::sync::Arc;
 use super::Pool;
 use super::block::Freed;
 use super::handle::Shared;
+use crate::device::Stream;
 
 /// The blocks that a captured graph still uses. Keep this beside the graph, and drop it after the
 /// last replay has been launched: that waits for the device, and frees them.
 ///
 /// ```
-/// use device_arena::{CpuDevice, Pool};
-///
-/// let pool = Pool::new(CpuDevice::new()?)?;
-/// // On a GPU: begin the capture, run a request, end the capture.
-/// let scratch = pool.take_captured();
-/// // Replay the graph.
-/// drop(scratch);
-/// # Ok::<(), device_arena::Error>(())
+/// fn serve_from_a_graph(pool: &device_arena::Pool, stream: &device_arena::Stream) {
+///     // Begin a capture on `stream`, run a request, and end the capture.
+///     let scratch = pool.take_captured(stream);
+///     // Replay the graph.
+///     drop(scratch);
+/// }
 /// ```
 #[must_use = "dropping this frees the graph's memory"]
 pub struct Captured {
@@ -27,11 +26,18 @@ pub struct Captured {
 }
 
 impl Pool {
-    /// Takes the blocks that have been dropped while one of their streams was being captured.
+    /// Takes the blocks of `stream` that were dropped during graph capture. For a capture that spans
+    /// several streams, take each one's.
     ///
     /// Each replay of the graph uses them again, so they stay live until the result is dropped.
-    pub fn take_captured(&self) -> Captured {
-        let blocks = std::mem::take(&mut self.shared.state.lock().captured);
+    pub fn take_captured(&self, stream: &Stream) -> Captured {
+        self.take_captured_of(Some(stream))
+    }
+
+    /// `None` stands for every stream.
+    pub(crate) fn take_captured_of(&self, stream: Option<&Stream>) -> Captured {
+        let wanted = |block: &mut Freed| stream.is_none_or(|stream| block.was_used_on(stream));
+        let blocks = self.shared.state.lock().captured.extract_if(.., wanted).collect();
         Captured { shared: self.shared.clone(), blocks }
     }
 }

@@ -62,17 +62,13 @@ impl GrowableBlock {
         if len == self.len {
             return Ok(());
         }
-        let pooled = &self.owner.pooled;
-        let mut state = pooled.shared.state.lock();
-        if let Err(error) = state.resize(pooled, len) {
-            state.counts.failures += 1;
-            drop(state);
-            tracing::warn!(%error, "pool allocation failed");
-            return Err(error);
-        }
-        drop(state);
-        (self.len, self.owner.pooled.len) = (len, len);
-        Ok(())
+        let shared = self.owner.pooled.shared.clone();
+        let resized = shared.change(|state| {
+            state.resize(&self.owner.pooled, len)?;
+            (self.len, self.owner.pooled.len) = (len, len);
+            Ok(())
+        });
+        resized.inspect_err(|error| shared.note_failure(error))
     }
 }
 
@@ -80,7 +76,8 @@ impl State {
     fn resize(&mut self, block: &Pooled, len: usize) -> Result<()> {
         let (device, claim) = (&*block.shared.device, self.index.range(block.node));
         let used = claim.start..claim.start + len;
-        if len > block.len && !self.back(device, used.clone())? {
+        // Whatever stood in the way, it may have been memory that waits on a stream.
+        if len > block.len && self.back(device, used.clone()) != Ok(true) {
             self.lanes.reclaim(&mut self.index, true)?;
             if !self.back(device, used.clone())? {
                 return Err(self.over_limit(device, len - block.len));
@@ -88,7 +85,7 @@ impl State {
         }
         self.tails.insert(claim.start, used.end..claim.end);
         self.counts.resized(block.len, len);
-        self.poison(block.shared.data, block.node, len);
+        self.poison(block.shared.data, block.node, block.len, len);
         if let Some(entry) = block.extra.as_ref().and_then(|extra| extra.entry) {
             self.ledger.resize(entry, len);
         }

@@ -12,7 +12,7 @@ use super::{GrowableBlock, PoolBlock, PoolStats, PoolTensor, Recording, Report, 
 use crate::align::Alignment;
 use crate::block::BlockOf;
 use crate::device::{Data, Device, poison};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tensor::Element;
 
 /// Serves owned blocks that are freed in any order, from any thread, in constant time.
@@ -130,7 +130,7 @@ impl Pool {
     /// # Errors
     /// As [`Device::release`].
     pub fn trim_to(&self, keep: usize) -> Result<()> {
-        self.shared.state.lock().trim(&self.shared.device, keep)
+        self.shared.change(|state| state.trim(&self.shared.device, keep))
     }
 
     /// The current figures.
@@ -163,6 +163,28 @@ impl Pool {
 }
 
 impl Shared {
+    /// Runs `work` under the lock. Events wait until it is released, so that a subscriber can ask
+    /// the pool for its figures.
+    pub fn change<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let from = state.pages.bytes();
+        let result = work(&mut state);
+        let (to, returned) = (state.pages.bytes(), std::mem::take(&mut state.pages.returned));
+        drop(state);
+        if returned > 0 {
+            tracing::debug!(device = %self.device.id(), returned, held = to, "pool trimmed");
+        }
+        if to + returned > from {
+            tracing::debug!(device = %self.device.id(), from, to, "pool grew");
+        }
+        result
+    }
+
+    pub fn note_failure(&self, error: &Error) {
+        self.state.lock().counts.failures += 1;
+        tracing::warn!(%error, "pool allocation failed");
+    }
+
     fn report(&self) -> Report {
         let state = self.state.lock();
         let groups = state.ledger.live(state.counts.live_blocks(), state.counts.live_bytes);
@@ -174,10 +196,6 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        // The device may be a block of another pool, which knows only of its own stream.
-        if let Err(error) = self.device.synchronize() {
-            tracing::warn!(%error, "cannot wait for a dropped pool's work");
-        }
         poison::allow(self.data, 0..self.state.get_mut().poisoned_to);
     }
 }

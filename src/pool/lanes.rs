@@ -17,7 +17,13 @@ pub(super) struct Lanes {
     unused: Vec<[ListId; 2]>,
     /// Freed ranges that several streams used. They stay taken until all of those have passed.
     waiting: Vec<(NodeId, Vec<Fence>)>,
+    /// How many lanes and waiting ranges the last reclaim left.
+    left: usize,
 }
+
+/// A pool that never runs short would keep every stream and event that it has seen, so it also
+/// reclaims whenever their number has doubled from this.
+const FEW: usize = 16;
 
 struct Lane {
     /// Ranges freed after the fence's event was recorded, and those freed before.
@@ -53,6 +59,10 @@ impl Lanes {
 
     /// Frees a range that was used on `own`, and perhaps on `others`.
     pub fn free(&mut self, index: &mut Index, node: NodeId, own: Stream, others: Vec<Stream>) {
+        if self.lanes.len() + self.waiting.len() >= 2 * self.left.max(FEW) {
+            // What fails now is tried again, and reported, when memory is short.
+            let _ = self.reclaim(index, false);
+        }
         if !others.is_empty() {
             // A record that fails now is tried again later, which only waits for more.
             let fence = |stream: Stream| Fence { event: stream.raw().record().ok(), stream };
@@ -83,6 +93,7 @@ impl Lanes {
                 index.free(self.waiting.swap_remove(at).0, COMMON);
             }
         }
+        self.left = self.lanes.len() + self.waiting.len();
         Ok(())
     }
 }

@@ -11,6 +11,8 @@ use crate::error::Result;
 pub(super) struct Pages {
     held: Held,
     pub peak: usize,
+    /// The bytes returned since this was last reported.
+    pub returned: usize,
     pub limit: usize,
     /// The device's page size, if it can return pages.
     pub page: Option<Alignment>,
@@ -28,7 +30,7 @@ impl Pages {
         let ceiling = device.capacity().min(if page.is_some() { usize::MAX } else { limit });
         let mut held = Held::default();
         held.insert(0..device.size().min(ceiling));
-        Ok(Self { peak: held.bytes(), held, limit, page, ceiling })
+        Ok(Self { peak: held.bytes(), returned: 0, held, limit, page, ceiling })
     }
 
     pub fn bytes(&self) -> usize {
@@ -58,11 +60,9 @@ impl Pages {
 
     /// Commits `pages`, for which the limit has room.
     pub fn commit(&mut self, device: &dyn Device, pages: Range<usize>) -> Result<()> {
-        let from = self.bytes();
         device.commit(pages.clone())?;
         self.held.insert(pages);
         self.peak = self.peak.max(self.bytes());
-        tracing::debug!(device = %device.id(), from, to = self.bytes(), "pool grew");
         Ok(())
     }
 
@@ -107,7 +107,6 @@ impl Pages {
     /// # Safety
     /// No block touches the `chosen` pages.
     pub unsafe fn release(&mut self, device: &dyn Device, chosen: Vec<Range<usize>>) -> Result<()> {
-        let from = self.bytes();
         for pages in chosen {
             self.held.remove(pages.clone());
             // SAFETY: the caller's promise; and they are committed again before a block gets them.
@@ -118,8 +117,8 @@ impl Pages {
                 }
                 return Err(error);
             }
+            self.returned += pages.len();
         }
-        tracing::debug!(device = %device.id(), from, to = self.bytes(), "pool trimmed");
         Ok(())
     }
 }

@@ -112,16 +112,16 @@ impl<'a> Request<'a> {
 
     #[inline(never)]
     fn serve(self, len: usize, claim: Option<usize>) -> Result<(usize, Pooled)> {
-        self.try_serve(len, claim).inspect_err(|error| {
-            self.shared.state.lock().counts.failures += 1;
-            tracing::warn!(%error, "pool allocation failed");
-        })
+        self.try_serve(len, claim).inspect_err(|error| self.shared.note_failure(error))
     }
 
     fn try_serve(self, len: usize, claim: Option<usize>) -> Result<(usize, Pooled)> {
         let Self { shared, alignment, stream, label } = self;
         let device = &*shared.device;
-        stream.map_or(Ok(()), |stream| Stream::check(device.stream(), stream))?;
+        if let Some(stream) = stream {
+            Stream::check(device.stream(), stream)?;
+            device.note_stream(stream);
+        }
         let stream = stream.or(device.stream());
         let backtrace = shared.tracking.then(|| Arc::new(Backtrace::force_capture()));
 
@@ -140,26 +140,29 @@ impl<'a> Request<'a> {
         let size = unit.round_up(reach.saturating_add(shared.gap)).ok_or_else(overflow)?;
         let anywhere = alignment.round_up(shared.base).ok_or_else(overflow)? - shared.base;
 
-        let mut state = shared.state.lock();
-        let (node, offset) = if reach == 0 {
-            state.counts.allocated(0, 0);
-            (NodeId::NONE, anywhere)
-        } else {
-            let need = Need { len, reach, size, alignment: alignment.max(unit), stream };
-            let (node, offset) = state.take(device, &need)?;
-            if claim.is_some() {
-                state.tails.insert(offset, offset..offset + size);
-            }
-            state.poison(shared.data, node, len);
-            (node, offset)
-        };
+        let need = Need { len, reach, size, alignment: alignment.max(unit), stream };
         let greater = (alignment > shared.alignment).then_some(alignment);
-        let entry = state.ledger.open(len, greater, label, backtrace);
-        drop(state);
 
-        let plain = entry.is_none() && stream.is_none() && claim.is_none() && reach > 0;
-        let extra = (!plain).then(|| Box::new(Extra { streams: stream.map(Streams::new), entry }));
-        Ok((shared.base + offset, Pooled { shared: shared.clone(), len, node, extra }))
+        // The owner is made inside, so that a subscriber that panics leaks nothing.
+        shared.change(|state| {
+            let (node, offset) = if reach == 0 {
+                state.counts.allocated(0, 0);
+                (NodeId::NONE, anywhere)
+            } else {
+                let (node, offset) = state.take(device, &need)?;
+                if claim.is_some() {
+                    state.tails.insert(offset, offset..offset + size);
+                }
+                state.poison(shared.data, node, 0, len);
+                (node, offset)
+            };
+            let entry = state.ledger.open(len, greater, label, backtrace);
+            let plain = entry.is_none() && stream.is_none() && claim.is_none() && reach > 0;
+            let extra = (!plain).then(|| {
+                Box::new(Extra { streams: stream.map(Streams::new), entry, set_aside: false })
+            });
+            Ok((shared.base + offset, Pooled { shared: shared.clone(), len, node, extra }))
+        })
     }
 }
 

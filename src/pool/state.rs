@@ -191,15 +191,17 @@ impl State {
         unsafe { self.pages.release(device, chosen) }.map(|()| true)
     }
 
-    /// Under AddressSanitizer, allows the first `len` bytes of a taken range and forbids the rest.
+    /// Tells AddressSanitizer that the block in a taken range has changed its length.
     #[inline]
-    pub fn poison(&mut self, data: Data, node: NodeId, len: usize) {
+    pub fn poison(&mut self, data: Data, node: NodeId, from: usize, to: usize) {
+        /// Poison costs an eighth of the bytes that it covers, and a claim can be vast.
+        const GUARD: usize = 64 << 10;
         if poison::ENABLED {
-            let range = self.index.range(node);
-            let end = range.end.min(self.pages.ceiling);
+            let Range { start, end } = self.index.range(node);
+            let end = end.min(self.pages.ceiling).min(start + from.max(to) + GUARD);
             self.poisoned_to = self.poisoned_to.max(end);
-            poison::forbid(data, range.start + len..end);
-            poison::allow(data, range.start..range.start + len);
+            poison::forbid(data, start + to..end);
+            poison::allow(data, start + from.min(to)..start + to);
         }
     }
 

@@ -13,7 +13,7 @@ use super::entry::Entry;
 use super::table::Table;
 use crate::align::Alignment;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result, error};
 use crate::pool::{Pool, Report, Sighting};
 use crate::shape::Shape;
 
@@ -38,8 +38,11 @@ pub struct ShapeCache {
     table: Table,
     hasher: foldhash::fast::RandomState,
     misses: AtomicU64,
-    /// Held by whoever adds or removes entries.
-    changes: Mutex<Changes>,
+    entries: AtomicUsize,
+    evictions: AtomicU64,
+    /// Entries that are out of the table, but that queued work may still read. Locked by whoever
+    /// adds or removes entries.
+    evicted: Mutex<Vec<Arc<Entry>>>,
     /// See [`Entry::held`].
     held: Arc<AtomicUsize>,
     bound: usize,
@@ -49,14 +52,6 @@ pub struct ShapeCache {
 }
 
 static_assertions::assert_impl_all!(ShapeCache: Send, Sync);
-
-#[derive(Default)]
-struct Changes {
-    entries: usize,
-    evictions: u64,
-    /// Out of the table, but perhaps still read by queued work.
-    evicted: Vec<Arc<Entry>>,
-}
 
 /// Options for a [`ShapeCache`].
 #[derive(Debug)]
@@ -87,7 +82,9 @@ impl ShapeCacheBuilder {
             table: Table::new(),
             hasher: Default::default(),
             misses: AtomicU64::new(0),
-            changes: Mutex::default(),
+            entries: AtomicUsize::new(0),
+            evictions: AtomicU64::new(0),
+            evicted: Mutex::default(),
             held: Arc::default(),
             bound: self.bound,
             tracking: self.tracking,
@@ -136,16 +133,27 @@ impl ShapeCache {
 
     #[cold]
     fn insert(&self, shape: &Shape) -> Result<CachedShape> {
-        let (mut changes, words) = (self.changes.lock(), shape.descriptor());
+        let (mut evicted, words) = (self.evicted.lock(), shape.descriptor());
         if let Some(cached) = self.get(words) {
             return Ok(cached);
         }
-        if changes.entries.saturating_sub(self.held.load(Relaxed)) >= self.bound {
-            self.evict(&mut changes, self.bound - self.bound.div_ceil(4))?;
+        let device = self.pool.device();
+        if device.stream().is_some_and(|stream| stream.raw().is_capturing()) {
+            return Err(error!(
+                Capturing,
+                "{}: cannot upload {shape} during graph capture; intern it before",
+                device.id()
+            ));
+        }
+        if self.entries.load(Relaxed).saturating_sub(self.held.load(Relaxed)) >= self.bound {
+            self.evict(&mut evicted, self.bound - self.bound.div_ceil(4))?;
         }
         let request = self.pool.request().alignment(Alignment::DEFAULT).label("shape cache");
-        let mut block = request.alloc(size_of_val(words)).or_else(|_| {
-            self.evict(&mut changes, 0)?;
+        let mut block = request.alloc(size_of_val(words)).or_else(|error| {
+            if error.kind() != ErrorKind::OutOfMemory {
+                return Err(error);
+            }
+            self.evict(&mut evicted, 0)?;
             request.alloc(size_of_val(words))
         })?;
         block.copy_from_host(bytemuck::cast_slice(words))?;
@@ -162,19 +170,19 @@ impl ShapeCache {
         // One tick after earlier uses, and none before later ones.
         let now = self.misses.fetch_add(1, Relaxed);
         self.table.insert(self.hasher.hash_one(words), entry.clone(), now);
-        changes.entries += 1;
+        self.entries.fetch_add(1, Relaxed);
         Ok(CachedShape(entry))
     }
 
-    fn evict(&self, changes: &mut Changes, keep: usize) -> Result<()> {
+    fn evict(&self, evicted: &mut Vec<Arc<Entry>>, keep: usize) -> Result<()> {
         let idle = self.table.sweep(keep);
-        changes.entries -= idle.len();
-        changes.evictions += idle.len() as u64;
-        changes.evicted.extend(idle);
-        if !changes.evicted.is_empty() {
+        self.entries.fetch_sub(idle.len(), Relaxed);
+        self.evictions.fetch_add(idle.len() as u64, Relaxed);
+        evicted.extend(idle);
+        if !evicted.is_empty() {
             // A kernel on any stream may have been given their addresses.
             self.pool.device().synchronize()?;
-            changes.evicted.drain(..).for_each(|entry| entry.unread.store(true, Relaxed));
+            evicted.drain(..).for_each(|entry| entry.unread.store(true, Relaxed));
         }
         Ok(())
     }
@@ -185,12 +193,12 @@ impl ShapeCache {
     /// # Errors
     /// As [`Device::synchronize`]. The memory is then freed by a later eviction.
     pub fn clear(&self) -> Result<()> {
-        self.evict(&mut self.changes.lock(), 0)
+        self.evict(&mut self.evicted.lock(), 0)
     }
 
     /// The current counts.
     pub fn stats(&self) -> ShapeCacheStats {
-        let Changes { entries, evictions, .. } = *self.changes.lock();
+        let (entries, evictions) = (self.entries.load(Relaxed), self.evictions.load(Relaxed));
         ShapeCacheStats {
             hits: self.table.hits(),
             misses: self.misses.load(Relaxed),
@@ -221,7 +229,7 @@ impl Drop for ShapeCache {
     fn drop(&mut self) {
         // If this fails, each entry tries again for itself.
         let _ = self.clear();
-        if self.changes.get_mut().entries > 0 {
+        if *self.entries.get_mut() > 0 {
             tracing::warn!(report = %self.report(), "shape cache dropped with held shapes");
         }
     }

@@ -32,7 +32,8 @@ impl Drop for Entry {
         if !*self.unread.get_mut()
             && let Err(error) = self.block.backing().device().synchronize()
         {
-            tracing::warn!(%error, "cannot wait for a cached shape's readers");
+            self.block.set_aside_when_dropped();
+            tracing::warn!(%error, "cannot wait for a cached shape's readers: its block stays live");
         }
     }
 }

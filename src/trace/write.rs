@@ -21,7 +21,8 @@ impl Trace {
 
     fn write_rows(&self, writer: &mut csv::Writer<impl Write>) -> csv::Result<()> {
         let aligned = self.blocks.iter().any(|block| block.alignment().is_some());
-        let placed = self.blocks.is_empty() || self.blocks.iter().any(|block| block.offset().is_some());
+        let placed =
+            self.blocks.is_empty() || self.blocks.iter().any(|block| block.offset().is_some());
         let optional = [aligned.then_some("alignment"), placed.then_some("offset")];
         writer.write_record(
             ["id", "lower", "upper", "size"].into_iter().chain(optional.into_iter().flatten()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 use cudarc::driver::result::ctx::get_current;
 use device_arena::interop::Staging;
-use device_arena::{Arena, CudaDevice, Device, DeviceKind, ErrorKind, PinnedDevice, Stream};
+use device_arena::{Arena, CudaDevice, Device, DeviceKind, ErrorKind, Stream};
 
 use crate::conformance::MIB;
 use crate::stand_in::StandIn;
@@ -15,9 +15,9 @@ use crate::stand_in::kernels::capture;
 fn every_listed_device_opens() {
     let driver = StandIn::start();
     let mut devices = device_arena::device::available();
-    devices.retain(|(id, _)| matches!(id.kind(), DeviceKind::Cuda | DeviceKind::Pinned));
+    devices.retain(|(id, _)| id.kind() == DeviceKind::Cuda);
     assert_eq!(driver.count("cuDevicePrimaryCtxRetain"), 0);
-    assert_eq!((devices.len(), &*devices[0].1), (4, "CUDA stand-in, 16.0 GiB"));
+    assert_eq!((devices.len(), &*devices[0].1), (2, "CUDA stand-in, 16.0 GiB"));
     for (id, _) in devices {
         assert_eq!(device_arena::open(&id.to_string()).unwrap().id(), id);
     }
@@ -28,7 +28,7 @@ fn a_missing_gpu_is_unavailable() {
     let driver = StandIn::start();
     for (gpus, name, cause) in [
         (2, "cuda:2", "no such GPU"),
-        (2, "pinned:4294967296", "no such GPU"),
+        (2, "cuda:4294967296", "no such GPU"),
         (0, "cuda:0", "finds no GPU"),
     ] {
         driver.set("gpus", gpus);
@@ -45,7 +45,7 @@ fn the_threads_current_context_is_left_as_it_was() {
         let before = get_current().unwrap();
         let check = || assert_eq!(get_current().unwrap(), before);
         let mut arena = Arena::new(CudaDevice::new(0).unwrap());
-        let mut staging = Staging::new(PinnedDevice::with_capacity(0, 8).unwrap()).unwrap();
+        let mut staging = Staging::new(crate::stand_in::pinned(8).unwrap()).unwrap();
         check();
         let x = arena.zeros::<u8>(&[8]).unwrap();
         x.to_vec().unwrap();

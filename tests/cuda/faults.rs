@@ -3,7 +3,7 @@
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUresult;
 use device_arena::interop::Staging;
-use device_arena::{Arena, CudaDevice, Device, ErrorKind, PinnedDevice, Result, Stream};
+use device_arena::{Arena, CudaDevice, Device, ErrorKind, Result, Stream};
 
 use crate::conformance::{MIB, contents, pattern};
 use crate::stand_in::StandIn;
@@ -77,7 +77,7 @@ fn is_intact(device: &mut CudaDevice, _: bool) {
 #[test]
 fn opening_and_dropping() {
     sweep(|_| (), |()| CudaDevice::builder().capacity(MIB).build().map(drop), |(), _| ());
-    sweep(|_| (), |()| PinnedDevice::with_capacity(0, 8).map(drop), |(), _| ());
+    sweep(|_| (), |()| crate::stand_in::pinned(8).map(drop), |(), _| ());
     sweep(
         |driver| driver.set("virtual memory", 0),
         |()| CudaDevice::builder().capacity(MIB).build().map(drop),
@@ -176,7 +176,7 @@ fn use_on_a_second_stream_and_reuse() {
 fn staging() {
     sweep(
         |driver| {
-            let staging = Staging::new(PinnedDevice::with_capacity(0, 99).unwrap()).unwrap();
+            let staging = Staging::new(crate::stand_in::pinned(99).unwrap()).unwrap();
             (Arena::new(device(driver)), staging)
         },
         |(arena, staging)| {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::result::{free_sync, malloc_sync};
-use device_arena::{Alignment, Arena, CudaDevice, Data, Device, ErrorKind, PinnedDevice};
+use device_arena::{Alignment, Arena, CudaDevice, Data, Device, ErrorKind};
 
 use crate::conformance::{MIB, contents, pattern};
 use crate::stand_in::StandIn;
@@ -115,12 +115,12 @@ fn extreme_capacities_are_values() {
         assert_eq!(CudaDevice::builder().capacity(0).build().unwrap().size(), 0);
         for capacity in [1 << 62, usize::MAX] {
             assert!(CudaDevice::builder().capacity(capacity).build().is_err());
-            assert!(PinnedDevice::with_capacity(0, capacity).is_err());
+            assert!(crate::stand_in::pinned(capacity).is_err());
         }
         let widest = Alignment::new(1 << 63).unwrap();
         assert!(CudaDevice::builder().alignment(widest).build().is_err());
     }
-    assert_eq!(PinnedDevice::with_capacity(0, 0).unwrap().size(), 0);
+    assert_eq!(crate::stand_in::pinned(0).unwrap().size(), 0);
 }
 
 #[test]
@@ -175,7 +175,7 @@ fn a_slice_of_another_context_is_refused_and_freed() {
 fn a_device_dropped_during_a_capture_is_freed_at_the_next_wait() {
     let driver = StandIn::start();
     let (device, mut dropped) = (CudaDevice::new(0).unwrap(), CudaDevice::new(0).unwrap());
-    let pinned = PinnedDevice::with_capacity(0, 8).unwrap();
+    let pinned = crate::stand_in::pinned(8).unwrap();
     dropped.reserve(2 * MIB).unwrap();
     capture(device.cuda_stream(), || drop((dropped, pinned)));
     assert_eq!(driver.count("bytes"), 2 * MIB);

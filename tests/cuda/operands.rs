@@ -1,7 +1,7 @@
 //! What safe code can and cannot pass to cudarc's copies.
 
 use cudarc::driver::{CudaContext, DeviceSlice};
-use device_arena::{Arena, CpuDevice, CudaDevice, ErrorKind, PinnedDevice};
+use device_arena::{Arena, CpuDevice, CudaDevice, ErrorKind};
 
 use crate::stand_in::StandIn;
 use crate::stand_in::kernels::{Kernels, capture};
@@ -12,7 +12,7 @@ fn host_strided_and_foreign_memory_make_no_operand() {
     let gpu = Arena::new(CudaDevice::new(0).unwrap());
     let stream = gpu.device().cuda_stream();
     let cpu = Arena::new(CpuDevice::new().unwrap());
-    let pinned = Arena::new(PinnedDevice::with_capacity(0, 256).unwrap());
+    let pinned = Arena::new(crate::stand_in::pinned(256).unwrap());
     let foreign = Arena::new(CudaDevice::new(1).unwrap());
     let x = gpu.empty::<f32>(&[2, 2]).unwrap();
     for result in [

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUresult::{CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_UNKNOWN};
-use device_arena::{CudaDevice, DType, ErrorKind, Pool, PoolBlock, Shape, ShapeCache, Stream};
+use device_arena::{
+    Arena, CudaDevice, DType, Device, ErrorKind, Pool, PoolBlock, Shape, ShapeCache, Stream,
+};
 
 use crate::conformance::{MIB, contents};
 use crate::stand_in::StandIn;
-use crate::stand_in::kernels::Kernels;
+use crate::stand_in::kernels::{Kernels, capture};
 
 fn new_stream(pool: &Pool) -> Stream {
     let context = pool.device().stream().unwrap().as_cuda().unwrap().context();
@@ -136,4 +138,105 @@ fn random_work_on_three_streams_never_runs_out_of_order() {
 #[test]
 fn failed_driver_calls_lose_no_block_and_no_page() {
     (0..30).for_each(|seed| churn(seed, true));
+}
+
+#[test]
+fn a_growable_block_gets_memory_that_waits_on_a_stream() {
+    let driver = StandIn::start();
+    driver.set("memory", 16 * MIB);
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    let mut cache = pool.growable(12 * MIB).unwrap();
+    drop(pool.alloc(12 * MIB).unwrap());
+    cache.resize(8 * MIB).unwrap();
+    assert_eq!(pool.stats().held_bytes(), 8 * MIB);
+}
+
+#[test]
+fn a_stream_for_each_request_does_not_pile_up() {
+    let _driver = StandIn::start();
+    let mut device = CudaDevice::new(0).unwrap();
+    device.reserve(64 * MIB).unwrap();
+    let pool = Pool::new(device).unwrap();
+    let request = |n| {
+        let stream = new_stream(&pool);
+        match n % 2 {
+            0 => drop(pool.request().stream(&stream).alloc(8).unwrap()),
+            _ => pool.alloc(8).unwrap().use_on(&stream).unwrap(),
+        }
+        pool.device().synchronize().unwrap();
+        Arc::downgrade(stream.as_cuda().unwrap())
+    };
+    let streams: Vec<_> = (0..1000).map(request).collect();
+    assert!(streams.iter().filter(|stream| stream.strong_count() > 0).count() < 100);
+}
+
+#[test]
+fn an_allocator_dropped_during_a_capture_does_not_free_its_block_under_queued_work() {
+    let _driver = StandIn::start();
+    let device = CudaDevice::new(0).unwrap();
+    let kernels = Kernels::load(device.context());
+    let pool = Pool::new(device).unwrap();
+    let inside = || pool.alloc(4096).unwrap().into_device().unwrap();
+    let (arena, nested, stream) =
+        (Arena::new(inside()), Pool::new(inside()).unwrap(), new_stream(&pool));
+    let raw = stream.as_cuda().unwrap();
+    let mut block = arena.alloc(4096).unwrap();
+    block.use_on(&stream).unwrap();
+    kernels.fill(raw, &mut block, 7);
+    kernels.fill(raw, &mut nested.request().stream(&stream).alloc(4096).unwrap(), 8);
+    let mut in_graph = pool.request().stream(&stream).alloc(8).unwrap();
+    capture(raw, || (in_graph.zero().unwrap(), drop((arena, nested))));
+
+    let next = [(); 2].map(|()| pool.zeros::<u8>(&[4096]).unwrap());
+    pool.device().stream().unwrap().synchronize().unwrap();
+    stream.synchronize().unwrap();
+    assert!(next.iter().all(|tensor| tensor.to_vec().unwrap() == [0; 4096]));
+}
+
+#[test]
+fn a_shape_whose_readers_cannot_be_waited_for_is_set_aside() {
+    let driver = StandIn::start();
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    let cached = ShapeCache::builder(&pool).build().intern(&Shape::new(DType::F32, &[2]).unwrap());
+    driver.fail(Some("cuCtxSynchronize"), 1, CUDA_ERROR_UNKNOWN);
+    drop(cached);
+    assert_eq!(pool.stats().live_blocks(), 1);
+    drop(pool.take_captured(pool.device().stream().unwrap()));
+    assert_eq!(pool.stats().live_blocks(), 0);
+}
+
+#[test]
+fn a_miss_during_capture_evicts_nothing() {
+    let _driver = StandIn::start();
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    let cache = ShapeCache::builder(&pool).bound(1).build();
+    let intern = |n| {
+        cache.intern(&Shape::new(DType::F32, &[n]).unwrap()).map(drop).map_err(|error| error.kind())
+    };
+    intern(1).unwrap();
+    let mut in_graph = pool.alloc(8).unwrap();
+    let (_, results) = capture(pool.device().stream().unwrap().as_cuda().unwrap(), || {
+        in_graph.zero().map(|()| [2, 1].map(intern))
+    });
+    assert_eq!(results, Ok([Err(ErrorKind::Capturing), Ok(())]));
+}
+
+#[test]
+fn a_trim_runs_no_deleter_under_the_pools_lock() {
+    let _driver = StandIn::start();
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    let (block, mut in_graph) = (pool.alloc(4096).unwrap(), pool.alloc(8).unwrap());
+    let (address, stream) =
+        (block.data().address().unwrap(), pool.device().stream().unwrap().as_cuda().unwrap());
+    drop(pool.alloc(8 * MIB).unwrap());
+    // SAFETY: the deleter keeps the block.
+    let wrapped = unsafe {
+        CudaDevice::builder()
+            .stream(stream)
+            .wrap_raw_with_deleter(address, 4096, move || drop(block))
+    };
+    capture(stream, || (in_graph.zero().unwrap(), drop(wrapped)));
+    pool.trim().unwrap();
+    pool.device().synchronize().unwrap();
+    assert_eq!(pool.stats().live_blocks(), 1);
 }

@@ -7,7 +7,7 @@ use crate::conformance::contents;
 use crate::stand_in::StandIn;
 
 fn staging(bytes: &[u8]) -> Staging<PinnedDevice> {
-    let mut device = PinnedDevice::with_capacity(0, bytes.len()).unwrap();
+    let mut device = crate::stand_in::pinned(bytes.len()).unwrap();
     device.copy_from_host(0, bytes).unwrap();
     Staging::new(device).unwrap()
 }
@@ -41,7 +41,7 @@ fn one_buffer_carries_bytes_from_one_gpu_to_another() {
 fn a_pool_block_is_not_reused_under_a_dropped_copy() {
     let _driver = StandIn::start();
     let arena = Arena::new(CudaDevice::new(0).unwrap());
-    let pool = Pool::new(PinnedDevice::with_capacity(0, 256).unwrap()).unwrap();
+    let pool = Pool::new(crate::stand_in::pinned(256).unwrap()).unwrap();
     let (mut staging, mut block) =
         (Staging::new(pool.alloc(2).unwrap()).unwrap(), arena.alloc(2).unwrap());
     staging.wait().unwrap().copy_from_slice(b"ab");

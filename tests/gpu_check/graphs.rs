@@ -1,7 +1,7 @@
 //! Capturing requests into graphs, and what is refused meanwhile.
 
 use device_arena::interop::Staging;
-use device_arena::{Arena, CudaDevice, DType, Device, ErrorKind, Order, PinnedDevice, Shape};
+use device_arena::{Arena, CudaDevice, DType, Device, ErrorKind, Order, Shape};
 
 use crate::conformance::{MIB, contents};
 use crate::stand_in::kernels::{Kernels, capture};
@@ -45,7 +45,7 @@ fn what_a_graph_cannot_hold_is_refused_and_the_capture_survives() {
     let _driver = driver();
     let arena = Arena::new(CudaDevice::new(0).unwrap());
     let (stream, second) = (arena.device().cuda_stream(), second_stream(arena.device()));
-    let mut staging = Staging::new(PinnedDevice::with_capacity(0, 8).unwrap()).unwrap();
+    let mut staging = Staging::new(crate::stand_in::pinned(8).unwrap()).unwrap();
     let mut block = arena.alloc(8).unwrap();
     block.copy_from_host(&[1; 8]).unwrap();
     arena.scope(|scope| scope.alloc(4 * MIB).map(drop)).unwrap();

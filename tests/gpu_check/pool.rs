@@ -93,7 +93,7 @@ fn an_arena_over_a_block_comes_after_its_work_and_leaves_its_own_pending() {
 #[test]
 fn a_block_freed_during_capture_is_kept_until_it_is_released() {
     let _driver = driver();
-    let (pool, kernels, own, _) = open(64 * MIB);
+    let (pool, kernels, own, second) = open(64 * MIB);
     let (stream, mut result) = (own.as_cuda().unwrap(), pool.alloc(999).unwrap());
     drop(pool.alloc(MIB).unwrap());
     let (graph, growth) = capture(stream, || {
@@ -104,7 +104,8 @@ fn a_block_freed_during_capture_is_kept_until_it_is_released() {
     });
     assert_eq!(growth.unwrap_err().kind(), ErrorKind::Capturing);
 
-    let kept = pool.take_captured();
+    drop(pool.take_captured(&second));
+    let kept = pool.take_captured(&own);
     pool.trim().unwrap();
     let bystander = pool.zeros::<u8>(&[999]).unwrap();
     graph.launch().unwrap();

@@ -1,7 +1,7 @@
 //! Order between streams, and between a stream and the host.
 
 use device_arena::interop::Staging;
-use device_arena::{Arena, CudaDevice, Device, PinnedDevice, Pool};
+use device_arena::{Arena, CudaDevice, Device, Pool};
 
 use crate::conformance::{MIB, contents, pattern};
 use crate::stand_in::kernels::Kernels;
@@ -54,7 +54,7 @@ fn trim_and_drop_wait_for_a_stream_that_was_never_announced() {
 #[test]
 fn an_upload_does_not_read_pinned_memory_after_it_returns() {
     let _driver = driver();
-    let (gpu, host) = (CudaDevice::new(0).unwrap(), PinnedDevice::with_capacity(0, MIB).unwrap());
+    let (gpu, host) = (CudaDevice::new(0).unwrap(), crate::stand_in::pinned(MIB).unwrap());
     let (kernels, gpu, host) = (Kernels::load(gpu.context()), Arena::new(gpu), Arena::new(host));
     let (mut source, mut target) = (host.alloc(MIB).unwrap(), gpu.alloc(MIB).unwrap());
     source.as_mut_slice().unwrap().fill(1);
@@ -70,7 +70,7 @@ fn staging_copies_in_order_with_kernels_and_gives_its_pool_block_back() {
     let _driver = driver();
     let arena = Arena::new(CudaDevice::new(0).unwrap());
     let kernels = Kernels::load(arena.device().context());
-    let pinned = Pool::new(PinnedDevice::with_capacity(0, 4 * MIB).unwrap()).unwrap();
+    let pinned = Pool::new(crate::stand_in::pinned(4 * MIB).unwrap()).unwrap();
     let mut staging = Staging::new(pinned.alloc(2 * MIB).unwrap()).unwrap();
     let (mut input, mut output) = (arena.alloc(MIB).unwrap(), arena.alloc(MIB).unwrap());
 

@@ -1,7 +1,7 @@
 //! The conformance suite.
 
 use cudarc::driver::CudaContext;
-use device_arena::{CudaDevice, PinnedDevice};
+use device_arena::CudaDevice;
 
 use crate::conformance::{self, ROOM, with_checks};
 
@@ -19,7 +19,7 @@ macro_rules! suite {
 }
 
 with_checks!(suite, cuda, { CudaDevice::new(0) });
-with_checks!(suite, pinned, { PinnedDevice::with_capacity(0, ROOM) });
+with_checks!(suite, pinned, { crate::stand_in::pinned(ROOM) });
 with_checks!(suite, wrapped, {
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     CudaDevice::builder().wrap_slice(stream.alloc_zeros(ROOM).unwrap())

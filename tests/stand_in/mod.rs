@@ -28,6 +28,12 @@ pub fn directory() -> &'static Path {
     &DIRECTORY
 }
 
+/// Pinned memory through GPU 0, on any driver.
+pub fn pinned(capacity: usize) -> device_arena::Result<device_arena::PinnedDevice> {
+    // SAFETY: no test gives a slice of it to cudarc.
+    unsafe { device_arena::PinnedDevice::new(0, capacity) }
+}
+
 /// A fresh driver, which one test has to itself: others wait in `start`.
 ///
 /// Dropping it fails the test if anything was leaked or a rule of the driver was broken, so it is

@@ -85,3 +85,16 @@ fn a_subscriber_cannot_take_the_block_that_the_arena_is_carving() {
     });
     assert_eq!(*served.lock().unwrap(), [false, false]);
 }
+
+#[test]
+fn a_subscriber_can_read_the_statistics() {
+    let pool = cpu_pool(MIB);
+    let cache = Arc::new(device_arena::ShapeCache::builder(&pool).build());
+    let (seen, watched) = (Arc::new(Mutex::new(Vec::new())), (pool.clone(), cache.clone()));
+    let writer = seen.clone();
+    let read = move |_| {
+        writer.lock().unwrap().push((watched.0.stats().live_bytes(), watched.1.stats().entries()))
+    };
+    listening(read, || drop(cache.intern_descriptor(&[0, 0, 1, 8192, 1, 99]).unwrap()));
+    assert_eq!(*seen.lock().unwrap(), [(48, 0)]);
+}

@@ -133,14 +133,19 @@ impl Context {
         Ok(())
     }
 
-    /// Waits for every stream of the context, and frees what was retired before.
+    /// Waits for every stream of the context.
+    pub fn wait(&self, entered: &Entered) -> Result<()> {
+        self.refuse_captures(entered)?;
+        // SAFETY: the context is current.
+        unsafe { call!(self.id, cuCtxSynchronize()) }
+    }
+
+    /// Waits, and frees what was retired before. That runs deleters, so no lock should be held.
     pub fn synchronize(&self) -> Result<()> {
         let entered = self.enter_relaxed()?;
-        self.refuse_captures(&entered)?;
         let retired: Vec<_> =
             RETIRED.lock().extract_if(.., |(context, _)| *context == self.handle()).collect();
-        // SAFETY: the context is current.
-        let waited = unsafe { call!(self.id, cuCtxSynchronize()) };
+        let waited = self.wait(&entered);
         if waited.is_err() {
             RETIRED.lock().extend(retired);
         }

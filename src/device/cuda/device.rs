@@ -172,8 +172,8 @@ unsafe impl Device for CudaDevice {
         if range.is_empty() || mapping.held.lock().count(range.clone()) == 0 {
             return Ok(());
         }
-        self.context.synchronize()?;
-        let _entered = self.context.enter_relaxed()?;
+        let entered = self.context.enter_relaxed()?;
+        self.context.wait(&entered)?;
         let mut held = mapping.held.lock();
         let parts: Vec<_> = held.present(range).collect();
         for page in parts.into_iter().flat_map(|part| mapping.pages(part)) {

@@ -112,14 +112,8 @@ pub(super) fn total_memory(id: DeviceId, gpu: sys::CUdevice) -> Result<usize> {
 /// Makes no context, which would take memory on each GPU.
 pub(crate) fn available() -> Vec<(DeviceId, String)> {
     let gpu = |index| DeviceId::new(DeviceKind::Cuda, index);
-    let mut devices = Vec::new();
-    for index in 0..start(gpu(0)).unwrap_or(0) {
-        let description = describe(gpu(index)).unwrap_or_else(|error| error.to_string());
-        devices.push((gpu(index), description));
-        let pinned = format!("pinned host memory for {}", gpu(index));
-        devices.push((DeviceId::new(DeviceKind::Pinned, index), pinned));
-    }
-    devices
+    let described = |id| (id, describe(id).unwrap_or_else(|error| error.to_string()));
+    (0..start(gpu(0)).unwrap_or(0)).map(gpu).map(described).collect()
 }
 
 fn describe(id: DeviceId) -> Result<String> {

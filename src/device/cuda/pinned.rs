@@ -10,8 +10,6 @@ use crate::align::Alignment;
 use crate::device::{Data, Device, DeviceId, DeviceKind};
 use crate::error::{Result, Size, error};
 
-const DEFAULT_CAPACITY: usize = 64 << 20;
-
 /// Page-locked host memory, for the asynchronous copies of [`Staging`](crate::interop::Staging).
 ///
 /// It is one fixed allocation, because the driver cannot copy across two. Any context can use it.
@@ -19,7 +17,8 @@ const DEFAULT_CAPACITY: usize = 64 << 20;
 /// ```no_run
 /// use device_arena::{Arena, PinnedDevice};
 ///
-/// let arena = Arena::new(PinnedDevice::with_capacity(0, 16 << 20)?);
+/// // SAFETY: no slice of it goes to cudarc.
+/// let arena = Arena::new(unsafe { PinnedDevice::new(0, 16 << 20)? });
 /// arena.zeros::<f32>(&[1024])?.as_mut_slice()?[0] = 1.0;
 /// # Ok::<(), device_arena::Error>(())
 /// ```
@@ -36,20 +35,16 @@ pub struct PinnedDevice {
 struct Allocation(DeviceId, Data);
 
 impl PinnedDevice {
-    /// 64 MiB, allocated through the primary context of GPU `index`.
-    ///
-    /// # Errors
-    /// As [`with_capacity`](Self::with_capacity).
-    pub fn new(index: usize) -> Result<Self> {
-        Self::with_capacity(index, DEFAULT_CAPACITY)
-    }
-
     /// `capacity` bytes of zeros, allocated through the primary context of GPU `index`.
     ///
     /// # Errors
     /// `Unavailable` without a driver or that GPU, and in a forked child. `OutOfMemory` if the
     /// system will not lock that much. `System` if the driver fails.
-    pub fn with_capacity(index: usize, capacity: usize) -> Result<Self> {
+    ///
+    /// # Safety
+    /// No host slice of this memory is given to cudarc's own copies, such as `memcpy_dtoh`. They
+    /// take every slice to be pageable, and would end its borrow while the copy is still running.
+    pub unsafe fn new(index: usize, capacity: usize) -> Result<Self> {
         let id = DeviceId::new(DeviceKind::Pinned, index);
         let context = Context::open(id)?;
         let entered = context.enter_relaxed()?;

@@ -120,7 +120,10 @@ impl Queue {
         let entered = context.enter()?;
         // One way the driver would invalidate the capture. The other way it would draw `waiting`
         // into a capture that knows nothing of it.
-        if context.is_capturing(stream, &entered)? != context.is_capturing(waiting, &entered)? {
+        // The legacy stream cannot be captured at all, only made unusable by a capture.
+        let capturing = context.is_capturing(stream, &entered)?;
+        let legacy = stream.cu_stream().addr().min(waiting.cu_stream().addr()) <= LEGACY;
+        if capturing != context.is_capturing(waiting, &entered)? || (capturing && legacy) {
             return Err(error!(
                 Capturing,
                 "{}: cannot order two streams while only one is being captured into a graph",

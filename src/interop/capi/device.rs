@@ -69,7 +69,8 @@ unsafe fn describe(
     ))
 }
 
-/// Opens "cpu", "cuda:N" or "pinned:N". It holds no memory yet. `options` may be null.
+/// Opens "cpu", "cuda:N" or "pinned:N". `options` may be null. Pinned memory is allocated at
+/// once, 64 MiB by default.
 ///
 /// A CUDA device is in the GPU's primary context, and its stream is the legacy default stream.
 #[unsafe(no_mangle)]
@@ -109,8 +110,11 @@ pub unsafe extern "C" fn da_device_open(
                 ));
             }
             #[cfg(feature = "cuda")]
-            (DeviceKind::Pinned, Some(bytes)) => {
-                Box::new(crate::PinnedDevice::with_capacity(id.index(), bytes)?)
+            (DeviceKind::Pinned, _) => {
+                // SAFETY: C has no slices.
+                Box::new(unsafe {
+                    crate::PinnedDevice::new(id.index(), capacity.unwrap_or(64 << 20))?
+                })
             }
             _ => open(&id.to_string())?,
         };

@@ -73,8 +73,9 @@ pub extern "C" fn da_pool_alloc(
 /// As da_pool_alloc, for use on `stream`: a cudaStream_t, or null for the default stream. Once
 /// freed, the memory serves that stream at once, and others when the GPU has passed the free.
 ///
-/// The pool goes on using the stream until its blocks are freed and da_pool_trim has then
-/// succeeded, or until the pool and its shape caches are destroyed. Do not destroy it before.
+/// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
+/// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
+/// caches and their shapes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_alloc_on(
     pool: Option<&da_pool>,
@@ -129,7 +130,7 @@ pub extern "C" fn da_pool_free(pool: Option<&da_pool>, block: *mut c_void) -> da
 pub extern "C" fn da_pool_release_captured(pool: Option<&da_pool>) -> da_status {
     guarded(|| {
         let pool = &given(pool, "pool")?.pool;
-        pool.device().synchronize().map(|()| drop(pool.take_captured()))
+        pool.device().synchronize().map(|()| drop(pool.take_captured_of(None)))
     })
 }
 

@@ -17,7 +17,8 @@ use crate::tensor::{Element, TensorOf};
 /// Contiguous GPU memory that cudarc may read on one stream: a `DevicePtr<T>`.
 ///
 /// Given to another stream of the context it is still safe, but the host waits for that stream.
-/// Another context gets a null pointer, and cudarc reports an error.
+/// Another context gets a null pointer, and cudarc reports an error. cudarc's `memcpy_dtoh` copies
+/// as much as its destination holds, so give it one of the operand's length.
 ///
 /// ```no_run
 /// use device_arena::{Arena, CudaDevice};

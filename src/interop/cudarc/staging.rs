@@ -47,7 +47,8 @@ impl<O: Writable> Sealed for BlockOf<O> {
 ///
 /// let arena = Arena::new(CudaDevice::new(0)?);
 /// let mut block = arena.alloc(4)?;
-/// let mut staging = Staging::new(PinnedDevice::with_capacity(0, 8)?)?;
+/// // SAFETY: no slice of it goes to cudarc.
+/// let mut staging = Staging::new(unsafe { PinnedDevice::new(0, 8)? })?;
 /// staging.wait()?[..4].copy_from_slice(b"ping");
 /// staging.upload(0, &mut block)?;
 /// staging.download(4, &block)?;
