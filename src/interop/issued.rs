@@ -1,13 +1,13 @@
 //! Pool blocks for callers that free by address.
 
-use hashbrown::HashMap;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, error};
 use crate::pool::PoolBlock;
 
 #[derive(Default)]
-pub(super) struct Issued(Mutex<HashMap<u64, PoolBlock, foldhash::fast::RandomState>>);
+pub(super) struct Issued(Mutex<HashMap<u64, PoolBlock>>);
 
 impl Issued {
     /// Keeps `block`, which is not empty and so has an address of its own, and gives that address.

@@ -2,7 +2,6 @@
 
 use std::backtrace::Backtrace;
 use std::fmt;
-use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -36,7 +35,6 @@ const DEFAULT_BOUND: usize = 4096;
 /// ```
 pub struct ShapeCache {
     table: Table,
-    hasher: foldhash::fast::RandomState,
     misses: AtomicU64,
     entries: AtomicUsize,
     evictions: AtomicU64,
@@ -79,8 +77,8 @@ impl ShapeCacheBuilder {
     /// Makes the cache.
     pub fn build(self) -> ShapeCache {
         ShapeCache {
-            table: Table::new(),
-            hasher: Default::default(),
+            table: Table::default(),
+
             misses: AtomicU64::new(0),
             entries: AtomicUsize::new(0),
             evictions: AtomicU64::new(0),
@@ -126,9 +124,7 @@ impl ShapeCache {
 
     #[inline]
     fn get(&self, words: &[i64]) -> Option<CachedShape> {
-        self.table
-            .get(self.hasher.hash_one(words), words, self.misses.load(Relaxed))
-            .map(CachedShape)
+        self.table.get(words, self.misses.load(Relaxed)).map(CachedShape)
     }
 
     #[cold]
@@ -169,7 +165,7 @@ impl ShapeCache {
         });
         // One tick after earlier uses, and none before later ones.
         let now = self.misses.fetch_add(1, Relaxed);
-        self.table.insert(self.hasher.hash_one(words), entry.clone(), now);
+        self.table.insert(entry.clone(), now);
         self.entries.fetch_add(1, Relaxed);
         Ok(CachedShape(entry))
     }

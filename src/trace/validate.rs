@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hashbrown::HashMap;
+use foldhash::{HashMap, HashMapExt};
 
 use super::{Step, Trace};
 use crate::align::Alignment;
@@ -32,10 +32,7 @@ impl Trace {
 
     pub(super) fn validated(self) -> Result<Self> {
         Self::check_count(self.blocks.len())?;
-        let mut seen = HashMap::with_capacity_and_hasher(
-            self.blocks.len(),
-            foldhash::fast::RandomState::default(),
-        );
+        let mut seen = HashMap::with_capacity(self.blocks.len());
         for (at, block) in self.blocks.iter().enumerate() {
             let (lower, upper) = (block.lower(), block.upper());
             if block.id().is_empty() {
