@@ -2,25 +2,24 @@
 //! Prints the memory that an arena, a pool and the plan need for the same work.
 
 use bytesize::ByteSize;
-use device_arena::block::Writable;
-use device_arena::{Arena, BlockOf, CpuDevice, PlannedArena, Planner, Pool, Result, TensorOf};
+use device_arena::{Allocator, Arena, CpuDevice, PlannedArena, Planner, Pool, Result, TensorOf};
 
 const LARGEST_IMAGE: usize = 256;
 
 fn main() -> Result<()> {
     let pool = Pool::new(CpuDevice::new()?)?;
     pool.start_recording();
-    let expected = u_net(LARGEST_IMAGE, |len| pool.alloc(len))?;
+    let expected = u_net(LARGEST_IMAGE, &pool)?;
     let plan = Planner::new().plan(&pool.finish_recording()?)?;
 
     let arena = Arena::new(CpuDevice::new()?);
-    assert_eq!(u_net(LARGEST_IMAGE, |len| arena.alloc(len))?, expected);
+    assert_eq!(u_net(LARGEST_IMAGE, &arena)?, expected);
 
     let mut planned = PlannedArena::new(CpuDevice::new()?, &plan)?;
-    assert_eq!(u_net(LARGEST_IMAGE, |len| planned.alloc(len))?, expected);
+    assert_eq!(u_net(LARGEST_IMAGE, &planned)?, expected);
     planned.finish()?;
     for side in [64, 512, 128] {
-        match u_net(side, |len| planned.alloc(len)).and(planned.finish()) {
+        match u_net(side, &planned).and(planned.finish()) {
             Ok(()) => println!("{side} x {side}: served"),
             Err(error) => println!("{side} x {side}: {error}"),
         }
@@ -40,11 +39,10 @@ fn main() -> Result<()> {
 }
 
 /// The same code runs on every allocator: each drops its tensors when it has done with them.
-fn u_net<O: Writable>(side: usize, alloc: impl Fn(usize) -> Result<BlockOf<O>>) -> Result<f32> {
-    let layer = |inputs: &[&TensorOf<f32, O>], level: usize, channels: usize| {
+fn u_net<A: Allocator>(side: usize, memory: &A) -> Result<f32> {
+    let layer = |inputs: &[&TensorOf<f32, A::Owner<'_>>], level: usize, channels: usize| {
         let dims = [channels << level, side >> level, side >> level];
-        let mut output =
-            alloc(dims.iter().product::<usize>() * size_of::<f32>())?.into_tensor::<f32>(&dims)?;
+        let mut output = memory.empty::<f32>(&dims)?;
         // In place of a convolution: the result depends on both ends of every input.
         let mut value = 1.0;
         for input in inputs {

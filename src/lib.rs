@@ -87,7 +87,7 @@ pub use plan::{Plan, PlannedArena, PlannedBlock, Planner};
 pub use pool::{GrowableBlock, Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};
 pub use shape_cache::{CachedShape, ShapeCache};
-pub use tensor::{Bf16, Dyn, Element, F16, Tensor, TensorOf, TensorView, Weights};
+pub use tensor::{Allocator, Bf16, Dyn, Element, F16, Tensor, TensorOf, TensorView, Weights};
 pub use trace::{Lifetime, Trace};
 
 /// The Rust in the README and the manual, as tests.

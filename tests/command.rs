@@ -163,3 +163,21 @@ fn a_picture_of_50_000_scattered_blocks_with_long_ids_is_under_2_mb() {
     let svg = folder.read("out.svg");
     assert!(svg.len() < 2_000_000 && svg.contains("smallest in grey"), "{}", svg.len());
 }
+
+#[test]
+#[cfg(unix)]
+fn writing_to_a_redirected_standard_output_keeps_what_the_file_held() {
+    let folder = Folder::with_trace(TRACE);
+    let script = r#"echo earlier >log && "$0" plan in.csv --output /dev/stdout >>log"#;
+    let mut shell = Command::new("sh");
+    assert!(
+        shell
+            .args(["-c", script, env!("CARGO_BIN_EXE_device-arena")])
+            .current_dir(&folder.0)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let log = folder.read("log");
+    assert!(log.starts_with("earlier\nid,lower") && log.contains("height"), "{log}");
+}

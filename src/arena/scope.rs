@@ -4,7 +4,7 @@ use super::Arena;
 use super::bump::State;
 use crate::block::Memory;
 use crate::device::{Device, Streams, forward_device, poison};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The arena that [`Arena::scope`] lends to its closure. A function that takes
 /// `&Arena<impl Device>` accepts both.
@@ -42,10 +42,21 @@ impl<D: Device> Arena<D> {
     /// ```
     ///
     /// # Errors
-    /// What `work` returns, and `ScopeOpen` if a scope of this arena is open already. To pass an
-    /// error of another type through, write `arena.scope(|scratch| Ok(layer(scratch)))??`.
+    /// What `work` returns, and `ScopeOpen` if a scope of this arena is open already.
     #[inline]
     pub fn scope<R>(&self, work: impl FnOnce(&Scope<'_>) -> Result<R>) -> Result<R> {
+        self.try_scope(work)
+    }
+
+    /// As [`scope`](Self::scope), for work that has an error type of its own.
+    ///
+    /// # Errors
+    /// As [`scope`](Self::scope).
+    #[inline]
+    pub fn try_scope<R, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&Scope<'_>) -> Result<R, E>,
+    ) -> Result<R, E> {
         self.check_ready()?;
         let Memory { data, base, streams, device } = &self.memory;
         let streams = streams.as_ref().map(|streams| Streams::new(&streams.own));

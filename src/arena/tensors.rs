@@ -2,11 +2,11 @@
 
 use super::Arena;
 use crate::align::Alignment;
-use crate::block::Block;
+use crate::block::{Block, Unique};
 use crate::device::Device;
 use crate::error::Result;
 use crate::shape::{DType, Shape};
-use crate::tensor::{Dyn, Element, Tensor, TensorOf, TensorView, check_nested};
+use crate::tensor::{Allocator, Dyn, Element, Tensor, TensorOf, TensorView, check_nested};
 
 impl<D: Device> Arena<D> {
     /// A row-major tensor whose contents are left-overs of earlier blocks, perhaps of another
@@ -70,5 +70,22 @@ impl<D: Device> Arena<D> {
             self.cursor.set(before);
         }
         filled.map(|()| block)
+    }
+}
+
+impl<D: Device> Allocator for Arena<D> {
+    type Owner<'a>
+        = Unique<'a>
+    where
+        D: 'a;
+
+    #[inline]
+    fn alloc(&self, len: usize) -> Result<Block<'_>> {
+        self.alloc(len)
+    }
+
+    #[inline]
+    fn empty<T: Element>(&self, dims: &[usize]) -> Result<Tensor<'_, T>> {
+        self.empty(dims)
     }
 }

@@ -1,6 +1,6 @@
 //! Fills and copies on any device, and their order between streams.
 
-use super::{BlockOf, Owner, Writable};
+use super::{BlockOf, BlockView, Owner, Writable};
 use crate::device::{Stream, Streams};
 use crate::error::{Result, error};
 
@@ -77,8 +77,11 @@ impl<O: Writable> BlockOf<O> {
         if source.data().host().is_some() {
             return self.copy_from_host(source.as_slice()?);
         }
-        let Some(stream) = self.joined()? else {
+        if self.data().host().is_some() {
             return source.copy_to_host(self.as_mut_slice()?);
+        }
+        let Some(stream) = self.joined()? else {
+            return self.copy_through_host(source.view());
         };
         source.use_on(stream)?;
         // SAFETY: both ranges are held, `&mut self` keeps them apart, and `use_on` has checked
@@ -86,6 +89,18 @@ impl<O: Writable> BlockOf<O> {
         unsafe {
             self.backing().device().write_from(self.offset(), source.data(), self.len, Some(stream))
         }
+    }
+
+    /// For a device that can only read and write.
+    fn copy_through_host(&mut self, source: BlockView<'_>) -> Result<()> {
+        let mut buffer = vec![0; self.len.min(1 << 20)];
+        for start in (0..self.len).step_by(buffer.len()) {
+            let piece = start..self.len.min(start + buffer.len());
+            let bytes = &mut buffer[..piece.len()];
+            source.narrow(piece.clone())?.copy_to_host(bytes)?;
+            self.view_mut().narrow(piece)?.copy_from_host(bytes)?;
+        }
+        Ok(())
     }
 }
 

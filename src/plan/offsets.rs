@@ -87,7 +87,14 @@ impl Plan {
         self.lower_bound
     }
 
-    /// Whether it is proven that no plan is lower. Alignment can put that above the lower bound.
+    /// The alignment that the memory under the plan must have: the greatest that a block needs.
+    pub fn alignment(&self) -> Alignment {
+        let own = self.trace.blocks().iter().filter_map(|block| block.alignment());
+        own.fold(self.alignment, Alignment::max)
+    }
+
+    /// Whether it is proven that no plan is lower. Alignment can put that above the lower bound; a
+    /// file does not keep such a proof.
     pub fn is_optimal(&self) -> bool {
         self.proven || self.height == self.lower_bound
     }

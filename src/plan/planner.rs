@@ -94,7 +94,7 @@ impl Planner {
         let solution = solver::solve(&items, &goal, &mut |height| progress(height as usize)).map_err(|failure| {
             let (capacity, peak) = (Size(self.capacity.unwrap_or(0)), Size(trace.live_peak()));
             match failure {
-                Failure::CannotFit => error!(CannotFit, "the blocks cannot fit in {capacity}: no such plan exists; their live peak is {peak}"),
+                Failure::CannotFit => error!(CannotFit, "the blocks cannot fit in {capacity} at alignment {}: no such plan exists; their live peak is {peak}", self.alignment),
                 Failure::OutOfTime { best_height } => error!(TimedOut, "a plan within {capacity} was not found in time, though one may exist: the lowest found needs {}; try a longer timeout", Size(best_height as usize)),
             }
         })?;

@@ -11,12 +11,14 @@ use super::Plan;
 use crate::block::{Backing, BlockOf, Memory, Owner, Sealed, Writable};
 use crate::device::{CpuDevice, Data, Device, Streams, poison};
 use crate::error::{Error, Result, Size, error};
+use crate::tensor::Allocator;
 use crate::trace::Step;
 
 /// Serves the blocks of a [`Plan`] in their planned order, one request after another, from a
 /// single reservation.
 ///
-/// A request that departs from the plan gets an error, never memory that another block has.
+/// A request that departs from the plan gets an error, never memory that another block has. For
+/// tensors, use it as an [`Allocator`].
 ///
 /// ```
 /// use device_arena::{CpuDevice, Lifetime, PlannedArena, Planner, Trace};
@@ -81,7 +83,7 @@ impl<D: Device> PlannedArena<D> {
             if !alignment.is_aligned(device.data().position()) {
                 return Err(error!(
                     InvalidInput,
-                    "{}: {} needs alignment {alignment}, which the device's memory lacks",
+                    "{}: {} needs alignment {alignment}, which the device's memory lacks; see `Plan::alignment`",
                     device.id(),
                     trace.name(at)
                 ));
@@ -145,18 +147,32 @@ impl<D: Device> PlannedArena<D> {
         Ok(unsafe { BlockOf::new(self.memory.base + slot.bytes.start, len, owner) })
     }
 
-    /// Ends the request, so that the next block is the plan's first again.
+    /// Abandons the request, so that the next block is the plan's first again.
     ///
     /// # Errors
-    /// `OffPlan` if the request stopped early or forgot a block; the arena is ready for the next
-    /// all the same. As [`Device::synchronize`] if a forgotten block's work cannot be waited for.
-    pub fn finish(&mut self) -> Result<()> {
-        let forgotten = self.slots.iter_mut().position(|slot| *slot.live.get_mut());
-        if forgotten.is_some() {
+    /// As [`Device::synchronize`], if a forgotten block's work cannot be waited for.
+    pub fn reset(&mut self) -> Result<()> {
+        if self.forgotten().is_some() {
             self.memory.device.synchronize()?;
             self.slots.iter_mut().for_each(|slot| *slot.live.get_mut() = false);
         }
-        match (forgotten, self.next.replace(0), self.slots.len()) {
+        self.next.set(0);
+        Ok(())
+    }
+
+    fn forgotten(&mut self) -> Option<usize> {
+        self.slots[..self.next.get()].iter_mut().position(|slot| *slot.live.get_mut())
+    }
+
+    /// As [`reset`](Self::reset), for a request that should have followed the plan to its end.
+    ///
+    /// # Errors
+    /// As [`reset`](Self::reset). `OffPlan`, after the reset, if the request stopped early or forgot
+    /// a block.
+    pub fn finish(&mut self) -> Result<()> {
+        let (forgotten, served) = (self.forgotten(), self.next.get());
+        self.reset()?;
+        match (forgotten, served, self.slots.len()) {
             (Some(at), ..) => {
                 Err(off_plan(format_args!("block {:?} was never released", self.slots[at].id)))
             }
@@ -170,6 +186,18 @@ impl<D: Device> PlannedArena<D> {
     /// The device.
     pub fn device(&self) -> &D {
         &self.memory.device
+    }
+}
+
+impl<D: Device> Allocator for PlannedArena<D> {
+    type Owner<'a>
+        = Planned<'a>
+    where
+        D: 'a;
+
+    #[inline]
+    fn alloc(&self, len: usize) -> Result<PlannedBlock<'_>> {
+        self.alloc(len)
     }
 }
 

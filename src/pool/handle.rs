@@ -13,7 +13,7 @@ use crate::align::Alignment;
 use crate::block::BlockOf;
 use crate::device::{Data, Device, poison};
 use crate::error::{Error, Result};
-use crate::tensor::Element;
+use crate::tensor::{Allocator, Element};
 
 /// Serves owned blocks that are freed in any order, from any thread, in constant time.
 ///
@@ -133,6 +133,11 @@ impl Pool {
         self.shared.change(|state| state.trim(&self.shared.device, keep))
     }
 
+    /// The [limit](super::PoolBuilder::limit), if there is one.
+    pub fn limit(&self) -> Option<usize> {
+        Some(self.shared.state.lock().pages.limit).filter(|&bytes| bytes < usize::MAX)
+    }
+
     /// The current figures.
     pub fn stats(&self) -> PoolStats {
         let state = self.shared.state.lock();
@@ -159,6 +164,19 @@ impl Pool {
         let mut state = self.shared.state.lock();
         self.shared.slow.store(self.shared.always_slow || next.is_some(), Ordering::Relaxed);
         std::mem::replace(&mut state.ledger.recording, next)
+    }
+}
+
+impl Allocator for Pool {
+    type Owner<'a> = Pooled;
+
+    #[inline]
+    fn alloc(&self, len: usize) -> Result<PoolBlock> {
+        self.alloc(len)
+    }
+
+    fn empty<T: Element>(&self, dims: &[usize]) -> Result<PoolTensor<T>> {
+        self.empty(dims)
     }
 }
 

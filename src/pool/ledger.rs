@@ -30,7 +30,6 @@ pub(crate) struct Recording {
     live: HashMap<EntryId, usize>,
 }
 
-#[derive(Clone)]
 pub(crate) struct Row {
     pub label: Option<Arc<str>>,
     pub lower: u64,
@@ -63,14 +62,13 @@ impl Ledger {
         Some(id)
     }
 
-    /// A trace's blocks have one size each, so a recording gets a new row.
+    /// A recording keeps the greatest length, so that a plan made from it never moves the block.
     pub fn resize(&mut self, id: EntryId, len: usize) {
         self.entries.entry(id).and_modify(|entry| entry.bytes = len);
         if let Some(recording) = &mut self.recording
-            && let Some(row) = recording.close(id)
+            && let Some(&at) = recording.live.get(&id)
         {
-            let row = Row { size: len, ..row.clone() };
-            recording.open(id, row);
+            recording.rows[at].size = recording.rows[at].size.max(len);
         }
     }
 
@@ -105,10 +103,10 @@ impl Recording {
         self.clock += 1;
     }
 
-    fn close(&mut self, id: EntryId) -> Option<&Row> {
-        let row = &mut self.rows[self.live.remove(&id)?];
-        row.upper = Some(self.clock);
-        self.clock += 1;
-        Some(row)
+    fn close(&mut self, id: EntryId) {
+        if let Some(at) = self.live.remove(&id) {
+            self.rows[at].upper = Some(self.clock);
+            self.clock += 1;
+        }
     }
 }

@@ -50,7 +50,7 @@ impl Report {
         let mut totals = BTreeMap::<_, (usize, usize)>::new();
         for Sighting { label, backtrace, blocks, bytes } in sightings {
             let total =
-                totals.entry((label, backtrace.map(|frames| frames.to_string()))).or_default();
+                totals.entry((label, backtrace.map(|frames| users_frames(&frames)))).or_default();
             *total = (total.0 + blocks, total.1 + bytes);
         }
         let group =
@@ -64,6 +64,16 @@ impl Report {
     pub fn groups(&self) -> &[ReportGroup] {
         &self.0
     }
+}
+
+/// A backtrace without the allocator's frames at its start or the runtime's at its end.
+fn users_frames(backtrace: &Backtrace) -> String {
+    let text = backtrace.to_string();
+    let is_place = |line: &str| line.trim_start().starts_with("at ");
+    let ours =
+        |line: &&str| is_place(line) || line.contains("device_arena::") || line.contains(" core::");
+    let lines = text.split_inclusive('\n').skip_while(ours);
+    lines.take_while(|line| !line.contains("__rust_begin_short_backtrace")).collect()
 }
 
 impl ReportGroup {

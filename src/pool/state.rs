@@ -123,7 +123,7 @@ impl State {
         Err(if had_addresses {
             self.over_limit(device, need.len)
         } else {
-            self.no_range(device, need.reach)
+            self.no_range(device, need)
         })
     }
 
@@ -206,28 +206,34 @@ impl State {
     }
 
     pub fn over_limit(&self, device: &dyn Device, len: usize) -> Error {
-        self.out_of_memory(device, len, format_args!("the limit is {}", Size(self.pages.limit)))
+        let mut why = format!("the limit is {}", Size(self.pages.limit));
+        if let (Some(page), true) =
+            (self.pages.page, len <= self.pages.limit - self.counts.live_bytes)
+        {
+            why += &format!(
+                ", against which each page of {} that a block touches counts whole",
+                Size(page.get())
+            );
+        }
+        self.out_of_memory(device, len, &why)
     }
 
-    fn no_range(&self, device: &dyn Device, len: usize) -> Error {
-        let (bound, advice) = match self.pages.ceiling < device.capacity() {
-            true => ("limit", ""),
-            false => ("capacity", "; build the device with a larger capacity"),
-        };
-        let ceiling = Size(self.pages.ceiling);
-        self.out_of_memory(
-            device,
-            len,
-            format_args!("no free range is that long within the {bound} of {ceiling}{advice}"),
-        )
+    fn no_range(&self, device: &dyn Device, need: &Need<'_>) -> Error {
+        let limited = self.pages.ceiling < device.capacity();
+        let (bound, ceiling) =
+            (if limited { "limit" } else { "capacity" }, Size(self.pages.ceiling));
+        let mut why = format!(
+            "no free range at alignment {} is that long within the {bound} of {ceiling}",
+            need.alignment
+        );
+        if let claimed @ 1.. = self.tails.values().map(Range::len).sum() {
+            why += &format!(", of which growable blocks have set aside {}", Size(claimed));
+        }
+        why += if limited { "" } else { "; build the device with a larger capacity" };
+        self.out_of_memory(device, need.reach, &why)
     }
 
-    fn out_of_memory(
-        &self,
-        device: &dyn Device,
-        len: usize,
-        why: std::fmt::Arguments<'_>,
-    ) -> Error {
+    fn out_of_memory(&self, device: &dyn Device, len: usize, why: &str) -> Error {
         let (live, blocks) = (Size(self.counts.live_bytes), self.counts.live_blocks());
         let noun = if blocks == 1 { "block" } else { "blocks" };
         error!(

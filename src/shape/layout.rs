@@ -87,7 +87,8 @@ impl Shape {
         Ok(Self { words, len, byte_len: len * dtype.size(), dtype, order })
     }
 
-    /// A shape with the given strides, which count elements. A stride of 0 broadcasts.
+    /// A shape with the given strides, which count elements. A stride of 0 broadcasts: a
+    /// descriptor can say so, but a tensor cannot have such a shape.
     ///
     /// # Errors
     /// As [`Shape::new`], and `InvalidInput` unless there is one stride for each dimension.

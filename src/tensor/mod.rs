@@ -1,11 +1,13 @@
 //! Tensors: blocks with a shape.
 
+mod allocator;
 mod element;
 mod transfer;
 mod typed;
 mod views;
 mod weights;
 
+pub use allocator::Allocator;
 pub use element::{Bf16, Dyn, Element, F16};
 pub(crate) use typed::check_nested;
 pub use typed::{Tensor, TensorOf, TensorView};

@@ -68,7 +68,7 @@ impl<O: Owner> BlockOf<O> {
             let offset = self.offset();
             return Err(error!(
                 InvalidInput,
-                "the memory at offset {offset} is not aligned for {dtype}"
+                "the address at offset {offset} is not aligned for {dtype}"
             ));
         }
         check_nested(&shape)?;

@@ -22,9 +22,9 @@ impl<T, O: Writable> TensorOf<T, O> {
     }
 }
 
-/// These use up `self`, so that they chain. To keep a tensor, start from its
+/// These use up `self`, even when they fail, so that they chain. To keep a tensor, start from its
 /// [`view`](TensorOf::view) or [`view_mut`](TensorOf::view_mut).
-impl<T, O: Borrowed> TensorOf<T, O> {
+impl<T, O: Owner> TensorOf<T, O> {
     /// The same elements, in the same order, under other dimensions.
     ///
     /// # Errors
@@ -33,6 +33,17 @@ impl<T, O: Borrowed> TensorOf<T, O> {
         Ok(Self::new(self.block, self.shape.reshape(dims)?))
     }
 
+    /// The tensor with two axes exchanged.
+    ///
+    /// # Errors
+    /// `InvalidInput` if there is no such axis.
+    pub fn transpose(self, a: usize, b: usize) -> Result<Self> {
+        Ok(Self::new(self.block, self.shape.transpose(a, b)?))
+    }
+}
+
+/// Likewise, for a tensor that borrows its memory.
+impl<T, O: Borrowed> TensorOf<T, O> {
     /// The part in `range` along `axis`.
     ///
     /// # Errors
@@ -40,14 +51,6 @@ impl<T, O: Borrowed> TensorOf<T, O> {
     pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
         let (shape, start) = self.shape.narrow(axis, range)?;
         Ok(Self::new(self.block.narrow(start..start + shape.byte_len())?, shape))
-    }
-
-    /// The tensor with two axes exchanged.
-    ///
-    /// # Errors
-    /// `InvalidInput` if there is no such axis.
-    pub fn transpose(self, a: usize, b: usize) -> Result<Self> {
-        Ok(Self::new(self.block, self.shape.transpose(a, b)?))
     }
 
     /// The parts before `index` and from `index` on, along `axis`. They share no element.

@@ -85,6 +85,13 @@ impl Columns {
 
         let (lower, mut upper) = (required(LOWER)?, required(UPPER)?);
         if name(UPPER).eq_ignore_ascii_case("end") {
+            if upper < lower {
+                return Err(error!(
+                    InvalidInput,
+                    "`end` ({upper}) is before `{}` ({lower})",
+                    name(LOWER)
+                ));
+            }
             upper =
                 upper.checked_add(1).ok_or_else(|| error!(Overflow, "`end` {upper} overflows"))?;
         }

@@ -24,7 +24,7 @@ impl Pool {
     }
 
     /// Ends the recording. A block that is still live lasts to the end of the trace, and a growable
-    /// one has a row for each length.
+    /// one has the greatest length that it reached.
     ///
     /// Blocks after the first [`Trace::MAX_BLOCKS`] are left out, with a `tracing` warning.
     ///

@@ -73,7 +73,7 @@ impl Trace {
             if sum.saturating_add(highest) > MAX_OFFSET {
                 return Err(error!(
                     Overflow,
-                    "{}: the sizes and offsets up to here overflow 63 bits",
+                    "{}: the sizes, alignments and offsets up to here overflow 63 bits",
                     self.name(at)
                 ));
             }

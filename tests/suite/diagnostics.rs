@@ -44,6 +44,7 @@ fn a_tracked_pool_names_the_code_that_leaked_when_it_is_dropped() {
             .sum::<usize>()
     };
     assert_eq!([true, false].map(bytes), [300usize, 1]);
+    assert!(!report.to_string().contains("try_serve"), "{report}");
     assert_eq!(events(|| drop(pool.clone())), [""; 0]);
     let log = events(|| drop(pool));
     assert!(log.len() == 1 && log[0].contains("the_leaky_function"), "{log:?}");
@@ -79,12 +80,12 @@ fn a_recording_has_what_was_served_while_it_ran() {
     let _still_live = pool.request().label("a,b").alignment(page).alloc(200).unwrap();
     let mut cache = pool.growable(1000).unwrap();
     cache.resize(300).unwrap();
+    cache.resize(10).unwrap();
     drop((earlier, first, cache, pool.alloc(2 * MIB)));
     let expected = [
-        Lifetime::new("0", 0..5, 100),
-        Lifetime::new("1 a,b", 1..7, 200).with_alignment(page),
-        Lifetime::new("2", 2..3, 0),
-        Lifetime::new("3", 4..6, 300),
+        Lifetime::new("0", 0..3, 100),
+        Lifetime::new("1 a,b", 1..5, 200).with_alignment(page),
+        Lifetime::new("2", 2..4, 300),
     ];
     assert_eq!(pool.finish_recording(), Trace::new(expected));
     refused(pool.finish_recording(), InvalidInput, &["not recording"]);

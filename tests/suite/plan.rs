@@ -110,6 +110,8 @@ fn a_forgotten_block_or_an_early_end_is_reported_and_the_next_request_works() {
     refused(arena.finish(), OffPlan, &["\"a\" was never released"]);
     arena.alloc(256).unwrap();
     refused(arena.finish(), OffPlan, &["after 1 of its 3"]);
+    arena.alloc(256).unwrap();
+    arena.reset().unwrap();
     (0..3).for_each(|_| drop(arena.alloc(256).unwrap()));
     arena.finish().unwrap();
 }
@@ -119,6 +121,7 @@ fn a_forgotten_block_or_an_early_end_is_reported_and_the_next_request_works() {
 fn a_plan_stored_by_0_1_0_opens_whole() {
     let stored = "id,lower,upper,size,alignment,offset\n0 kv,0,5,1000,4096,0\n'=x,1,3,10,,1024\n";
     let plan = Plan::from_trace(Trace::read(stored.as_bytes()).unwrap()).unwrap();
+    assert_eq!(plan.alignment().get(), 4096);
     let kv = Lifetime::new("0 kv", 0..5, 1000).with_alignment(Alignment::new(4096).unwrap());
     assert_eq!(
         plan.trace().blocks(),

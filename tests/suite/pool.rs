@@ -93,6 +93,7 @@ fn a_growable_block_takes_memory_only_as_it_grows_and_never_moves() {
 fn a_block_outlives_its_pool() {
     let mut tensor = cpu_pool(MIB).empty::<i64>(&[2]).unwrap();
     tensor.copy_from_host(&[4, 2]).unwrap();
+    let tensor = tensor.reshape(&[1, 2]).unwrap().transpose(0, 1).unwrap();
     assert_eq!(std::thread::spawn(move || tensor.to_vec()).join().unwrap().unwrap(), [4, 2]);
 }
 
@@ -144,4 +145,14 @@ fn threads_under_a_tight_limit_never_see_each_others_bytes() {
         stats.failures() > 0 && stats.live_bytes() == 0 && stats.held_peak() <= 2 * MIB,
         "{stats:?}"
     );
+}
+
+#[test]
+#[cfg(unix)]
+fn a_refusal_says_when_pages_or_claims_are_the_cause() {
+    let pool = cpu_pool(1000);
+    assert_eq!((pool.limit(), Pool::new(cpu()).unwrap().limit()), (Some(1000), None));
+    refused(pool.alloc(10), OutOfMemory, &["counts whole"]);
+    let _claim = pool.growable(3 << 30).unwrap();
+    refused(pool.growable(2 << 30), OutOfMemory, &["growable blocks have set aside 3.0 GiB"]);
 }

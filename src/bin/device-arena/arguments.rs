@@ -87,10 +87,10 @@ impl Files {
 type Parsed<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 fn size(text: &str) -> Parsed<usize> {
-    match text.parse::<ByteSize>()?.as_u64() {
+    match text.parse() {
         // The parser saturates.
-        u64::MAX => Err("the size overflows 64 bits".into()),
-        bytes => Ok(bytes as usize),
+        Ok(ByteSize(bytes)) if bytes < u64::MAX => Ok(bytes as usize),
+        _ => Err("expected a size below 16EiB, such as 4096 or 8GiB".into()),
     }
 }
 

@@ -26,7 +26,9 @@ fn main() -> ExitCode {
     };
     let printed = text.and_then(|text| match std::io::stdout().write_all(text.as_bytes()) {
         // A reader such as `head` has all that it wants.
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(format!("cannot write to the standard output: {error}").into())
+        }
         _ => Ok(()),
     });
     match printed {

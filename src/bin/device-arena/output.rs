@@ -91,6 +91,13 @@ fn resolve(path: &Path) -> PathBuf {
 
 impl Pending {
     fn new(path: &Path) -> Result<Self> {
+        // Such a name may lead to a file that the shell has opened, which must not be replaced.
+        if ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+            .iter()
+            .any(|open| path.starts_with(open))
+        {
+            return Ok(Self { path: path.to_owned(), draft: None });
+        }
         let path = resolve(path);
         let draft = match fs::metadata(&path) {
             Ok(existing) if existing.is_dir() => Err("it is a folder".into()),
@@ -112,7 +119,9 @@ impl Pending {
     fn fill(&mut self, write: impl FnOnce(&mut fs::File) -> Result<()>) -> Result<()> {
         let written = match &mut self.draft {
             Some(draft) => write(draft.as_file_mut()),
-            None => fs::File::create(&self.path)
+            None => fs::File::options()
+                .append(true)
+                .open(&self.path)
                 .map_err(Into::into)
                 .and_then(|mut file| write(&mut file)),
         };

@@ -2,7 +2,7 @@
 //!
 //! The problem is NP-hard and no one method suits every size of it. It is cut into parts that share
 //! no moment in time, each part gets a greedy plan, and then three methods take turns on whichever
-//! part is highest (`schedule`, `planner`):
+//! part is highest (`schedule`, `improver`):
 //!
 //! - `greedy` packs the whole part again in another order. It scales to millions of blocks.
 //! - `repair` moves the highest blocks down and finds new places for those that they displace.
@@ -14,10 +14,10 @@
 
 mod bound;
 mod greedy;
+mod improver;
 mod meter;
 mod order;
 mod part;
-mod planner;
 mod random;
 mod repair;
 mod schedule;

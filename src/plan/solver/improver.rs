@@ -62,7 +62,7 @@ struct Plan {
     height: u64,
 }
 
-pub(super) struct Planner<'a> {
+pub(super) struct Improver<'a> {
     part: Part<'a>,
     best: Plan,
     /// Whether a descent has started from `best`.
@@ -77,7 +77,7 @@ pub(super) struct Planner<'a> {
     debts: [u64; 3],
 }
 
-impl<'a> Planner<'a> {
+impl<'a> Improver<'a> {
     /// Makes the first plan.
     pub fn new(part: Part<'a>, meter: &mut Meter) -> Result<Self, Expired> {
         let mut greedy = Greedy::new(part);
