@@ -69,14 +69,13 @@ impl Pool {
     /// # Errors
     /// `OutOfMemory` beyond the [limit](super::PoolBuilder::limit), the capacity or the system's
     /// memory. `Overflow` if `len` cannot be rounded. `Capturing` or `System` from a driver.
-    #[inline]
     pub fn alloc(&self, len: usize) -> Result<PoolBlock> {
         let shared = &self.shared;
         if !shared.slow.load(Ordering::Relaxed)
             && let Some(size @ 1..) = shared.alignment.round_up(len)
         {
-            let taken = shared.state.lock().take_held(len, size);
-            if let Some((node, offset)) = taken {
+            let mut state = shared.state.lock();
+            if let Some((node, offset)) = state.take_held(len, size) {
                 let owner = Pooled { shared: shared.clone(), len, node, extra: None };
                 // SAFETY: the range is held, and stays taken until the owner is dropped.
                 return Ok(unsafe { BlockOf::new(shared.base + offset, len, owner) });

@@ -66,14 +66,12 @@ impl Report {
     }
 }
 
-/// A backtrace without the allocator's frames at its start or the runtime's at its end.
+/// A backtrace without the runtime's frames at its end.
 fn users_frames(backtrace: &Backtrace) -> String {
     let text = backtrace.to_string();
-    let is_place = |line: &str| line.trim_start().starts_with("at ");
-    let ours =
-        |line: &&str| is_place(line) || line.contains("device_arena::") || line.contains(" core::");
-    let lines = text.split_inclusive('\n').skip_while(ours);
-    lines.take_while(|line| !line.contains("__rust_begin_short_backtrace")).collect()
+    text.split_inclusive('\n')
+        .take_while(|line| !line.contains("__rust_begin_short_backtrace"))
+        .collect()
 }
 
 impl ReportGroup {

@@ -44,7 +44,7 @@ fn a_tracked_pool_names_the_code_that_leaked_when_it_is_dropped() {
             .sum::<usize>()
     };
     assert_eq!([true, false].map(bytes), [300usize, 1]);
-    assert!(!report.to_string().contains("try_serve"), "{report}");
+    assert!(!report.to_string().contains("run_test"), "{report}");
     assert_eq!(events(|| drop(pool.clone())), [""; 0]);
     let log = events(|| drop(pool));
     assert!(log.len() == 1 && log[0].contains("the_leaky_function"), "{log:?}");

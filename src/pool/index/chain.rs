@@ -124,11 +124,11 @@ impl Edit<'_> {
         }
         let range = self.nodes.range(id);
         let rest = range.end - range.start - size;
-        self.unlink(id);
         if rest == 0 {
+            self.unlink(id);
             return id;
         }
-        self.link(id, rest);
+        self.relink(id, rest);
         self.cut_front(id, size)
     }
 
@@ -142,18 +142,33 @@ impl Edit<'_> {
             self.unlink(gone);
             self.discard(gone);
         }
-        let mut merged = id;
-        if self.nodes.node(above).list == self.list {
-            self.discard(id);
-            merged = above;
+        let upper = *self.at(above);
+        if upper.list != self.list {
+            self.extend_down(id, offset, below);
+            return self.link(id, upper.offset - offset);
         }
-        (self.at(merged).offset, self.at(merged).below) = (offset, below);
-        self.at(below).above = merged;
-        if merged != NodeId::TOP {
-            if merged == above {
-                self.unlink(merged);
-            }
-            self.link(merged, self.nodes.range(merged).end - offset);
+        self.discard(id);
+        self.extend_down(above, offset, below);
+        if above != NodeId::TOP {
+            self.relink(above, self.nodes.node(upper.above).offset - offset);
+        }
+    }
+
+    #[inline(always)]
+    fn extend_down(&mut self, id: NodeId, offset: usize, below: NodeId) {
+        let node = self.at(id);
+        (node.offset, node.below) = (offset, below);
+        self.at(below).above = id;
+    }
+
+    /// Notes the new size of a range in the list.
+    #[inline(always)]
+    fn relink(&mut self, id: NodeId, size: usize) {
+        if id == self.classes.newest {
+            self.classes.newest_size = size;
+        } else {
+            self.unlink(id);
+            self.link(id, size);
         }
     }
 
