@@ -6,17 +6,18 @@ mod support;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::hint::black_box;
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 
 use device_arena::{CpuDevice, Pool};
 use parking_lot::Mutex;
 use peers::{BestFit, Offset, Peer, Ranges, Rlsf};
-use support::{Table, Workload, on_threads, race, workloads};
+use support::{Table, Workload, median, on_threads, race, seconds, workloads};
 
 /// Each timing covers about this many blocks.
 const BLOCKS: usize = 40_000;
 
-type Contender<'a> = Box<dyn Fn() + Sync + 'a>;
+/// Gives the seconds that it took, from when every thread was ready.
+type Contender<'a> = Box<dyn Fn(&Barrier) -> f64 + Sync + 'a>;
 
 fn main() {
     let workloads = workloads();
@@ -65,13 +66,19 @@ fn main() {
                 heap(work, mimalloc::MiMalloc),
                 heap(work, System),
             ];
-            let mut runs = contenders
-                .map(|run| Box::new(move || on_threads(threads, |_| run())) as Box<dyn FnMut()>);
+            let mut times = contenders.each_ref().map(|_| Mutex::new(Vec::new()));
+            for _round in 0..15 {
+                for (run, times) in contenders.iter().zip(&times) {
+                    let ready = Barrier::new(threads);
+                    on_threads(threads, |_| {
+                        let took = run(&ready);
+                        times.lock().push(took);
+                    });
+                }
+            }
             let blocks = (threads * passes(work) * work.sizes.len()) as f64;
-            table.row(
-                &work.name,
-                race(21, &mut runs).iter().map(|seconds| seconds * 1e9 / blocks).collect(),
-            );
+            let each = |times: &mut Mutex<Vec<f64>>| median(times.get_mut().clone()) * 1e9 / blocks;
+            table.row(&work.name, times.iter_mut().map(each).collect());
         }
         table.mean();
     }
@@ -97,21 +104,28 @@ fn passes(work: &Workload) -> usize {
     BLOCKS.div_ceil(work.sizes.len())
 }
 
+/// The first pass is not timed: it faults in the table of live blocks, whose size is the handle's.
 #[inline(always)]
-fn run<B>(work: &Workload, alloc: impl Fn(usize) -> B, free: impl Fn(B)) {
+fn run<B>(ready: &Barrier, work: &Workload, alloc: impl Fn(usize) -> B, free: impl Fn(B)) -> f64 {
     let mut live = work.slots();
-    (0..passes(work)).for_each(|_| work.replay(black_box(&mut live), &alloc, &free));
+    let mut replay =
+        |passes| (0..passes).for_each(|_| work.replay(black_box(&mut live), &alloc, &free));
+    replay(1);
+    ready.wait();
+    seconds(|| replay(passes(work)))
 }
 
 fn pooled(work: &Workload) -> Contender<'_> {
     let pool = new_pool();
-    Box::new(move || run(work, |size| pool.alloc(size).unwrap(), drop))
+    Box::new(move |ready| run(ready, work, |size| pool.alloc(size).unwrap(), drop))
 }
 
 /// A peer behind the pool's lock.
 fn locked<'a, P: Peer + 'a>(work: &'a Workload) -> Contender<'a> {
     let peer = Mutex::new(P::new());
-    Box::new(move || run(work, |size| peer.lock().alloc(size).0, |handle| peer.lock().free(handle)))
+    Box::new(move |ready| {
+        run(ready, work, |size| peer.lock().alloc(size).0, |handle| peer.lock().free(handle))
+    })
 }
 
 /// The same, with blocks that keep their allocator alive, as the pool's do.
@@ -128,14 +142,15 @@ fn owning<'a, P: Peer + 'a>(work: &'a Workload) -> Contender<'a> {
         let handle = peer.lock().alloc(size).0;
         Owned(handle, peer.clone())
     };
-    Box::new(move || run(work, &alloc, drop))
+    Box::new(move |ready| run(ready, work, &alloc, drop))
 }
 
 fn heap<'a>(work: &'a Workload, heap: impl GlobalAlloc + Sync + 'a) -> Contender<'a> {
     let layout = |size: usize| Layout::from_size_align(size.max(1), 256).unwrap();
     // SAFETY: no size is 0, and each block is freed once, with its layout.
-    Box::new(move || unsafe {
+    Box::new(move |ready| unsafe {
         run(
+            ready,
             work,
             |size| (heap.alloc(layout(size)), size),
             |(pointer, size)| heap.dealloc(pointer, layout(size)),
