@@ -65,7 +65,7 @@ impl State {
                 device.id()
             ));
         }
-        if let Some(spot) = self.find(need, need.alignment)
+        if let Some(spot) = self.find(need)
             && self.pages.covers(bytes(spot))
         {
             return Ok(spot);
@@ -84,7 +84,7 @@ impl State {
 
         // Take back what other streams have finished with, and grow if there is room.
         self.lanes.reclaim(&mut self.index, false)?;
-        if let Some(spot) = self.find(need, need.alignment)
+        if let Some(spot) = self.find(need)
             && let pages = self.pages.under(bytes(spot))
             && self.pages.excess(&pages) == 0
         {
@@ -101,35 +101,23 @@ impl State {
             }
         }
 
-        // Wait for the streams, and trade free pages for the new ones. A spot that starts inside a
-        // page can touch one page more than it needs to, so failing that, start on a page.
+        // Wait for the streams, and trade free pages for the new ones. Any spot keeps the limit's
+        // promise: one that starts inside a page shares that page with a live block.
         self.lanes.reclaim(&mut self.index, true)?;
-        let mut had_addresses = false;
-        for alignment in
-            [need.alignment, need.alignment.max(self.pages.page.unwrap_or(Alignment::ONE))]
-        {
-            let search = || {
-                self.index
-                    .search(COMMON, need.size, alignment)
-                    .filter(|spot| self.reaches(*spot, need))
-            };
-            if let Some(spot) = self.find(need, alignment).or_else(search) {
-                had_addresses = true;
-                if self.back(device, bytes(spot))? {
-                    return Ok(spot);
-                }
-            }
+        let search = || self.index.search(COMMON, need.size, need.alignment);
+        let spot = self.find(need).or_else(search);
+        let spot = spot.filter(|&spot| self.reaches(spot, need));
+        let spot = spot.ok_or_else(|| self.no_range(device, need))?;
+        if !self.back(device, bytes(spot))? {
+            return Err(self.over_limit(device, need.len));
         }
-        Err(if had_addresses {
-            self.over_limit(device, need.len)
-        } else {
-            self.no_range(device, need)
-        })
+        Ok(spot)
     }
 
     /// A close fit that the request's stream may use, in constant time.
-    fn find(&self, need: &Need<'_>, alignment: Alignment) -> Option<Spot> {
+    fn find(&self, need: &Need<'_>) -> Option<Spot> {
         let (index, own) = (&self.index, self.lanes.lists(need.stream));
+        let alignment = need.alignment;
         let lists = own.iter().chain([&COMMON]);
         let spots = lists.filter_map(|&list| index.find(list, need.size, alignment));
         let across = own.iter().filter_map(|&list| index.find_into_top(list, need.size, alignment));
