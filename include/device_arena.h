@@ -35,6 +35,26 @@
 
 #define DA_UNSIGNED 8388608
 
+// Element types that libnd4j lacks. DA_F6E2M3, DA_F6E3M2 and DA_F4 are packed: a shape counts
+// their elements, which must fill whole bytes.
+#define DA_F8E4M3 281474976710656
+
+#define DA_F8E5M2 562949953421312
+
+#define DA_F8E4M3FNUZ 844424930131968
+
+#define DA_F8E5M2FNUZ 1125899906842624
+
+#define DA_F8E8M0 1407374883553280
+
+#define DA_F6E2M3 1688849860263936
+
+#define DA_F6E3M2 1970324836974592
+
+#define DA_F4 2251799813685248
+
+#define DA_C64 2533274790395904
+
 // What a call came to. Later versions may add codes.
 typedef enum {
   DA_OK = 0,
@@ -249,7 +269,7 @@ da_status da_pool_get_stats(const da_pool *pool, da_pool_stats *stats);
 // Destroys the pool and its blocks. The device goes once no shape cache or shape needs it.
 da_status da_pool_destroy(da_pool *pool);
 
-// A cache whose device copies come from `pool`. It keeps up to `bound` shapes that nobody holds;
+// A cache whose device copies come from `pool`. It keeps up to `bound` shapes that are not in use;
 // 0 means 4096.
 da_status da_shape_cache_create(const da_pool *pool, size_t bound, da_shape_cache **cache);
 
@@ -260,11 +280,24 @@ da_status da_shape_intern(const da_shape_cache *cache,
                           size_t rank,
                           da_shape **shape);
 
+// Interns the bytes of block-quantised data whose rows are groups of `group_len` elements in
+// `group_bytes` each (32 and 18 for GGUF's Q4_0). The shape is unsigned bytes, and the last of
+// `dims` becomes two axes: the groups of a row, and the bytes of a group.
+da_status da_shape_intern_quantized(const da_shape_cache *cache,
+                                    const size_t *dims,
+                                    size_t rank,
+                                    size_t group_len,
+                                    size_t group_bytes,
+                                    da_shape **shape);
+
 // Interns a descriptor of `count` words: rank, dims, strides, flags, element-wise stride, order.
 da_status da_shape_intern_descriptor(const da_shape_cache *cache,
                                      const int64_t *words,
                                      size_t count,
                                      da_shape **shape);
+
+// The bytes that a tensor of this shape needs.
+da_status da_shape_byte_len(const da_shape *shape, size_t *bytes);
 
 // The host's copy of the descriptor, and its length in words.
 da_status da_shape_host(const da_shape *shape, const int64_t **words, size_t *count);
@@ -275,7 +308,7 @@ da_status da_shape_data(const da_shape *shape, const void **data);
 // Gives up one reference.
 da_status da_shape_destroy(da_shape *shape);
 
-// Destroys the cache. Shapes that are still held stay valid.
+// Destroys the cache. Shapes that are still in use stay valid.
 da_status da_shape_cache_destroy(da_shape_cache *cache);
 
 // The message of this thread's last failed call, or "". Valid until its next failed call.

@@ -6,8 +6,10 @@
 
 mod bytes;
 mod owner;
+mod strided;
 mod transfer;
 
 pub use bytes::{Block, BlockOf, BlockView};
 pub(crate) use owner::{Backing, Memory, Sealed};
 pub use owner::{Borrowed, Owner, Shared, Unique, Writable};
+pub(crate) use strided::{Source, Target, copy_strided};

@@ -5,8 +5,8 @@ use std::hash::{Hash, Hasher};
 
 use smallvec::SmallVec;
 
-use super::DType;
 use super::descriptor::{self, Words};
+use super::{DType, Walk};
 use crate::error::{Error, Result, error};
 
 /// One number for each axis, on the stack at usual ranks.
@@ -64,7 +64,7 @@ impl Shape {
     /// A contiguous, row-major shape. No dimensions make a scalar.
     ///
     /// # Errors
-    /// `InvalidInput` above rank 32; `Overflow` if the size in bytes or a stride exceeds `i64`.
+    /// `InvalidInput` above rank 32, or if packed elements end inside a byte. `Overflow` if the size in bytes or a stride exceeds `i64`.
     #[inline]
     pub fn new(dtype: DType, dims: &[usize]) -> Result<Self> {
         Self::with_order(dtype, dims, Order::RowMajor)
@@ -84,11 +84,44 @@ impl Shape {
             strides[axis] = stride as i64;
             stride *= dims[axis].max(1);
         }
-        Ok(Self { words, len, byte_len: len * dtype.size(), dtype, order })
+        let byte_len = dtype.bytes(len).ok_or_else(|| splits_a_byte(dtype, dims))?;
+        Ok(Self { words, len, byte_len, dtype, order })
     }
 
-    /// A shape with the given strides, which count elements. A stride of 0 broadcasts: a
-    /// descriptor can say so, but a tensor cannot have such a shape.
+    /// The bytes of block-quantised data, such as GGUF's, whose rows are cut into groups of
+    /// `group_len` elements that take `group_bytes` each.
+    ///
+    /// The result is a row-major `u8` shape in which the last of `dims` has become two axes: the
+    /// groups of a row, and the bytes of a group. (GGUF lists dimensions in the opposite order.)
+    ///
+    /// ```
+    /// use device_arena::Shape;
+    ///
+    /// let q4_0 = Shape::quantized(&[576, 1536], 32, 18)?;
+    /// assert_eq!((q4_0.dims(), q4_0.byte_len()), (&[576, 48, 18][..], 497_664));
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Shape::new`], and `InvalidInput` if a group is empty or a row is not whole groups.
+    pub fn quantized(dims: &[usize], group_len: usize, group_bytes: usize) -> Result<Self> {
+        Self::check_rank(dims.len() + 1)?;
+        match dims.split_last() {
+            Some((row, outer)) if row.checked_rem(group_len) == Some(0) && group_bytes > 0 => {
+                let mut dims = PerAxis::from_slice(outer);
+                dims.extend([row / group_len, group_bytes]);
+                Self::new(DType::U8, &dims)
+            }
+            _ => Err(error!(
+                InvalidInput,
+                "the rows of {dims:?} cannot be cut into groups of {group_len} elements in \
+                 {group_bytes} bytes"
+            )),
+        }
+    }
+
+    /// A shape with the given strides, which count elements. A stride of 0 repeats elements,
+    /// and only [`broadcast`](crate::TensorView::broadcast) gives a tensor such a shape.
     ///
     /// # Errors
     /// As [`Shape::new`], and `InvalidInput` unless there is one stride for each dimension.
@@ -104,8 +137,8 @@ impl Shape {
             let reach = dim.saturating_sub(1).checked_mul(stride)?;
             extent.checked_add(reach).filter(|_| stride <= MAX)
         });
-        let bytes = extent.and_then(|n| n.checked_mul(dtype.size())).filter(|&n| n <= MAX);
-        let Some(bytes) = bytes else {
+        let fits = |extent: &usize| extent.checked_mul(dtype.size()).is_some_and(|n| n <= MAX);
+        let Some(extent) = extent.filter(fits) else {
             return Err(error!(
                 Overflow,
                 "strides {strides:?} of {dtype} {dims:?} overflow 63 bits"
@@ -114,7 +147,14 @@ impl Shape {
         let step = if len == 0 { 1 } else { element_wise_stride(dims, strides, order) };
         let mut words = descriptor::words(dtype, dims, order, len == 0, step);
         words[1 + dims.len()..][..dims.len()].copy_from_slice(bytemuck::cast_slice(strides));
-        Ok(Self { words, len, byte_len: if len == 0 { 0 } else { bytes }, dtype, order })
+        let extent = if len == 0 { 0 } else { extent };
+        let byte_len = dtype.bytes(extent).ok_or_else(|| splits_a_byte(dtype, dims))?;
+        let shape = Self { words, len, byte_len, dtype, order };
+        // If a byte held packed elements of two views, two threads could write it at once.
+        if dtype.is_packed() && Walk::between(&shape, &shape).is_err() {
+            return Err(splits_a_byte(dtype, dims));
+        }
+        Ok(shape)
     }
 
     pub(crate) fn check_rank(rank: usize) -> Result<()> {
@@ -198,6 +238,15 @@ fn count(dtype: DType, dims: &[usize]) -> Result<usize> {
 fn too_large(dtype: DType, dims: &[usize]) -> Error {
     let overflow = || error!(Overflow, "the size of {dtype} {dims:?} overflows 63 bits");
     Shape::check_rank(dims.len()).err().unwrap_or_else(overflow)
+}
+
+#[cold]
+fn splits_a_byte(dtype: DType, dims: &[usize]) -> Error {
+    error!(
+        InvalidInput,
+        "the {}-bit elements of {dtype} {dims:?} do not fill whole bytes",
+        dtype.bits()
+    )
 }
 
 /// The one step that visits every element in `order`, or 0 if there is none.

@@ -6,6 +6,8 @@ mod descriptor;
 mod dtype;
 mod layout;
 mod views;
+mod walk;
 
 pub use dtype::DType;
 pub use layout::{Order, Shape};
+pub(crate) use walk::{Axis, Walk};

@@ -1,9 +1,9 @@
-//! The shapes of views, and walks over the elements of a strided shape.
+//! The shapes of views.
 
 use std::ops::Range;
 
+use super::Shape;
 use super::layout::PerAxis;
-use super::{Order, Shape};
 use crate::error::{Result, error};
 
 impl Shape {
@@ -65,7 +65,10 @@ impl Shape {
         dims[axis] = range.len();
         let part = self.rearranged(&dims, self.strides())?;
         let first = if part.is_empty() { 0 } else { range.start * self.strides()[axis] };
-        Ok((part, first * self.dtype().size()))
+        let start = self.dtype().bytes(first).ok_or_else(|| {
+            error!(InvalidInput, "{range:?} of axis {axis} of {self} starts inside a byte")
+        })?;
+        Ok((part, start))
     }
 
     pub(crate) fn transpose(&self, a: usize, b: usize) -> Result<Self> {
@@ -74,6 +77,30 @@ impl Shape {
         dims.swap(a, b);
         strides.swap(a, b);
         self.rearranged(&dims, &strides)
+    }
+
+    pub(crate) fn permute(&self, axes: &[usize]) -> Result<Self> {
+        if axes.len() != self.rank() || !(0..self.rank()).all(|axis| axes.contains(&axis)) {
+            return Err(error!(InvalidInput, "{axes:?} does not name each axis of {self} once"));
+        }
+        let pick = |values: &[usize]| axes.iter().map(|&axis| values[axis]).collect::<PerAxis>();
+        self.rearranged(&pick(self.dims()), &pick(self.strides()))
+    }
+
+    /// The elements repeated to fill `dims`, with the axes matched from the last.
+    pub(crate) fn broadcast(&self, dims: &[usize]) -> Result<Self> {
+        Self::check_rank(dims.len())?;
+        let mismatch = || error!(InvalidInput, "cannot broadcast {self} to {dims:?}");
+        let added = dims.len().checked_sub(self.rank()).ok_or_else(mismatch)?;
+        let mut strides = PerAxis::from_elem(0, dims.len());
+        for (axis, (&dim, &stride)) in (added..).zip(self.dims().iter().zip(self.strides())) {
+            match dim {
+                _ if dim == dims[axis] => strides[axis] = stride,
+                1 => {}
+                _ => return Err(mismatch()),
+            }
+        }
+        self.rearranged(dims, &strides)
     }
 
     /// The dimension and stride of each of `axes` that has more than one element.
@@ -99,35 +126,11 @@ impl Shape {
 
     /// The byte at which the element at `index` starts.
     pub(crate) fn locate(&self, index: &[usize]) -> Result<usize> {
+        debug_assert!(!self.dtype().is_packed(), "no Rust type views packed elements");
         if index.len() != self.rank() || index.iter().zip(self.dims()).any(|(i, dim)| i >= dim) {
             return Err(error!(InvalidInput, "{index:?} is not an index of {self}"));
         }
         let element: usize = index.iter().zip(self.strides()).map(|(i, stride)| i * stride).sum();
         Ok(element * self.dtype().size())
-    }
-
-    /// How many elements at a time are adjacent in memory when they are visited in `order`.
-    pub(crate) fn run_len(&self, order: Order) -> usize {
-        let mut run = 1;
-        for (dim, stride) in self.long_axes(order.axes(self.rank())) {
-            if stride != run {
-                break;
-            }
-            run *= dim;
-        }
-        run
-    }
-
-    /// The bytes of each `run` elements, in `order`. `run` divides [`Shape::run_len`].
-    pub(crate) fn runs(&self, order: Order, run: usize) -> impl Iterator<Item = Range<usize>> {
-        let size = self.dtype().size();
-        (0..self.len()).step_by(run).map(move |mut position| {
-            let mut first = 0;
-            for (dim, stride) in self.long_axes(order.axes(self.rank())) {
-                first += position % dim * stride;
-                position /= dim;
-            }
-            first * size..(first + run) * size
-        })
     }
 }

@@ -1,24 +1,13 @@
-//! Fills and copies of tensors. A strided tensor takes one device call for each run of adjacent
-//! elements.
-
-use std::ops::Range;
+//! Fills and copies of tensors, from any layout to any other.
 
 use super::{Element, TensorOf};
-use crate::block::{Owner, Writable};
+use crate::block::{Owner, Source, Target, Writable, copy_strided};
 use crate::device::Stream;
-use crate::error::{Result, error};
-use crate::shape::Shape;
+use crate::error::{Result, Size, error};
+use crate::shape::{Shape, Walk};
 
-/// The bytes of each run of adjacent elements, in the shape's order.
-fn runs(shape: &Shape) -> impl Iterator<Item = Range<usize>> {
-    shape.runs(shape.order(), shape.run_len(shape.order()))
-}
-
-/// Pairs each run with its bytes in a host slice of `len` elements.
-fn host_runs(
-    shape: &Shape,
-    len: usize,
-) -> Result<impl Iterator<Item = (Range<usize>, Range<usize>)>> {
+/// The layout of a slice of `len` elements that lists those of `shape` in its order.
+fn listed(shape: &Shape, len: usize) -> Result<Shape> {
     if len != shape.len() {
         return Err(error!(
             InvalidInput,
@@ -26,7 +15,16 @@ fn host_runs(
             shape.len()
         ));
     }
-    Ok(runs(shape).enumerate().map(|(n, run)| (n * run.len()..(n + 1) * run.len(), run)))
+    Shape::with_order(shape.dtype(), shape.dims(), shape.order())
+}
+
+/// An empty vector with room for `len` elements. `Vec::with_capacity` would abort instead of fail.
+pub(super) fn reserved<T>(len: usize) -> Result<Vec<T>> {
+    let mut elements = Vec::new();
+    elements.try_reserve_exact(len).map_err(|_| {
+        error!(OutOfMemory, "the heap has no room for a copy of {}", Size(len * size_of::<T>()))
+    })?;
+    Ok(elements)
 }
 
 impl<T, O: Owner> TensorOf<T, O> {
@@ -54,24 +52,26 @@ impl<T, O: Writable> TensorOf<T, O> {
         if self.shape.is_contiguous() {
             return self.block.zero();
         }
-        runs(&self.shape).try_for_each(|run| self.block.view_mut().narrow(run)?.zero())
+        let walk = Walk::between(&self.shape, &self.shape)?;
+        copy_strided(Source::Zeros, Target::Block(self.block.view_mut()), &walk)
     }
 
     /// Copies each element of `source` to the same index, whatever their strides and orders.
     ///
     /// # Errors
-    /// `InvalidInput` unless the types and dimensions are equal; otherwise as
-    /// [`BlockOf::copy_from`](crate::BlockOf::copy_from).
+    /// `InvalidInput` unless the types and dimensions are equal, or if packed elements would have
+    /// to move within their bytes; otherwise as [`BlockOf::copy_from`](crate::BlockOf::copy_from).
     pub fn copy_from(&mut self, source: &TensorOf<T, impl Owner>) -> Result<()> {
         let (from, to) = (&source.shape, &self.shape);
         if from.dims() != to.dims() || from.dtype() != to.dtype() {
             return Err(error!(InvalidInput, "cannot copy {from} into {to}"));
         }
-        let order = to.order();
-        let run = from.run_len(order).min(to.run_len(order));
-        from.runs(order, run).zip(to.runs(order, run)).try_for_each(|(from, to)| {
-            self.block.view_mut().narrow(to)?.copy_from(&source.block.view().narrow(from)?)
-        })
+        let walk = Walk::between(from, to)?;
+        copy_strided(
+            Source::Block(source.block.view()),
+            Target::Block(self.block.view_mut()),
+            &walk,
+        )
     }
 }
 
@@ -81,20 +81,24 @@ impl<T: Element, O: Owner> TensorOf<T, O> {
     /// # Errors
     /// As [`BlockOf::copy_to_host`](crate::BlockOf::copy_to_host).
     pub fn copy_to_host(&self, target: &mut [T]) -> Result<()> {
-        let mut runs = host_runs(&self.shape, target.len())?;
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(target);
-        runs.try_for_each(|(host, run)| {
-            self.block.view().narrow(run)?.copy_to_host(&mut bytes[host])
-        })
+        let walk = Walk::between(&self.shape, &listed(&self.shape, target.len())?)?;
+        let target = Target::Slice(bytemuck::cast_slice_mut(target));
+        copy_strided(Source::Block(self.block.view()), target, &walk)
     }
 
     /// The elements, in the shape's order, copied from any device.
     ///
     /// # Errors
-    /// As [`copy_to_host`](Self::copy_to_host).
+    /// `OutOfMemory` if the heap refuses that much; otherwise as
+    /// [`copy_to_host`](Self::copy_to_host).
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut elements = vec![T::zeroed(); self.len()];
-        self.copy_to_host(&mut elements)?;
+        let mut elements = reserved(self.len())?;
+        if self.shape.is_contiguous() && self.data().host().is_some() {
+            elements.extend_from_slice(self.as_slice()?);
+        } else {
+            elements.resize(self.len(), T::zeroed());
+            self.copy_to_host(&mut elements)?;
+        }
         Ok(elements)
     }
 }
@@ -105,9 +109,8 @@ impl<T: Element, O: Writable> TensorOf<T, O> {
     /// # Errors
     /// As [`BlockOf::copy_from_host`](crate::BlockOf::copy_from_host).
     pub fn copy_from_host(&mut self, source: &[T]) -> Result<()> {
-        let bytes: &[u8] = bytemuck::cast_slice(source);
-        host_runs(&self.shape, source.len())?.try_for_each(|(host, run)| {
-            self.block.view_mut().narrow(run)?.copy_from_host(&bytes[host])
-        })
+        let walk = Walk::between(&listed(&self.shape, source.len())?, &self.shape)?;
+        let source = Source::Slice(bytemuck::cast_slice(source));
+        copy_strided(source, Target::Block(self.block.view_mut()), &walk)
     }
 }

@@ -27,7 +27,7 @@ pub struct TensorOf<T, O> {
     /// Runs from the first element to the last, and is aligned for them. The bytes between the
     /// elements of a strided tensor may be another tensor's, so such a block never gets out.
     pub(crate) block: BlockOf<O>,
-    /// No two indices name one element.
+    /// If the block is writable, no two indices name one element.
     pub(super) shape: Shape,
     element: PhantomData<T>,
 }
@@ -141,6 +141,15 @@ impl<T, O: Owner> TensorOf<T, O> {
         self.check_contiguous().map(|()| self.block.view())
     }
 
+    /// Gives up the shape, and keeps the tensor's bytes.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless the tensor is contiguous.
+    #[inline]
+    pub fn into_block(self) -> Result<BlockOf<O>> {
+        self.check_contiguous().map(|()| self.block)
+    }
+
     /// Forgets the element type until run time.
     pub fn into_dyn(self) -> TensorOf<Dyn, O> {
         TensorOf::new(self.block, self.shape)
@@ -168,14 +177,16 @@ impl<T, O: Writable> TensorOf<T, O> {
 }
 
 impl<O: Owner> TensorOf<Dyn, O> {
-    /// The tensor with its element type known. A `bool` tensor is viewed as `u8`.
+    /// The tensor with its element type known. `bool` and the 8-bit floats are viewed as `u8`.
+    /// Packed and complex elements are reached through the tensor's [`block`](Self::block).
     ///
     /// # Errors
     /// `InvalidInput` if the elements are of another type.
     #[inline]
     pub fn typed<T: Element>(self) -> Result<TensorOf<T, O>> {
+        use DType::*;
         match (self.shape.dtype(), T::DTYPE) {
-            (DType::Bool, DType::U8) => {}
+            (Bool | F8E4M3 | F8E5M2 | F8E4M3Fnuz | F8E5M2Fnuz | F8E8M0, U8) => {}
             (found, wanted) if found == wanted => {}
             (_, wanted) => {
                 return Err(error!(InvalidInput, "cannot view {} as {wanted}", self.shape));
@@ -242,6 +253,28 @@ impl<T: Element, O: Writable> TensorOf<T, O> {
     #[inline]
     pub fn as_mut_ptr(&mut self) -> Result<*mut T> {
         self.as_ptr().map(<*const T>::cast_mut)
+    }
+}
+
+impl<'a, T: Element> Tensor<'a, T> {
+    /// The elements, for as long as the tensor could have lived.
+    ///
+    /// # Errors
+    /// As [`as_slice`](Self::as_slice).
+    #[inline]
+    pub fn into_slice(self) -> Result<&'a mut [T]> {
+        Ok(bytemuck::cast_slice_mut(self.into_block()?.into_slice()?))
+    }
+}
+
+impl<'a, T: Element> TensorView<'a, T> {
+    /// The elements, for as long as the view could have lived.
+    ///
+    /// # Errors
+    /// As [`as_slice`](Self::as_slice).
+    #[inline]
+    pub fn into_slice(self) -> Result<&'a [T]> {
+        Ok(bytemuck::cast_slice(self.into_block()?.into_slice()?))
     }
 }
 

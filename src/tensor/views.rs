@@ -40,6 +40,43 @@ impl<T, O: Owner> TensorOf<T, O> {
     pub fn transpose(self, a: usize, b: usize) -> Result<Self> {
         Ok(Self::new(self.block, self.shape.transpose(a, b)?))
     }
+
+    /// The tensor whose axis `n` is this one's axis `axes[n]`.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `axes` names each axis once.
+    pub fn permute(self, axes: &[usize]) -> Result<Self> {
+        Ok(Self::new(self.block, self.shape.permute(axes)?))
+    }
+}
+
+impl<T> TensorView<'_, T> {
+    /// The elements repeated to fill `dims`, by NumPy's rule: axes are matched from the last, and
+    /// one that is missing or has length 1 repeats with a stride of 0.
+    ///
+    /// ```
+    /// use device_arena::{Arena, CpuDevice};
+    ///
+    /// let arena = Arena::new(CpuDevice::new()?);
+    /// let mut bias = arena.empty::<i32>(&[2])?;
+    /// bias.copy_from_host(&[1, 2])?;
+    /// assert_eq!(bias.view().broadcast(&[3, 2])?.to_vec()?, [1, 2, 1, 2, 1, 2]);
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    ///
+    /// Only a read-only view has this method, so that no repeated element can be written:
+    ///
+    /// ```compile_fail,E0599
+    /// # let arena = device_arena::Arena::new(device_arena::CpuDevice::new()?);
+    /// arena.zeros::<i32>(&[2])?.broadcast(&[3, 2])?;
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if the dimensions do not match; otherwise as [`Shape::new`](crate::Shape::new).
+    pub fn broadcast(self, dims: &[usize]) -> Result<Self> {
+        Ok(Self::new(self.block, self.shape.broadcast(dims)?))
+    }
 }
 
 /// Likewise, for a tensor that borrows its memory.
@@ -47,7 +84,7 @@ impl<T, O: Borrowed> TensorOf<T, O> {
     /// The part in `range` along `axis`.
     ///
     /// # Errors
-    /// `InvalidInput` if there is no such axis or range.
+    /// `InvalidInput` if there is no such axis or range, or if it splits a byte of packed elements.
     pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
         let (shape, start) = self.shape.narrow(axis, range)?;
         Ok(Self::new(self.block.narrow(start..start + shape.byte_len())?, shape))

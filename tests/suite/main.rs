@@ -8,6 +8,7 @@ mod plan;
 mod pool;
 mod shape;
 mod shape_cache;
+mod strided;
 mod tensor;
 mod trace;
 

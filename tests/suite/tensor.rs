@@ -1,4 +1,4 @@
-use device_arena::ErrorKind::{InvalidInput, Io};
+use device_arena::ErrorKind::{InvalidInput, Io, OutOfMemory};
 use device_arena::{Alignment, Arena, Bf16, DType, F16, Order, Shape, Weights, WrappedDevice};
 
 use crate::{cpu_arena, refused};
@@ -107,4 +107,72 @@ fn mapped_weights_are_viewed_in_place_at_their_elements_alignment() {
     refused(weights.tensor::<f32>(usize::MAX, &[1]), InvalidInput, &["160 bytes"]);
     // SAFETY: there is no such file.
     refused(unsafe { Weights::map("no-such-file") }, Io, &["no-such-file"]);
+}
+
+#[test]
+fn a_broadcast_repeats_elements_and_can_be_cut_and_copied() {
+    let arena = cpu_arena();
+    let mut column = arena.empty::<i32>(&[2, 1]).unwrap();
+    column.copy_from_host(&[1, 2]).unwrap();
+    let wide = column.view().broadcast(&[2, 2, 3]).unwrap();
+    assert_eq!((wide.shape().strides(), wide.get(&[1, 1, 2])), (&[0, 1, 0][..], Ok(&2)));
+    refused(wide.as_slice(), InvalidInput, &["not contiguous"]);
+    let mut copy = arena.empty(&[2, 2, 2]).unwrap();
+    copy.copy_from(&wide.narrow(2, 1..3).unwrap()).unwrap();
+    assert_eq!(copy.into_slice().unwrap(), [1, 1, 2, 2, 1, 1, 2, 2]);
+    for dims in [&[3, 1][..], &[2]] {
+        refused(column.view().broadcast(dims), InvalidInput, &["cannot broadcast"]);
+    }
+}
+
+#[test]
+#[cfg_attr(asan, ignore = "AddressSanitizer ends the process where the heap would refuse")]
+fn a_vector_too_large_for_the_heap_is_an_error() {
+    let arena = cpu_arena();
+    let one = arena.zeros::<f32>(&[]).unwrap();
+    refused(one.view().broadcast(&[1 << 58]).unwrap().to_vec(), OutOfMemory, &["1.0 EiB"]);
+}
+
+#[test]
+fn a_permutation_names_each_axis_once() {
+    let arena = cpu_arena();
+    let x = arena.zeros::<u8>(&[2, 3, 4]).unwrap();
+    let moved = x.view().permute(&[2, 0, 1]).unwrap();
+    assert_eq!((moved.dims(), moved.shape().strides()), (&[4, 2, 3][..], &[1, 12, 4][..]));
+    for axes in [&[0, 1][..], &[0, 1, 1], &[0, 1, 3], &[0, 1, 2, 3]] {
+        refused(x.view().permute(axes), InvalidInput, &["each axis"]);
+    }
+}
+
+#[test]
+fn only_a_contiguous_tensor_becomes_a_slice_or_a_block() {
+    let pool = crate::cpu_pool(crate::MIB);
+    let mut x = pool.zeros::<f32>(&[2, 4]).unwrap();
+    refused(x.view_mut().narrow(1, 0..2).unwrap().into_slice(), InvalidInput, &["not contiguous"]);
+    refused(x.view().narrow(1, 0..2).unwrap().into_block(), InvalidInput, &["not contiguous"]);
+    x.view_mut().narrow(0, 1..2).unwrap().into_slice().unwrap().fill(1.0);
+    let block = x.into_block().unwrap();
+    assert_eq!((block.len(), pool.stats().live_bytes()), (32, 32));
+    assert_eq!(
+        block.view().into_tensor::<f32>(&[8]).unwrap().into_slice().unwrap()[3..5],
+        [0.0, 1.0]
+    );
+}
+
+#[test]
+fn packed_tensors_are_cut_and_copied_in_whole_bytes_only() {
+    let arena = cpu_arena();
+    let packed = |dims: &[usize]| arena.tensor(Shape::new(DType::F4, dims).unwrap()).unwrap();
+    let (mut x, mut right) = (packed(&[2, 4]), packed(&[2, 2]));
+    x.block_mut().unwrap().copy_from_host(&[1, 2, 3, 4]).unwrap();
+    right.copy_from(&x.view().narrow(1, 2..4).unwrap()).unwrap();
+    x.view_mut().narrow(1, 0..2).unwrap().zero().unwrap();
+    assert_eq!(right.block().unwrap().as_slice().unwrap(), [2, 4]);
+    assert_eq!(x.block().unwrap().as_slice().unwrap(), [0, 2, 0, 4]);
+
+    refused(x.view().narrow(1, 1..3), InvalidInput, &["inside a byte"]);
+    refused(x.view().split_at(1, 1), InvalidInput, &["whole bytes"]);
+    refused(x.view().typed::<u8>(), InvalidInput, &["f4"]);
+    let turned = x.view().transpose(0, 1).unwrap();
+    refused(packed(&[4, 2]).copy_from(&turned), InvalidInput, &["split bytes"]);
 }

@@ -16,7 +16,7 @@ pub struct da_shape_cache(ShapeCache);
 /// One reference to a cached descriptor, whose addresses are valid until it is destroyed.
 pub struct da_shape(CachedShape);
 
-/// A cache whose device copies come from `pool`. It keeps up to `bound` shapes that nobody holds;
+/// A cache whose device copies come from `pool`. It keeps up to `bound` shapes that are not in use;
 /// 0 means 4096.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_shape_cache_create(
@@ -62,6 +62,26 @@ pub unsafe extern "C" fn da_shape_intern(
     })
 }
 
+/// Interns the bytes of block-quantised data whose rows are groups of `group_len` elements in
+/// `group_bytes` each (32 and 18 for GGUF's Q4_0). The shape is unsigned bytes, and the last of
+/// `dims` becomes two axes: the groups of a row, and the bytes of a group.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_shape_intern_quantized(
+    cache: Option<&da_shape_cache>,
+    dims: *const usize,
+    rank: usize,
+    group_len: usize,
+    group_bytes: usize,
+    shape: Option<&mut MaybeUninit<*mut da_shape>>,
+) -> da_status {
+    intern(shape, || {
+        Shape::check_rank(rank)?;
+        // SAFETY: the header's contract.
+        let dims = unsafe { array(dims, rank, "dims")? };
+        given(cache, "cache")?.0.intern(&Shape::quantized(dims, group_len, group_bytes)?)
+    })
+}
+
 /// Interns a descriptor of `count` words: rank, dims, strides, flags, element-wise stride, order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_shape_intern_descriptor(
@@ -73,6 +93,19 @@ pub unsafe extern "C" fn da_shape_intern_descriptor(
     intern(shape, || {
         // SAFETY: the header's contract.
         given(cache, "cache")?.0.intern_descriptor(unsafe { array(words, count, "words")? })
+    })
+}
+
+/// The bytes that a tensor of this shape needs.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_shape_byte_len(
+    shape: Option<&da_shape>,
+    bytes: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| {
+        let result = given(bytes, "bytes")?.write(0);
+        *result = given(shape, "shape")?.0.shape().byte_len();
+        Ok(())
     })
 }
 
@@ -113,7 +146,7 @@ pub unsafe extern "C" fn da_shape_destroy(shape: *mut da_shape) -> da_status {
     guarded(|| unsafe { destroy(shape, "shape") })
 }
 
-/// Destroys the cache. Shapes that are still held stay valid.
+/// Destroys the cache. Shapes that are still in use stay valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_shape_cache_destroy(cache: *mut da_shape_cache) -> da_status {
     // SAFETY: the header's contract.
