@@ -19,7 +19,16 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert_eq!(error.to_string(), "alignment 3 is not a power of two");
 /// ```
 #[derive(Clone, PartialEq, Eq)]
-pub struct Error(Box<(ErrorKind, String)>);
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    requested: Option<usize>,
+    live: Option<usize>,
+    limit: Option<usize>,
+}
 
 /// The cause of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,18 +64,45 @@ impl Error {
     /// Makes an error, for a [`Device`](crate::Device) implemented outside this crate.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new((kind, message.into())))
+        let message = message.into();
+        Self(Box::new(Details { kind, message, requested: None, live: None, limit: None }))
+    }
+
+    pub(crate) fn with_sizes(
+        mut self,
+        requested: usize,
+        live: Option<usize>,
+        limit: Option<usize>,
+    ) -> Self {
+        (self.0.requested, self.0.live, self.0.limit) = (Some(requested), live, limit);
+        self
     }
 
     /// The cause.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// For `OutOfMemory`, the bytes that were asked for.
+    pub fn requested(&self) -> Option<usize> {
+        self.0.requested
+    }
+
+    /// For `OutOfMemory` from an arena or a pool, the bytes that were live.
+    pub fn live(&self) -> Option<usize> {
+        self.0.live
+    }
+
+    /// For `OutOfMemory`, the limit if that is what ran out. `None` if the device's addresses or
+    /// the system's memory did.
+    pub fn limit(&self) -> Option<usize> {
+        self.0.limit
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.message)
     }
 }
 

@@ -40,9 +40,13 @@ pub struct Arena<D: Device = CpuDevice> {
     pub(super) start: usize,
     /// The highest `cursor` before it last went back.
     pub(super) peak: Cell<usize>,
+    /// Pages from this position on have been in no freed block, so they may be untouched.
+    pub(super) warm: Cell<usize>,
     /// The device's size when it was last asked.
     pub(super) held: Cell<usize>,
     pub(super) limit: Option<usize>,
+    /// Whether this arena has told its device of the limit. A scope only inherits one.
+    pub(super) confines: bool,
     pub(super) state: Cell<State>,
     pub(super) memory: Memory<D>,
 }
@@ -80,12 +84,13 @@ impl<D: Device> Arena<D> {
     pub fn new(device: D) -> Self {
         let (alignment, held) = (device.alignment(), device.size());
         let memory = Memory::new(device);
-        Self::starting_at(memory.base, alignment, held, None, memory)
+        Self::starting_at(memory.base, memory.base, alignment, held, None, memory)
     }
 
     #[inline]
     pub(super) fn starting_at(
         start: usize,
+        warm: usize,
         alignment: Alignment,
         held: usize,
         limit: Option<usize>,
@@ -97,21 +102,15 @@ impl<D: Device> Arena<D> {
             alignment,
             start,
             peak: Cell::new(start),
+            warm: Cell::new(warm),
             held: Cell::new(held),
             limit,
+            confines: false,
             state: Cell::new(State::Ready),
             memory,
         };
         arena.update_end();
         arena
-    }
-
-    /// Bounds the used bytes. The arena grows the device no further than the limit's last page.
-    #[must_use]
-    pub fn with_limit(mut self, bytes: usize) -> Self {
-        self.limit = Some(bytes);
-        self.update_end();
-        self
     }
 
     /// A block of `len` bytes, at the device's alignment. Its contents are left-overs.
@@ -164,6 +163,7 @@ impl<D: Device> Arena<D> {
     #[inline]
     pub(crate) fn rewind(&mut self, position: usize) {
         self.peak.set(self.peak.get().max(self.cursor.get()));
+        self.warm.set(self.warm.get().max(self.cursor.get()));
         poison::forbid(self.memory.data, self.offset(position)..self.used_bytes());
         self.cursor.set(position);
         self.state.set(if self.join() { State::Ready } else { State::Unjoined });
@@ -242,6 +242,9 @@ impl<D: Device> Arena<D> {
     #[inline]
     fn leave(&self) {
         self.join();
+        if self.confines {
+            self.confine(usize::MAX);
+        }
         if poison::ENABLED {
             poison::allow(self.memory.data, self.poisoned_from(self.start));
         }

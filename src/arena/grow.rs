@@ -5,7 +5,7 @@ use super::bump::State;
 use crate::align::Alignment;
 use crate::device::pages::round_growth;
 use crate::device::{Device, poison};
-use crate::error::{Error, Result, Size, error};
+use crate::error::{Error, ErrorKind, Result, Size, error};
 
 /// An arena doubles up to this size. Beyond it, slack costs more than steps do, and it grows by
 /// this much or by a quarter.
@@ -88,19 +88,25 @@ impl<D: Device> Arena<D> {
             _ => ("capacity", device.capacity(), "; build the device with a larger capacity"),
         };
         if needed > most {
-            let (id, len, used, most) =
-                (device.id(), Size(len), Size(self.used_bytes()), Size(most));
-            return Err(error!(
+            let (id, wanted, used) = (device.id(), Size(len), self.used_bytes());
+            let error = error!(
                 OutOfMemory,
-                "{id}: cannot allocate {len}: the arena uses {used}, and its {bound} is {most}{advice}"
-            ));
+                "{id}: cannot allocate {wanted}: the arena uses {}, and its {bound} is {}{advice}",
+                Size(used),
+                Size(most)
+            );
+            return Err(error.with_sizes(len, Some(used), advice.is_empty().then_some(most)));
         }
         let from = device.size();
         if needed > from {
             let step = from.clamp(LEAST_GROWTH, DOUBLING_ENDS).max(from / 4);
             let ample = round_growth(needed.max(from + step)).min(most);
             // The slack is a convenience, and must not be the reason for a failure.
-            device.commit(from..ample).or_else(|_| device.commit(from..needed))?;
+            let grown = device.commit(from..ample).or_else(|_| device.commit(from..needed));
+            grown.map_err(|error| match error.kind() {
+                ErrorKind::OutOfMemory => error.with_sizes(len, Some(self.used_bytes()), None),
+                _ => error,
+            })?;
             tracing::debug!(device = %device.id(), from, to = device.size(), "arena grew");
         }
         self.held.set(device.size());
@@ -128,6 +134,7 @@ impl<D: Device> Arena<D> {
             // SAFETY: no block lies after the cursor, and growth commits before it carves.
             let released = unsafe { device.release(keep.clamp(used, capacity)..capacity) };
             self.held.set(device.size());
+            self.warm.set(self.warm.get().min(self.memory.base + self.held.get()));
             tracing::debug!(device = %device.id(), from, to = self.held.get(), "arena trimmed");
             released
         })

@@ -2,6 +2,7 @@
 
 mod bump;
 mod grow;
+mod limit;
 mod scope;
 mod tensors;
 

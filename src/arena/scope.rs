@@ -63,6 +63,7 @@ impl<D: Device> Arena<D> {
         let memory = Memory { data: *data, base: *base, streams, device: Lent(device) };
         let scope = Arena::starting_at(
             self.cursor.get(),
+            self.warm.get(),
             self.alignment,
             self.held.get(),
             self.limit,
@@ -87,6 +88,7 @@ impl<D: Device> Drop for HandOver<'_, D> {
     fn drop(&mut self) {
         let Self { parent, scope } = self;
         parent.peak.set(parent.peak.get().max(scope.peak.get()).max(scope.cursor.get()));
+        parent.warm.set(scope.warm.get().max(scope.cursor.get()));
         parent.held.set(scope.held.get());
         let joined = scope.join();
         if let (Some(own), Some(parents)) = (scope.memory.streams.take(), &parent.memory.streams)

@@ -20,14 +20,19 @@ impl<D: Device> Arena<D> {
         Ok(TensorOf::new(self.alloc_aligned(shape.byte_len(), T::DTYPE.alignment())?, shape))
     }
 
-    /// A row-major tensor of zeros.
+    /// A row-major tensor of zeros. Pages that the arena has not handed out before stay untouched.
     ///
     /// # Errors
     /// As [`empty`](Self::empty) and [`TensorOf::zero`].
     #[inline]
     pub fn zeros<T: Element>(&self, dims: &[usize]) -> Result<Tensor<'_, T>> {
         let shape = Shape::new(T::DTYPE, dims)?;
-        let block = self.filled(shape.byte_len(), T::DTYPE.alignment(), |block| block.zero())?;
+        // Asking which pages are untouched is a system call, which a warm arena must not make.
+        let zero = |block: &mut Block<'_>| match self.cursor.get() > self.warm.get() {
+            true => block.zero_sparingly(),
+            false => block.zero(),
+        };
+        let block = self.filled(shape.byte_len(), T::DTYPE.alignment(), zero)?;
         Ok(TensorOf::new(block, shape))
     }
 
@@ -87,5 +92,10 @@ impl<D: Device> Allocator for Arena<D> {
     #[inline]
     fn empty<T: Element>(&self, dims: &[usize]) -> Result<Tensor<'_, T>> {
         self.empty(dims)
+    }
+
+    #[inline]
+    fn zeros<T: Element>(&self, dims: &[usize]) -> Result<Tensor<'_, T>> {
+        self.zeros(dims)
     }
 }

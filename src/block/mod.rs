@@ -6,6 +6,7 @@
 
 mod bytes;
 mod owner;
+mod sparing;
 mod strided;
 mod transfer;
 

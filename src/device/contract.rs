@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::{Data, DeviceId, Stream};
+use super::{Data, DeviceId, Extension, Stream};
 use crate::align::{Alignment, within};
 use crate::error::{Result, Size, error};
 
@@ -41,6 +41,7 @@ use crate::error::{Result, Size, error};
 ///   and keep their contents until they are released or the device is dropped.
 /// - Nothing else uses that memory, and no safe method of the type reads, writes or returns it
 ///   through `&self`.
+/// - Threads may `commit` and `release` different pages at once.
 /// - Queued work keeps its memory when the device is dropped.
 /// - Held [`Data::Host`] memory is initialised, and such a device has no stream.
 pub unsafe trait Device: Send + Sync {
@@ -69,6 +70,11 @@ pub unsafe trait Device: Send + Sync {
 
     /// The stream that work goes to unless another is named. `None` where all work is done at once.
     fn stream(&self) -> Option<&Stream> {
+        None
+    }
+
+    /// What else the device can do, if anything.
+    fn extension(&self) -> Option<&dyn Extension> {
         None
     }
 

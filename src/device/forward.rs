@@ -14,6 +14,7 @@ macro_rules! forward_device {
             [] alignment() -> $crate::Alignment;
             [] page_size() -> Option<$crate::Alignment>;
             [] stream() -> Option<&$crate::Stream>;
+            [] extension() -> Option<&dyn $crate::device::Extension>;
             [] note_stream(stream: &$crate::Stream) -> ();
             [] synchronize() -> $crate::Result<()>;
             [] commit(range: std::ops::Range<usize>) -> $crate::Result<()>;

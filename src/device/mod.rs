@@ -8,6 +8,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod data;
+mod extension;
 mod forward;
 mod id;
 mod open;
@@ -25,6 +26,7 @@ pub(crate) use cuda::primary_context;
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaBuilder, CudaDevice, PinnedDevice};
 pub use data::Data;
+pub use extension::Extension;
 pub(crate) use forward::forward_device;
 pub use id::{DeviceId, DeviceKind};
 pub use open::{available, open};

@@ -2,9 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-
-use rangemap::RangeSet;
 
 use super::DeviceId;
 use crate::align::Alignment;
@@ -16,58 +15,78 @@ pub(crate) const HUGE_PAGE: Alignment = Alignment::from_log2(21);
 /// A set of byte ranges, with its total and the length of its prefix at hand.
 #[derive(Debug, Default)]
 pub(crate) struct Held {
-    ranges: RangeSet<usize>,
+    /// The end of each unbroken run, by its start.
+    runs: BTreeMap<usize, usize>,
     bytes: usize,
-    prefix: usize,
 }
 
 impl Held {
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     /// Everything below this offset is held.
-    #[inline]
     pub fn prefix(&self) -> usize {
-        self.prefix
+        self.runs.get(&0).copied().unwrap_or(0)
     }
 
     /// The unbroken held range that contains `offset`.
     pub fn around(&self, offset: usize) -> Option<Range<usize>> {
-        self.ranges.get(&offset).cloned()
+        let (&start, &end) = self.runs.range(..=offset).next_back()?;
+        (offset < end).then_some(start..end)
+    }
+
+    /// The whole hole, up to `end`, around `range`, of which nothing is held.
+    pub fn hole_around(&self, range: Range<usize>, end: usize) -> Range<usize> {
+        let below = self.runs.range(..range.start).next_back().map_or(0, |(_, &end)| end);
+        below..self.runs.range(range.start..).next().map_or(end, |(&start, _)| start)
     }
 
     /// The parts of `range` that are not held.
     pub fn missing(&self, range: &Range<usize>) -> Vec<Range<usize>> {
-        self.ranges.gaps(range).collect()
+        let mut from = range.start;
+        let parts = self.present(range.clone()).chain(std::iter::once(range.end..range.end));
+        let holes = parts.map(|part| std::mem::replace(&mut from, part.end)..part.start);
+        holes.filter(|hole| !hole.is_empty()).collect()
     }
 
     /// The parts of `range` that are held.
     pub fn present(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let Range { start, end } = range;
-        let parts = self.ranges.overlapping(range);
-        parts
-            .map(move |part| part.start.max(start)..part.end.min(end))
+        let first = self.around(range.start).map_or(range.start, |run| run.start);
+        let runs = self.runs.range(first..range.end.max(first));
+        runs.map(move |(&start, &end)| start.max(range.start)..end.min(range.end))
             .filter(|part| !part.is_empty())
     }
 
     pub fn insert(&mut self, range: Range<usize>) {
         if !range.is_empty() {
-            self.bytes += range.len() - self.count(range.clone());
-            self.ranges.insert(range);
-            self.prefix = self.around(0).map_or(0, |first| first.end);
+            self.remove(range.clone());
+            self.bytes += range.len();
+            let below = range.start.checked_sub(1).and_then(|at| self.around(at));
+            let end = self.runs.remove(&range.end).unwrap_or(range.end);
+            self.runs.insert(below.map_or(range.start, |run| run.start), end);
         }
     }
 
     pub fn remove(&mut self, range: Range<usize>) {
-        if !range.is_empty() {
-            self.bytes -= self.count(range.clone());
-            self.prefix = self.prefix.min(range.start);
-            self.ranges.remove(range);
+        while !range.is_empty()
+            && let Some((&start, &end)) = self.runs.range(..range.end).next_back()
+            && end > range.start
+        {
+            self.bytes -= end.min(range.end) - start.max(range.start);
+            if end > range.end {
+                self.runs.insert(range.end, end);
+            }
+            match start < range.start {
+                true => self.runs.insert(start, range.start),
+                false => self.runs.remove(&start),
+            };
         }
     }
 
     /// How many bytes of `range` are held.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub fn count(&self, range: Range<usize>) -> usize {
         self.present(range).map(|part| part.len()).sum()
     }
@@ -82,8 +101,19 @@ pub(crate) fn round_growth(end: usize) -> usize {
 /// The error that every device gives for growth beyond its capacity.
 pub(crate) fn check_capacity(id: DeviceId, size: usize, capacity: usize) -> Result<()> {
     if size > capacity {
-        let (size, capacity) = (Size(size), Size(capacity));
-        return Err(error!(OutOfMemory, "{id}: cannot reserve {size}: the capacity is {capacity}"));
+        let (wanted, most) = (Size(size), Size(capacity));
+        let error = error!(OutOfMemory, "{id}: cannot reserve {wanted}: the capacity is {most}");
+        return Err(error.with_sizes(size, None, None));
+    }
+    Ok(())
+}
+
+/// The error for growth past the end that [`Extension::confine`](super::Extension::confine) set.
+pub(crate) fn check_confinement(id: DeviceId, size: usize, end: usize) -> Result<()> {
+    if size > end {
+        let (wanted, most) = (Size(size), Size(end));
+        let error = error!(OutOfMemory, "{id}: cannot reserve {wanted}: the limit is {most}");
+        return Err(error.with_sizes(size, None, Some(end)));
     }
     Ok(())
 }

@@ -1,0 +1,18 @@
+//! Zeros that cost no memory until they are used.
+
+use super::{BlockOf, Writable};
+use crate::error::Result;
+
+impl<O: Writable> BlockOf<O> {
+    /// As [`zero`](Self::zero), but pages that were never touched stay so, at the price of a
+    /// system call.
+    #[inline(never)]
+    pub(crate) fn zero_sparingly(&mut self) -> Result<()> {
+        let range = self.offset()..self.offset() + self.len;
+        match self.backing().device().extension() {
+            // SAFETY: the block's bytes are held, and it has them to itself.
+            Some(extension) if unsafe { extension.zero_sparingly(range) } => Ok(()),
+            _ => self.zero(),
+        }
+    }
+}

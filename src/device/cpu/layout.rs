@@ -1,0 +1,125 @@
+//! Which parts of a reservation are accessible, within a bounded number of mappings.
+//!
+//! Addresses that are not held should be closed, or `mlockall` would fill them and a core dump
+//! would cover them. Huge pages should be allowed only where all 2 MiB are held, or one touched
+//! byte would cost more than is counted. But each change between neighbours is one more mapping,
+//! and a process has only some 65,000. [`Access::Small`] is right for any page, so once the budget
+//! is spent it is used in place of the other two.
+
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+
+use rangemap::RangeMap;
+
+use crate::error::Result;
+
+/// The mappings that a device may have for ranges of any size.
+const BUDGET: usize = 256;
+/// Ranges of `VAST` bytes matter so much more that they have a budget of their own.
+const VAST_BUDGET: usize = 4096;
+const VAST: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Access {
+    /// Cannot be touched, locked or dumped.
+    Closed,
+    /// Open, on small pages.
+    Small,
+    /// Open, and may be on huge pages.
+    Huge,
+}
+
+/// Has the system change a range from one access to another.
+pub(super) trait Apply: Fn(Range<usize>, Access, Access) -> Result<()> {}
+impl<F: Fn(Range<usize>, Access, Access) -> Result<()>> Apply for F {}
+
+/// Each run of one access is one mapping.
+#[derive(Debug)]
+pub(super) struct Layout(RangeMap<usize, Access>);
+
+impl Layout {
+    pub fn new(len: usize) -> Self {
+        Self((len > 0).then_some((0..len, Access::Closed)).into_iter().collect())
+    }
+
+    /// Gives `range` an access that it can do without, if the budget and the system allow.
+    pub fn prefer(&mut self, range: Range<usize>, to: Access, apply: &impl Apply) {
+        let budget = if range.len() >= VAST { VAST_BUDGET } else { BUDGET };
+        if !range.is_empty() && self.affords(&range, to, budget) {
+            let _ = self.set(range, to, apply);
+        }
+    }
+
+    /// Makes `Small` whatever is `from` in `range`, and its neighbours too if the budget asks.
+    pub fn replace(&mut self, range: Range<usize>, from: Access, apply: &impl Apply) -> Result<()> {
+        for (part, _) in self.runs(&range).into_iter().filter(|&(_, access)| access == from) {
+            let wide = self.widen(part.clone());
+            let closed = self.runs(&wide).into_iter().filter(|run| run.1 == Access::Closed);
+            let vast = closed.map(|run| run.0.len()).sum::<usize>() >= VAST;
+            let exact = vast && self.affords(&part, Access::Small, VAST_BUDGET);
+            self.set(if exact { part } else { wide }, Access::Small, apply)?;
+        }
+        Ok(())
+    }
+
+    /// The least range around `range` that can be made `Small` within the budget.
+    fn widen(&self, mut range: Range<usize>) -> Range<usize> {
+        while !self.affords(&range, Access::Small, BUDGET) {
+            let run = |at: usize| self.0.get_key_value(&at).map(|(run, _)| run.clone());
+            match range.start.checked_sub(1).and_then(run) {
+                Some(below) => range.start = below.start,
+                None => range.end = run(range.end).map_or(range.end, |above| above.end),
+            }
+        }
+        range
+    }
+
+    fn affords(&self, range: &Range<usize>, to: Access, budget: usize) -> bool {
+        if self.0.len() + 2 <= budget {
+            return true;
+        }
+        let sides = [range.start.checked_sub(1), Some(range.end)];
+        let sides = sides.map(|at| at.and_then(|at| self.0.get(&at)));
+        let after = 1 + sides.into_iter().flatten().filter(|&&access| access != to).count();
+        after <= self.0.overlapping(range.start.saturating_sub(1)..range.end + 1).count()
+    }
+
+    fn runs(&self, range: &Range<usize>) -> Vec<(Range<usize>, Access)> {
+        let clip = |run: &Range<usize>| run.start.max(range.start)..run.end.min(range.end);
+        let runs = self.0.overlapping(range).map(|(run, &access)| (clip(run), access));
+        runs.filter(|(run, _)| !run.is_empty()).collect()
+    }
+
+    fn set(&mut self, range: Range<usize>, to: Access, apply: &impl Apply) -> Result<()> {
+        for (run, from) in self.runs(&range).into_iter().filter(|&(_, from)| from != to) {
+            apply(run.clone(), from, to)?;
+            self.0.insert(run, to);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_must_change_does_and_the_mappings_stay_within_the_budget() {
+        let (mut layout, mut random) = (Layout::new(1 << 20), fastrand::Rng::with_seed(1));
+        let (apply, mut most) = (|_, _, _| Ok(()), 0);
+        for _ in 0..20_000 {
+            let start = random.usize(..(1 << 20) - 99);
+            let range = start..start + random.usize(1..99);
+            let access = random.choice([Access::Closed, Access::Huge]).unwrap();
+            if random.bool() {
+                layout.prefer(range, access, &apply);
+            } else {
+                layout.replace(range.clone(), access, &apply).unwrap();
+                assert!(layout.runs(&range).iter().all(|run| run.1 != access));
+            }
+            most = most.max(layout.0.len());
+        }
+        assert!((BUDGET - 1..=BUDGET).contains(&most), "{most}");
+    }
+}

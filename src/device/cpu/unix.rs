@@ -1,0 +1,191 @@
+//! What Unix can do with pages.
+//!
+//! Every `unsafe` function here asks for whole pages of a reservation, and for what it adds.
+
+use std::ffi::c_int;
+use std::io::{Error, Result};
+use std::ptr::{self, NonNull};
+
+use super::layout::Access;
+
+type Pages = NonNull<[u8]>;
+
+const OPEN: c_int = libc::PROT_READ | libc::PROT_WRITE;
+const PRIVATE: c_int = libc::MAP_PRIVATE | libc::MAP_ANON | NO_RESERVE;
+#[cfg(target_os = "linux")]
+const NO_RESERVE: c_int = libc::MAP_NORESERVE;
+#[cfg(not(target_os = "linux"))]
+const NO_RESERVE: c_int = 0;
+
+pub fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+fn check(status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(Error::last_os_error()) }
+}
+
+/// Closed addresses, which even strict overcommit does not charge for.
+pub fn reserve(len: usize) -> Result<NonNull<u8>> {
+    // SAFETY: a new mapping disturbs nothing.
+    let start = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_NONE, PRIVATE, -1, 0) };
+    let start = NonNull::new(start).filter(|start| start.as_ptr() != libc::MAP_FAILED);
+    let start = start.ok_or_else(Error::last_os_error)?.cast();
+    #[cfg(target_os = "linux")]
+    // SAFETY: the mapping is new, and at least one page long.
+    unsafe {
+        linux::prepare(NonNull::slice_from_raw_parts(start, len))
+    };
+    Ok(start)
+}
+
+/// `pages` is a whole reservation, which nothing uses again.
+pub unsafe fn free(pages: Pages) {
+    // SAFETY: the caller's promise.
+    unsafe { libc::munmap(pages.as_ptr().cast(), pages.len()) };
+}
+
+unsafe fn protect(pages: Pages, protection: c_int) -> Result<()> {
+    // SAFETY: the caller's promise.
+    check(unsafe { libc::mprotect(pages.as_ptr().cast(), pages.len(), protection) })
+}
+
+/// Nothing uses pages that are to be closed.
+pub unsafe fn change(pages: Pages, from: Access, to: Access) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // The advice comes first, since opening locked memory fills it.
+        #[cfg(target_os = "linux")]
+        linux::advise_for(pages, from, to)?;
+        match (from, to) {
+            (_, Access::Closed) => protect(pages, libc::PROT_NONE),
+            (Access::Closed, _) => protect(pages, OPEN),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Open pages get memory when they are touched.
+pub unsafe fn back(_: Pages) -> Result<()> {
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+pub use linux::{collapse, discard, populate, split, zero_sparingly};
+
+/// Returns the pages, which nothing uses. Outside Linux `MADV_DONTNEED` promises nothing, but a
+/// fresh mapping in the same place does.
+#[cfg(not(target_os = "linux"))]
+pub unsafe fn discard(pages: Pages) -> Result<()> {
+    let (start, flags) = (pages.as_ptr().cast(), PRIVATE | libc::MAP_FIXED);
+    // SAFETY: the caller's promise.
+    check((unsafe { libc::mmap(start, pages.len(), OPEN, flags, -1, 0) } != start).into())
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use super::*;
+
+    /// Not every C library names these yet.
+    const MADV_POPULATE_WRITE: c_int = 23;
+    const MADV_DONTNEED_LOCKED: c_int = 24;
+    const MADV_COLLAPSE: c_int = 25;
+
+    unsafe fn advise(pages: Pages, advice: c_int) -> Result<()> {
+        // SAFETY: the caller's promise.
+        check(unsafe { libc::madvise(pages.as_ptr().cast(), pages.len(), advice) })
+    }
+
+    /// For advice that a kernel may not know, and then does not need.
+    unsafe fn suggest(pages: Pages, advice: c_int) -> Result<()> {
+        // SAFETY: the caller's promise.
+        match unsafe { advise(pages, advice) } {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            other => other,
+        }
+    }
+
+    /// The kernel merges two mappings only if their memory descends from the same first touch.
+    /// Touching one page before the reservation is ever split lets all its parts merge again.
+    pub(super) unsafe fn prepare(whole: Pages) {
+        let first = NonNull::slice_from_raw_parts(whole.cast(), page_size());
+        // SAFETY: nothing uses the reservation yet.
+        unsafe {
+            let _ = advise_for(whole, Access::Huge, Access::Closed);
+            if protect(first, OPEN).is_ok() {
+                first.cast::<u8>().write_volatile(0);
+                let _ = (discard(first), protect(first, libc::PROT_NONE));
+            }
+        }
+    }
+
+    pub(super) unsafe fn advise_for(pages: Pages, from: Access, to: Access) -> Result<()> {
+        // SAFETY: this advice changes no contents.
+        unsafe {
+            match (from, to) {
+                (_, Access::Huge) => suggest(pages, libc::MADV_HUGEPAGE)?,
+                (Access::Huge, _) => suggest(pages, libc::MADV_NOHUGEPAGE)?,
+                _ => {}
+            }
+            match (from, to) {
+                (_, Access::Closed) => suggest(pages, libc::MADV_DONTDUMP),
+                (Access::Closed, _) => suggest(pages, libc::MADV_DODUMP),
+                _ => Ok(()),
+            }
+        }
+    }
+
+    /// Returns the pages, which nothing uses. They read as zeros afterwards.
+    pub unsafe fn discard(pages: Pages) -> Result<()> {
+        // SAFETY: the caller's promise. The first advice fails if the pages are locked.
+        unsafe {
+            advise(pages, libc::MADV_DONTNEED).or_else(|_| advise(pages, MADV_DONTNEED_LOCKED))
+        }
+    }
+
+    /// Breaks up the huge page that `part` lies in. Otherwise the kernel would keep all of it
+    /// after `part` is discarded, until it ran short of memory.
+    pub unsafe fn split(part: Pages) {
+        // SAFETY: this advice changes no contents.
+        let _ = unsafe { advise(part, libc::MADV_COLD) };
+    }
+
+    /// Moves small pages into huge ones now, which the kernel would take minutes to get round to.
+    pub unsafe fn collapse(pages: Pages) {
+        // SAFETY: this advice changes no contents.
+        let _ = unsafe { advise(pages, MADV_COLLAPSE) };
+    }
+
+    /// Makes the pages resident. False if the kernel cannot.
+    pub unsafe fn populate(pages: Pages) -> bool {
+        // SAFETY: this advice changes no contents.
+        unsafe { advise(pages, MADV_POPULATE_WRITE) }.is_ok()
+    }
+
+    /// Fills the resident pages with zeros, and discards the rest, which may be in swap. The pages
+    /// are open, and nothing else refers to them. False if they have to be filled after all.
+    pub unsafe fn zero_sparingly(pages: Pages) -> bool {
+        let (page, mut states) = (page_size(), [0u8; 4096]);
+        let mut done = 0;
+        while done < pages.len() {
+            let len = (pages.len() - done).min(states.len() * page);
+            // SAFETY: the caller's promise, and `states` has a byte for each page.
+            unsafe {
+                let start = pages.cast::<u8>().add(done).as_ptr().cast();
+                if libc::mincore(start, len, states.as_mut_ptr()) != 0 {
+                    return false;
+                }
+                for run in states[..len / page].chunk_by(|a, b| a & 1 == b & 1) {
+                    let (start, len) = (pages.cast::<u8>().add(done), run.len() * page);
+                    let resident = run[0] & 1 == 1;
+                    if resident || discard(NonNull::slice_from_raw_parts(start, len)).is_err() {
+                        start.write_bytes(0, len);
+                    }
+                    done += len;
+                }
+            }
+        }
+        true
+    }
+}

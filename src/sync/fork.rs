@@ -1,0 +1,162 @@
+//! Forking beside other threads.
+//!
+//! A child has only the thread that forked, so whatever another thread had begun would stay
+//! unfinished there for ever. Before a fork, the forking thread therefore waits for the work that
+//! has asked it to ([`delay_fork`]), and then takes every [`Lock`](super::Lock) of the process.
+//! Parent and child each unlock them afterwards.
+
+#[cfg(all(unix, not(all(test, loom))))]
+pub(crate) use with::*;
+#[cfg(not(all(unix, not(all(test, loom)))))]
+pub(crate) use without::*;
+
+#[cfg(all(unix, not(all(test, loom))))]
+mod with {
+    use std::cell::{Cell, UnsafeCell};
+    use std::collections::BTreeSet;
+    use std::marker::PhantomData;
+    use std::sync::atomic::Ordering::SeqCst;
+    use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+    use crate::sync::word::{Backoff, Word};
+
+    /// About a millisecond. A lock that stays taken for longer may be waiting for one that the
+    /// forking thread has, so that thread lets them all go and starts again.
+    const PATIENCE: u32 = 64;
+
+    struct Registry {
+        word: Word,
+        lists: UnsafeCell<Lists>,
+    }
+
+    struct Lists {
+        words: BTreeSet<*const Word>,
+        /// What a child runs. Each says whether it is still wanted.
+        restarts: Vec<Restart>,
+    }
+
+    type Restart = std::sync::Arc<dyn Fn(bool) -> bool + Send + Sync>;
+
+    // SAFETY: `word` guards the lists, and the words in them are `Sync`.
+    unsafe impl Sync for Registry {}
+
+    static REGISTRY: Registry = Registry {
+        word: Word::new(),
+        lists: UnsafeCell::new(Lists { words: BTreeSet::new(), restarts: Vec::new() }),
+    };
+    /// The threads that are forking, and those that are delaying a fork.
+    static FORKING: AtomicUsize = AtomicUsize::new(0);
+    static DELAYING: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
+
+    fn with_lists<R>(work: impl FnOnce(&mut Lists) -> R) -> R {
+        static INSTALLED: AtomicBool = AtomicBool::new(false);
+        if !INSTALLED.swap(true, SeqCst) {
+            // SAFETY: the handlers are sound on any thread, in the order in which they are called.
+            unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
+        }
+        REGISTRY.word.lock();
+        let _unlock = scopeguard::guard((), |()| REGISTRY.word.unlock());
+        // SAFETY: this thread has the registry's lock.
+        work(unsafe { &mut *REGISTRY.lists.get() })
+    }
+
+    /// # Safety
+    /// `word` stays where it is until it is unregistered.
+    pub(in crate::sync) unsafe fn register(word: &Word) {
+        with_lists(|lists| lists.words.insert(word));
+    }
+
+    pub(in crate::sync) fn unregister(word: &Word) {
+        with_lists(|lists| lists.words.remove(&std::ptr::from_ref(word)));
+    }
+
+    /// Has every forked child call `restart(true)`. A call of `restart(false)` only asks whether
+    /// it is still wanted, and must take no lock.
+    pub(crate) fn after_fork(restart: impl Fn(bool) -> bool + Send + Sync + 'static) {
+        with_lists(|lists| {
+            lists.restarts.retain(|restart| restart(false));
+            lists.restarts.push(std::sync::Arc::new(restart));
+        });
+    }
+
+    /// Makes a fork wait until the result is dropped. Calls nest. The outermost waits for a fork
+    /// that has begun, so its thread must have no lock.
+    pub(crate) fn delay_fork() -> impl Sized {
+        if DEPTH.replace(DEPTH.get() + 1) == 0 {
+            let mut backoff = Backoff::default();
+            DELAYING.fetch_add(1, SeqCst);
+            while FORKING.load(SeqCst) > 0 {
+                DELAYING.fetch_sub(1, SeqCst);
+                while FORKING.load(SeqCst) > 0 {
+                    backoff.pause();
+                }
+                DELAYING.fetch_add(1, SeqCst);
+            }
+        }
+        scopeguard::guard(PhantomData::<*mut ()>, |_| {
+            if DEPTH.replace(DEPTH.get() - 1) == 1 {
+                DELAYING.fetch_sub(1, SeqCst);
+            }
+        })
+    }
+
+    /// # Safety
+    /// This thread has the registry's lock for as long as it uses the result.
+    unsafe fn words() -> impl Iterator<Item = &'static Word> {
+        // SAFETY: the caller's promise; a word is freed only after it is unregistered.
+        unsafe { (*REGISTRY.lists.get()).words.iter().map(|&word| &*word) }
+    }
+
+    unsafe extern "C" fn prepare() {
+        FORKING.fetch_add(1, SeqCst);
+        let mut backoff = Backoff::default();
+        while DELAYING.load(SeqCst) > DEPTH.get().min(1) {
+            backoff.pause();
+        }
+        loop {
+            REGISTRY.word.lock();
+            // SAFETY: the registry is locked.
+            let Some(busy) = unsafe { words() }.position(|word| !word.wait(PATIENCE)) else {
+                return;
+            };
+            // SAFETY: it still is.
+            unsafe { words() }.take(busy).for_each(Word::unlock);
+            REGISTRY.word.unlock();
+            crate::sync::let_others_in();
+        }
+    }
+
+    unsafe extern "C" fn in_parent() {
+        // SAFETY: `prepare` left the registry locked.
+        unsafe { words() }.for_each(Word::unlock);
+        REGISTRY.word.unlock();
+        FORKING.fetch_sub(1, SeqCst);
+    }
+
+    unsafe extern "C" fn in_child() {
+        // SAFETY: as in the parent.
+        unsafe { in_parent() };
+        FORKING.store(0, SeqCst);
+        DELAYING.store(DEPTH.get().min(1), SeqCst);
+        for restart in with_lists(|lists| lists.restarts.clone()) {
+            restart(true);
+        }
+    }
+}
+
+/// Where nothing forks.
+#[cfg(not(all(unix, not(all(test, loom)))))]
+mod without {
+    use crate::sync::word::Word;
+
+    pub(in crate::sync) unsafe fn register(_: &Word) {}
+
+    pub(in crate::sync) fn unregister(_: &Word) {}
+
+    pub(crate) fn after_fork(_: impl Fn(bool) -> bool + Send + Sync + 'static) {}
+
+    pub(crate) fn delay_fork() -> impl Sized {
+        std::marker::PhantomData::<*mut ()>
+    }
+}

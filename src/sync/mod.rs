@@ -1,0 +1,9 @@
+//! Locks that are cheap to take, and that a process may fork under.
+
+mod fork;
+mod lock;
+mod word;
+
+pub(crate) use fork::{after_fork, delay_fork};
+pub(crate) use lock::{Guard, Lock};
+pub(crate) use word::{Backoff, atomic, let_others_in, thread_id, thread_local};
