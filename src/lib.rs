@@ -45,8 +45,9 @@
 //! A device's *capacity* is the most that it can reach. Memory is *held* when it is backed by the
 //! system, and *live* when it is handed out.
 //!
-//! The features are `cuda`, `opencl`, `onnxruntime`, `half`, `capi` and `cli`; none is on by
-//! default. The manual is in the package's `docs` folder.
+//! The features are `cuda`, `opencl`, `onnxruntime`, `safetensors`, `half`, `ndarray`,
+//! `allocator-api2`, `capi` and `cli`; none is on by default. The manual is in the package's
+//! `docs` folder.
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("device-arena needs a 64-bit target: each device claims gigabytes of addresses");
@@ -84,6 +85,8 @@ pub use device::{CpuDevice, Data, Device, DeviceId, DeviceKind, Stream, WrappedD
 #[cfg(feature = "cuda")]
 pub use device::{CudaDevice, PinnedDevice};
 pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "safetensors")]
+pub use interop::{Checkpoint, CheckpointTensor};
 pub use plan::{Plan, PlannedArena, PlannedBlock, Planner};
 pub use pool::{GrowableBlock, Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};

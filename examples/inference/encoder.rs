@@ -1,11 +1,12 @@
 //! The forward pass. The hidden state lives in the request's arena, and all else in scopes.
 
+use device_arena::block::Owner;
 use device_arena::{Arena, Device, Result, Scope, Tensor, TensorView};
 
 use crate::kernels::{add, gelu, layer_norm, matmul, mean_normalised, softmax};
 use crate::model::{Affine, Layer, Model};
 
-impl Model<'_> {
+impl<O: Owner> Model<O> {
     /// The mean of the last hidden state, scaled to length 1.
     pub fn embed<'a>(
         &self,
@@ -49,7 +50,7 @@ impl Model<'_> {
     }
 }
 
-impl Layer<'_> {
+impl<O: Owner> Layer<O> {
     fn attend(
         &self,
         scratch: &Scope<'_>,
@@ -89,10 +90,10 @@ impl Layer<'_> {
 fn linear<'a>(
     scratch: &'a Scope<'_>,
     x: &TensorView<'_, f32>,
-    layer: &Affine<'_>,
+    layer: &Affine<impl Owner>,
 ) -> Result<Tensor<'a, f32>> {
     let mut y = scratch.empty(&[x.dims()[0], layer.bias.len()])?;
     matmul(&mut y, x, &layer.weight.view().transpose(0, 1)?)?;
-    add(&mut y, &layer.bias)?;
+    add(&mut y, &layer.bias.view())?;
     Ok(y)
 }

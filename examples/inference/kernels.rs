@@ -2,6 +2,7 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
+use device_arena::block::Owner;
 use device_arena::{Result, Tensor, TensorView};
 
 use crate::model::Affine;
@@ -65,7 +66,7 @@ pub fn softmax(x: &mut Tensor<'_, f32>, shape: &TensorView<'_, i64>, scale: f32)
 pub fn layer_norm(
     x: &mut Tensor<'_, f32>,
     shape: &TensorView<'_, i64>,
-    norm: &Affine<'_>,
+    norm: &Affine<impl Owner>,
 ) -> Result<()> {
     let (width, weight) = (row_len(shape)?, norm.weight.as_slice()?);
     for row in x.as_mut_slice()?.chunks_mut(width) {
@@ -74,7 +75,7 @@ pub fn layer_norm(
         let scale = (variance + 1e-12).sqrt().recip();
         row.iter_mut().zip(weight).for_each(|(x, weight)| *x = (*x - mean) * scale * weight);
     }
-    add(x, &norm.bias)
+    add(x, &norm.bias.view())
 }
 
 /// Adds the rows of `x` to `sum`, and scales that to length 1.

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use bytesize::ByteSize;
 use clap::Parser;
-use device_arena::{Arena, CpuDevice, Weights};
+use device_arena::{Arena, Checkpoint, CpuDevice, Pool};
 
 use self::model::Model;
 
@@ -43,9 +43,9 @@ fn main() -> ExitCode {
 }
 
 fn serve_requests() -> Result<()> {
-    let weights = Arena::new(CpuDevice::new()?);
+    let weights = Pool::new(CpuDevice::new()?)?;
     let model = Model::seeded(&weights)?;
-    println!("a seeded model with {} of weights", size(weights.used_bytes()));
+    println!("a seeded model with {} of weights", size(weights.stats().live_bytes()));
 
     let mut arena = Arena::new(CpuDevice::new()?);
     println!("{:>6} {:>11} {:>11}  embedding", "tokens", "used", "held");
@@ -64,12 +64,14 @@ fn serve_requests() -> Result<()> {
 
 fn embed_sentence(path: &Path, tokens: &[usize], heads: usize) -> Result<()> {
     // SAFETY: nothing changes a model's file while it is being served.
-    let weights = unsafe { Weights::map(path)? };
-    let model = Model::from_safetensors(&weights, heads)?;
+    let checkpoint = unsafe { Checkpoint::map(path)? };
+    let model = Model::from_checkpoint(&checkpoint, heads)?;
     let arena = Arena::new(CpuDevice::new()?);
     let embedding = model.embed(&arena, tokens)?;
     println!("{}", serde_json::to_string(embedding.as_slice()?)?);
-    let (mapped, used) = (size(weights.block().len()), size(arena.peak_bytes()));
+    let shapes = checkpoint.names().flat_map(|name| checkpoint.shape(name));
+    let (mapped, used) =
+        (size(shapes.map(|shape| shape.byte_len()).sum()), size(arena.peak_bytes()));
     eprintln!("{} tokens: {mapped} of weights mapped, {used} of activations", tokens.len());
     Ok(())
 }
@@ -87,10 +89,12 @@ mod tests {
     #[ignore = "needs MINILM_SAFETENSORS, the path of all-MiniLM-L6-v2's model.safetensors"]
     fn real_weights_give_the_reference_embeddings() {
         // SAFETY: nothing changes the file.
-        let weights =
-            unsafe { Weights::map(std::env::var("MINILM_SAFETENSORS").unwrap()) }.unwrap();
-        let (model, arena) =
-            (Model::from_safetensors(&weights, 12).unwrap(), Arena::new(CpuDevice::new().unwrap()));
+        let checkpoint =
+            unsafe { Checkpoint::map(std::env::var("MINILM_SAFETENSORS").unwrap()) }.unwrap();
+        let (model, arena) = (
+            Model::from_checkpoint(&checkpoint, 12).unwrap(),
+            Arena::new(CpuDevice::new().unwrap()),
+        );
         let check = |line: &str| {
             let mut case: serde_json::Value = serde_json::from_str(line).unwrap();
             let tokens: Vec<usize> = serde_json::from_value(case["token_ids"].take()).unwrap();

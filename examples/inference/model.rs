@@ -1,35 +1,38 @@
-//! The weights: views of a mapped file, or seeded tensors.
+//! The weights: tensors of a checkpoint, or seeded ones in a pool.
 
-use device_arena::{Arena, TensorView, Weights};
-use safetensors::{Dtype, SafeTensors};
+use device_arena::block::Owner;
+use device_arena::interop::Mapped;
+use device_arena::pool::Pooled;
+use device_arena::{Checkpoint, DType, Pool, Shape, TensorOf};
 
 use crate::Result;
 
-pub type Weight<'w> = TensorView<'w, f32>;
+/// `O` owns the memory: a checkpoint's mapping, or a pool.
+pub type Weight<O> = TensorOf<f32, O>;
 
 /// A linear layer or a layer norm.
-pub struct Affine<'w> {
-    pub weight: Weight<'w>,
-    pub bias: Weight<'w>,
+pub struct Affine<O> {
+    pub weight: Weight<O>,
+    pub bias: Weight<O>,
 }
 
-pub struct Layer<'w> {
-    pub query: Affine<'w>,
-    pub key: Affine<'w>,
-    pub value: Affine<'w>,
-    pub attention_out: Affine<'w>,
-    pub attention_norm: Affine<'w>,
-    pub up: Affine<'w>,
-    pub down: Affine<'w>,
-    pub out_norm: Affine<'w>,
+pub struct Layer<O> {
+    pub query: Affine<O>,
+    pub key: Affine<O>,
+    pub value: Affine<O>,
+    pub attention_out: Affine<O>,
+    pub attention_norm: Affine<O>,
+    pub up: Affine<O>,
+    pub down: Affine<O>,
+    pub out_norm: Affine<O>,
 }
 
-pub struct Model<'w> {
-    pub words: Weight<'w>,
-    pub positions: Weight<'w>,
-    pub segments: Weight<'w>,
-    pub norm: Affine<'w>,
-    pub layers: Vec<Layer<'w>>,
+pub struct Model<O> {
+    pub words: Weight<O>,
+    pub positions: Weight<O>,
+    pub segments: Weight<O>,
+    pub norm: Affine<O>,
+    pub layers: Vec<Layer<O>>,
     pub heads: usize,
 }
 
@@ -45,24 +48,25 @@ struct Sizes {
 const WORDS: &str = "embeddings.word_embeddings.weight";
 const POSITIONS: &str = "embeddings.position_embeddings.weight";
 
-impl<'w> Model<'w> {
-    pub fn seeded(arena: &'w Arena) -> Result<Self> {
+impl Model<Pooled> {
+    pub fn seeded(pool: &Pool) -> Result<Self> {
         let sizes =
             Sizes { vocabulary: 1000, positions: 256, width: 64, inner: 256, layers: 3, heads: 4 };
         let mut random = fastrand::Rng::with_seed(1);
         Self::assemble(&sizes, |name, dims| {
             let mean = if name.ends_with("LayerNorm.weight") { 1.0 } else { 0.0 };
-            let mut tensor = arena.empty(dims)?;
+            let mut tensor = pool.empty(dims)?;
             tensor.as_mut_slice()?.fill_with(|| mean + (random.f32() - 0.5) / 4.0);
-            Ok(tensor.into())
+            Ok(tensor)
         })
     }
+}
 
-    pub fn from_safetensors(weights: &'w Weights<'_>, heads: usize) -> Result<Self> {
-        let (header_len, header) = SafeTensors::read_metadata(weights.block().as_slice()?)?;
-        let info = |name: &str| header.info(name).ok_or_else(|| format!("the model has no {name}"));
+impl Model<Mapped> {
+    pub fn from_checkpoint(checkpoint: &Checkpoint, heads: usize) -> Result<Self> {
         let dim = |name, axis: usize| -> Result<usize> {
-            Ok(*info(name)?.shape.get(axis).ok_or_else(|| format!("{name} is not a matrix"))?)
+            let dim = checkpoint.shape(name)?.dims().get(axis);
+            Ok(*dim.ok_or_else(|| format!("{name} is not a matrix"))?)
         };
         let sizes = Sizes {
             vocabulary: dim(WORDS, 0)?,
@@ -70,24 +74,26 @@ impl<'w> Model<'w> {
             width: dim(WORDS, 1)?,
             inner: dim("encoder.layer.0.intermediate.dense.weight", 0)?,
             layers: (0..)
-                .take_while(|n| info(&format!("encoder.layer.{n}.output.dense.bias")).is_ok())
+                .take_while(|n| {
+                    checkpoint.shape(&format!("encoder.layer.{n}.output.dense.bias")).is_ok()
+                })
                 .count(),
             heads,
         };
-        Self::assemble(&sizes, |name, dims| match info(name)? {
-            found if found.dtype != Dtype::F32 || found.shape != dims => {
-                Err(format!("{name} is {} {:?}, not F32 {dims:?}", found.dtype, found.shape).into())
+        Self::assemble(&sizes, |name, dims| {
+            let (found, expected) = (checkpoint.shape(name)?, Shape::new(DType::F32, dims)?);
+            if *found != expected {
+                return Err(format!("{name} is {found}, not {expected}").into());
             }
-            // The data follows the header's length and the header.
-            found => {
-                Ok(weights.tensor(size_of::<u64>() + header_len + found.data_offsets.0, dims)?)
-            }
+            Ok(checkpoint.tensor(name)?.typed()?)
         })
     }
+}
 
+impl<O: Owner> Model<O> {
     fn assemble(
         sizes: &Sizes,
-        mut get: impl FnMut(&str, &[usize]) -> Result<Weight<'w>>,
+        mut get: impl FnMut(&str, &[usize]) -> Result<Weight<O>>,
     ) -> Result<Self> {
         let Sizes { width, inner, heads, .. } = *sizes;
         if width == 0 || !width.is_multiple_of(heads) {

@@ -6,12 +6,18 @@ mod capi;
 mod cudarc;
 #[cfg(any(feature = "capi", feature = "onnxruntime"))]
 mod issued;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 #[cfg(feature = "onnxruntime")]
 pub mod onnxruntime;
 #[cfg(feature = "opencl")]
 mod opencl;
+#[cfg(feature = "safetensors")]
+mod safetensors;
 
 #[cfg(feature = "cuda")]
 pub use self::cudarc::{CudaOperand, CudaOperandMut, PinnedBuffer, Staging};
 #[cfg(feature = "opencl")]
 pub use self::opencl::SubBuffer;
+#[cfg(feature = "safetensors")]
+pub use self::safetensors::{Checkpoint, CheckpointTensor, Mapped};

@@ -9,6 +9,8 @@ mod weights;
 
 pub use allocator::Allocator;
 pub use element::{Bf16, Dyn, Element, F16};
+#[cfg(feature = "safetensors")]
+pub(crate) use transfer::reserved;
 pub(crate) use typed::check_nested;
 pub use typed::{Tensor, TensorOf, TensorView};
 pub use weights::Weights;

@@ -19,7 +19,7 @@ fn listed(shape: &Shape, len: usize) -> Result<Shape> {
 }
 
 /// An empty vector with room for `len` elements. `Vec::with_capacity` would abort instead of fail.
-pub(super) fn reserved<T>(len: usize) -> Result<Vec<T>> {
+pub(crate) fn reserved<T>(len: usize) -> Result<Vec<T>> {
     let mut elements = Vec::new();
     elements.try_reserve_exact(len).map_err(|_| {
         error!(OutOfMemory, "the heap has no room for a copy of {}", Size(len * size_of::<T>()))

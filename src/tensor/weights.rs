@@ -48,6 +48,9 @@ impl<'a> Weights<'a> {
     /// Nothing, in this process or another, changes or shortens the file while it is mapped.
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        if path.is_dir() {
+            return Err(error!(Io, "cannot map {}: it is a folder, not a file", path.display()));
+        }
         // SAFETY: the caller's promise.
         let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
         let map = map.map_err(|cause| error!(Io, "cannot map {}: {cause}", path.display()))?;
@@ -56,6 +59,17 @@ impl<'a> Weights<'a> {
         Ok(Self::over(unsafe {
             WrappedDevice::from_raw_with_deleter(start, len, move || drop(map))
         }))
+    }
+
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn from_vec(bytes: Vec<u8>) -> Self {
+        Self::over(WrappedDevice::from_vec(bytes))
+    }
+
+    #[cfg(feature = "safetensors")]
+    #[inline]
+    pub(crate) fn backing(&self) -> &dyn crate::block::Backing {
+        &self.0
     }
 
     fn over(device: WrappedDevice<'a>) -> Self {

@@ -7,6 +7,7 @@ mod conformance;
 #[path = "../stand_in/mod.rs"]
 mod stand_in;
 
+mod checkpoint;
 mod contexts;
 mod faults;
 mod memory;

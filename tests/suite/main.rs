@@ -1,6 +1,8 @@
 //! Behaviour on the host, by layer.
 
 mod arena;
+mod bridges;
+mod checkpoint;
 mod devices;
 mod diagnostics;
 mod events;

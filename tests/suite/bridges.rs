@@ -1,0 +1,68 @@
+//! The crate beside rayon, `ndarray` and `allocator-api2`.
+
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use device_arena::{Arena, ErrorKind, Result};
+
+use crate::{cpu_arena, refused};
+
+/// On a pool of one thread, runs `job` in the middle of `job`, as rayon does when a task waits.
+fn nested(job: fn(&dyn Fn()) -> Result<()>) -> Result<()> {
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let wait = || assert_eq!(rayon::yield_now(), Some(rayon::Yield::Executed));
+    let (outer, inner) = threads.install(|| rayon::join(|| job(&wait), || job(&|| ())));
+    outer.and(inner)
+}
+
+#[test]
+fn one_arena_for_each_thread_fails_when_rayon_nests_work() {
+    thread_local!(static ARENA: Arena = cpu_arena());
+    let job =
+        |wait: &dyn Fn()| ARENA.with(|arena| arena.scope(|scope| scope.alloc(8).map(|_| wait())));
+    refused(nested(job), ErrorKind::ScopeOpen, &[]);
+}
+
+/// The pattern of the manual.
+#[test]
+fn a_stack_of_arenas_for_each_thread_serves_nested_work() {
+    static MADE: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static SPARE: RefCell<Vec<Arena>> = const { RefCell::new(Vec::new()) });
+    let job = |wait: &dyn Fn()| {
+        let arena = SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| {
+            MADE.fetch_add(1, Relaxed);
+            cpu_arena()
+        });
+        let result = arena.scope(|scope| {
+            let mut own = scope.zeros::<u8>(&[8])?;
+            wait();
+            assert_eq!(own.as_slice()?, [0; 8]);
+            own.as_mut_slice().map(|bytes| bytes.fill(1))
+        });
+        SPARE.with_borrow_mut(|spare| spare.push(arena));
+        result
+    };
+    assert_eq!((nested(job), MADE.load(Relaxed)), (Ok(()), 2));
+}
+
+#[test]
+#[cfg(feature = "ndarray")]
+fn an_ndarray_view_reaches_the_tensors_elements_and_no_others() {
+    let arena = cpu_arena();
+    let mut x = arena.zeros::<i32>(&[2, 3]).unwrap();
+    let (left, right) = x.view_mut().split_at(1, 1).unwrap();
+    let mut turned = right.transpose(0, 1).unwrap();
+    turned.as_array_mut().unwrap().assign(&ndarray::array![[1, 2], [3, 4]]);
+    assert_eq!(left.narrow(0, 0..0).unwrap().as_array_mut().unwrap().shape(), [0, 1]);
+    assert_eq!(x.as_slice().unwrap(), [0, 1, 3, 0, 2, 4]);
+    assert_eq!(x.view().broadcast(&[5, 2, 3]).unwrap().as_array().unwrap().sum(), 50);
+    assert_eq!(arena.zeros::<f32>(&[]).unwrap().as_array().unwrap().first(), Some(&0.0));
+
+    let foreign =
+        device_arena::WrappedDevice::from_vec(vec![0; 1024]).with_id("cuda:0".parse().unwrap());
+    refused(
+        Arena::new(foreign).empty::<f32>(&[1]).unwrap().as_array(),
+        ErrorKind::NotHostMemory,
+        &[],
+    );
+}
