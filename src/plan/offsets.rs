@@ -32,8 +32,6 @@ pub struct Plan {
     height: usize,
     lower_bound: usize,
     pub(super) proven: bool,
-    /// What the planner was asked to give every block.
-    pub(super) alignment: Alignment,
 }
 
 impl Plan {
@@ -55,13 +53,7 @@ impl Plan {
                 height = height.max(offset + block.size());
             }
         }
-        Ok(Self {
-            height,
-            lower_bound: trace.live_peak(),
-            proven: false,
-            alignment: Alignment::ONE,
-            trace,
-        })
+        Ok(Self { height, lower_bound: trace.live_peak(), proven: false, trace })
     }
 
     /// Reads and validates the file at `path`.
@@ -87,10 +79,11 @@ impl Plan {
         self.lower_bound
     }
 
-    /// The alignment that the memory under the plan must have: the greatest that a block needs.
+    /// The alignment that the memory under the plan must have: the greatest that a block needs
+    /// or that the planner was asked for. A file keeps it.
     pub fn alignment(&self) -> Alignment {
         let own = self.trace.blocks().iter().filter_map(|block| block.alignment());
-        own.fold(self.alignment, Alignment::max)
+        own.chain(self.trace.plan_alignment).fold(Alignment::ONE, Alignment::max)
     }
 
     /// Whether it is proven that no plan is lower. Alignment can put that above the lower bound; a

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use super::Plan;
-use super::solver::{self, Failure, Goal, Item};
+use super::solver::{self, Failure, Goal, Item, Piece};
 use crate::align::Alignment;
 use crate::error::{Result, Size, error};
 use crate::trace::{Lifetime, Trace};
@@ -52,13 +52,15 @@ impl Planner {
         self
     }
 
-    /// How long to search. The first plan is always finished, however long that takes.
+    /// How long to take. A first plan is always finished, which for the most blocks takes seconds.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
     }
 
-    /// Chooses an offset for each block that has none.
+    /// Chooses an offset for each block that has none. Aliases get the offset of their block.
+    ///
+    /// To serve several recordings with one plan, plan [`Trace::covering`] them.
     ///
     /// # Errors
     /// With a capacity, `CannotFit` if it is proven that no plan fits, and `TimedOut` if none was
@@ -81,28 +83,41 @@ impl Planner {
             capacity: self.capacity.map(|bytes| bytes as u64),
             deadline: Instant::now().checked_add(self.timeout),
         };
-        trace.check_total(self.alignment)?;
-        trace.check_offsets(self.alignment)?;
+        let alignment = self.alignment.max(trace.plan_alignment.unwrap_or(Alignment::ONE));
+        let allocations = trace.allocations();
+        trace.check_total(alignment)?;
+        trace.check_offsets(alignment)?;
         let item = |block: &Lifetime| Item {
             lower: block.lower(),
             upper: block.upper(),
             size: block.size() as u64,
-            alignment: block.alignment_at_least(self.alignment).get() as u64,
+            alignment: block.alignment_at_least(alignment).get() as u64,
             fixed: block.offset().map(|offset| offset as u64),
         };
-        let items: Vec<_> = trace.blocks().iter().map(item).collect();
-        let solution = solver::solve(&items, &goal, &mut |height| progress(height as usize)).map_err(|failure| {
+        let items: Vec<_> = allocations.blocks().iter().map(item).collect();
+        let piece = |(time, bytes): crate::trace::Piece| Piece {
+            time,
+            bytes: bytes.start as u64..bytes.end as u64,
+        };
+        let pieces = (allocations.blocks().iter().enumerate())
+            .filter(|(_, block)| !block.gaps().is_empty())
+            .map(|(at, block)| (at, block.pieces().map(piece).collect()))
+            .collect();
+        let solution = solver::solve(&items, &pieces, &goal, &mut |height| progress(height as usize)).map_err(|failure| {
             let (capacity, peak) = (Size(self.capacity.unwrap_or(0)), Size(trace.live_peak()));
             match failure {
-                Failure::CannotFit => error!(CannotFit, "the blocks cannot fit in {capacity} at alignment {}: no such plan exists; their live peak is {peak}", self.alignment),
+                Failure::CannotFit => error!(CannotFit, "the blocks cannot fit in {capacity} at alignment {alignment}: no such plan exists; their live peak is {peak}"),
                 Failure::OutOfTime { best_height } => error!(TimedOut, "a plan within {capacity} was not found in time, though one may exist: the lowest found needs {}; try a longer timeout", Size(best_height as usize)),
             }
         })?;
         drop(items);
+        let offset = |at| solution.offsets[trace.allocation_of(at)] as usize;
+        let offsets: Vec<_> = (0..trace.blocks().len()).map(offset).collect();
         // This checks the solver's work, on which the soundness of serving thus does not rest.
-        let mut plan =
-            Plan::from_trace(trace.with_offsets(bytemuck::cast_slice(&solution.offsets))?)?;
-        (plan.proven, plan.alignment) = (solution.optimal, self.alignment);
+        let mut placed = trace.with_offsets(&offsets)?;
+        placed.plan_alignment = (alignment > Alignment::ONE).then_some(alignment);
+        let mut plan = Plan::from_trace(placed)?;
+        plan.proven = solution.optimal;
         Ok(plan)
     }
 }

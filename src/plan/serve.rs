@@ -8,17 +8,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rangemap::RangeMap;
 
 use super::Plan;
+use crate::align::Alignment;
 use crate::block::{Backing, BlockOf, Memory, Owner, Sealed, Writable};
 use crate::device::{CpuDevice, Data, Device, Streams, poison};
 use crate::error::{Error, Result, Size, error};
-use crate::tensor::Allocator;
-use crate::trace::Step;
+use crate::shape::Shape;
+use crate::tensor::{Allocator, Element, TensorOf};
+use crate::trace::{Step, Trace};
 
 /// Serves the blocks of a [`Plan`] in their planned order, one request after another, from a
 /// single reservation.
 ///
 /// A request that departs from the plan gets an error, never memory that another block has. For
-/// tensors, use it as an [`Allocator`].
+/// tensors, use it as an [`Allocator`]. A block and its aliases are
+/// [one allocation](Trace::allocations): ask for it once, and work in place or take views of it.
 ///
 /// ```
 /// use device_arena::{CpuDevice, Lifetime, PlannedArena, Planner, Trace};
@@ -40,6 +43,8 @@ pub struct PlannedArena<D: Device = CpuDevice> {
     /// was served only after its own were released, so no others need checking.
     predecessors: Vec<u32>,
     next: Cell<usize>,
+    /// The blocks that every request has.
+    required: usize,
     height: usize,
     memory: Memory<D>,
 }
@@ -70,13 +75,24 @@ impl<D: Device> PlannedArena<D> {
     ///
     /// # Errors
     /// `OutOfMemory`, with both sizes, if the plan does not fit the device. `InvalidInput` if a
-    /// block would be less aligned than the device or the plan asks.
+    /// block would be less aligned than the device or the plan asks, or if the plan puts a block in
+    /// another's gap, which only a program that works with the offsets themselves can follow.
     pub fn new(mut device: D, plan: &Plan) -> Result<Self> {
-        let (trace, least) = (plan.trace(), device.alignment().max(plan.alignment));
-        trace.check_offsets(least)?;
+        let trace = plan.trace().allocations();
+        let least = device.alignment().max(plan.trace().plan_alignment.unwrap_or(Alignment::ONE));
+        check_alignment(trace, &device)?;
+        if trace.has_gaps() {
+            trace.check_clashes().map_err(|cause| {
+                error!(
+                    InvalidInput,
+                    "an arena keeps a block's bytes during its gaps, so plan without them: {cause}"
+                )
+            })?;
+        }
+        let mut required = 0;
         let (mut slots, mut predecessors) = (Vec::new(), Vec::new());
         let mut last_owner = RangeMap::new();
-        for step in trace.steps() {
+        for step in trace.each_step() {
             let Step::Alloc(at) = step else { continue };
             let block = &trace.blocks()[at];
             let alignment = block.alignment_at_least(least);
@@ -100,11 +116,21 @@ impl<D: Device> PlannedArena<D> {
                 predecessors: first..predecessors.len(),
                 live: false.into(),
             });
+            if !block.optional {
+                required = slots.len();
+            }
         }
         device.reserve(plan.height())?;
         let memory = Memory::new(device);
         poison::forbid(memory.data, 0..plan.height());
-        Ok(Self { slots, predecessors, next: Cell::new(0), height: plan.height(), memory })
+        Ok(Self {
+            slots,
+            predecessors,
+            next: Cell::new(0),
+            required,
+            height: plan.height(),
+            memory,
+        })
     }
 
     /// The request's next block, of `len` bytes or its planned size at most. Its contents are
@@ -147,6 +173,26 @@ impl<D: Device> PlannedArena<D> {
         Ok(unsafe { BlockOf::new(self.memory.base + slot.bytes.start, len, owner) })
     }
 
+    /// A tensor that `fill` has prepared. If it cannot be made, the same block is still next.
+    #[inline]
+    fn tensor<'a, T: Element>(
+        &'a self,
+        dims: &[usize],
+        fill: impl FnOnce(&mut TensorOf<T, Planned<'a>>) -> Result<()>,
+    ) -> Result<TensorOf<T, Planned<'a>>> {
+        let (shape, at) = (Shape::new(T::DTYPE, dims)?, self.next.get());
+        let block = self.alloc(shape.byte_len())?;
+        let tensor = block.with_shape(shape).and_then(|tensor| {
+            let mut tensor = tensor.typed()?;
+            fill(&mut tensor).map(|()| tensor)
+        });
+        // A block whose work could not be waited for stays live, and must not be served again.
+        if tensor.is_err() && !self.slots[at].live.load(Ordering::Acquire) {
+            self.next.set(at);
+        }
+        tensor
+    }
+
     /// Abandons the request, so that the next block is the plan's first again.
     ///
     /// # Errors
@@ -168,11 +214,12 @@ impl<D: Device> PlannedArena<D> {
     ///
     /// # Errors
     /// As [`reset`](Self::reset). `OffPlan`, after the reset, if the request stopped early or forgot
-    /// a block.
+    /// a block. With a plan for [several recordings](Trace::covering), early is before the end of
+    /// the shortest.
     pub fn finish(&mut self) -> Result<()> {
         let (forgotten, served) = (self.forgotten(), self.next.get());
         self.reset()?;
-        match (forgotten, served, self.slots.len()) {
+        match (forgotten, served, self.required) {
             (Some(at), ..) => {
                 Err(off_plan(format_args!("block {:?} was never released", self.slots[at].id)))
             }
@@ -199,6 +246,28 @@ impl<D: Device> Allocator for PlannedArena<D> {
     fn alloc(&self, len: usize) -> Result<PlannedBlock<'_>> {
         self.alloc(len)
     }
+
+    fn empty<T: Element>(&self, dims: &[usize]) -> Result<TensorOf<T, Planned<'_>>> {
+        self.tensor(dims, |_| Ok(()))
+    }
+
+    fn zeros<T: Element>(&self, dims: &[usize]) -> Result<TensorOf<T, Planned<'_>>> {
+        self.tensor(dims, |tensor| tensor.zero())
+    }
+}
+
+/// A device promises its alignment for every block, so a plan that is packed closer is refused.
+fn check_alignment(plan: &Trace, device: &impl Device) -> Result<()> {
+    let wanted = device.alignment();
+    plan.check_offsets(wanted).map_err(|cause| {
+        let bits = plan.blocks().iter().fold(0, |bits, block| bits | block.offset().unwrap_or(0));
+        let kept = plan.plan_alignment.map_or(1 << bits.trailing_zeros(), Alignment::get);
+        error!(
+            InvalidInput,
+            "{}: {cause}, which the device gives every block; build the device with `.alignment(Alignment::new({kept})?)`, or plan the original trace again at alignment {wanted}",
+            device.id()
+        )
+    })
 }
 
 #[cold]

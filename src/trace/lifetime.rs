@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use crate::align::Alignment;
 
+/// A stretch of a block's life, and the bytes of the block that are in use during it.
+pub type Piece = (Range<u64>, Range<usize>);
+
 /// A block of `size` bytes that is live from time `lower` until just before time `upper`.
 ///
 /// ```
@@ -16,16 +19,28 @@ use crate::align::Alignment;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lifetime {
     id: Box<str>,
-    time: Range<u64>,
-    size: usize,
+    pub(super) time: Range<u64>,
+    pub(super) size: usize,
     pub(super) alignment: Option<Alignment>,
     pub(super) offset: Option<usize>,
+    /// Whether a request may end before this block.
+    pub(crate) optional: bool,
+    pub(super) sharing: Option<Box<Sharing>>,
+}
+
+/// How a block shares its memory. Few do, so this is kept out of line.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Sharing {
+    alias: Option<Box<str>>,
+    /// In the order of time.
+    gaps: Vec<Piece>,
 }
 
 impl Lifetime {
     /// A block with any text as its id. White space around the id is dropped, as in a file.
     pub fn new(id: impl AsRef<str>, time: Range<u64>, size: usize) -> Self {
-        Self { id: id.as_ref().trim().into(), time, size, alignment: None, offset: None }
+        let id = id.as_ref().trim().into();
+        Self { id, time, size, alignment: None, offset: None, optional: false, sharing: None }
     }
 
     /// Asks for this alignment where the allocator's own is less.
@@ -39,6 +54,33 @@ impl Lifetime {
     #[must_use]
     pub fn with_offset(mut self, offset: usize) -> Self {
         self.offset = Some(offset);
+        self
+    }
+
+    /// Gives the block the memory of the block `id`, as for a view of it or the result of an
+    /// operator that works in place. See [`Trace::allocations`](super::Trace::allocations).
+    #[must_use]
+    pub fn with_alias(mut self, id: impl AsRef<str>) -> Self {
+        self.sharing.get_or_insert_default().alias = Some(id.as_ref().trim().into());
+        self
+    }
+
+    /// Says that during `time` the block uses only its bytes `used`, which may be `0..0`. A plan
+    /// can give the others to other blocks meanwhile.
+    ///
+    /// ```
+    /// use device_arena::{Lifetime, Planner, Trace};
+    ///
+    /// let spilled = Lifetime::new("spilled", 0..9, 1024).with_gap(3..6, 0..0);
+    /// let trace = Trace::new([spilled, Lifetime::new("scratch", 3..6, 1024)])?;
+    /// assert_eq!(Planner::new().plan(&trace)?.height(), 1024);
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_gap(mut self, time: Range<u64>, used: Range<usize>) -> Self {
+        let gaps = &mut self.sharing.get_or_insert_default().gaps;
+        let at = gaps.partition_point(|(gap, _)| (gap.start, gap.end) <= (time.start, time.end));
+        gaps.insert(at, (time, if used.start == used.end { 0..0 } else { used }));
         self
     }
 
@@ -70,6 +112,26 @@ impl Lifetime {
     /// Its offset, if that is fixed.
     pub fn offset(&self) -> Option<usize> {
         self.offset
+    }
+
+    /// The id of the block whose memory it has, if any.
+    pub fn alias(&self) -> Option<&str> {
+        self.sharing.as_ref()?.alias.as_deref()
+    }
+
+    /// The times at which it uses only some of its bytes, or none.
+    pub fn gaps(&self) -> &[Piece] {
+        self.sharing.as_ref().map_or(&[], |sharing| &sharing.gaps)
+    }
+
+    /// The bytes that it uses and when, in the order of time. No piece is empty.
+    pub fn pieces(&self) -> impl Iterator<Item = Piece> {
+        let (mut since, end) = (self.lower(), (self.upper()..self.upper(), 0..0));
+        let pieces = self.gaps().iter().cloned().chain([end]).flat_map(move |gap| {
+            let whole = std::mem::replace(&mut since, gap.0.end)..gap.0.start;
+            [(whole, 0..self.size), gap]
+        });
+        pieces.filter(|(time, bytes)| !time.is_empty() && !bytes.is_empty())
     }
 
     /// Its own alignment or `least`, whichever is greater.

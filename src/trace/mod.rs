@@ -2,13 +2,16 @@
 
 #![forbid(unsafe_code)]
 
-mod columns;
+mod aliases;
+mod clashes;
+mod cover;
+mod file;
 mod lifetime;
-mod read;
+mod number_set;
 mod record;
 mod sequence;
 mod validate;
-mod write;
 
-pub use lifetime::Lifetime;
+pub use lifetime::{Lifetime, Piece};
+pub(crate) use number_set::NumberSet;
 pub use sequence::{Step, Trace};

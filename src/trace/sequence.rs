@@ -1,6 +1,10 @@
 //! The trace type, and its blocks in the order of time.
 
+use std::borrow::Cow;
+use std::sync::Arc;
+
 use super::Lifetime;
+use super::aliases::Allocations;
 use crate::align::Alignment;
 use crate::error::{Result, error};
 
@@ -21,6 +25,14 @@ pub struct Trace {
     /// Each block's line, if they came from a file.
     pub(super) lines: Vec<u32>,
     pub(super) ignored_columns: Vec<String>,
+    pub(super) warnings: Vec<String>,
+    /// What the planner gave every block, if this is a plan.
+    pub(crate) plan_alignment: Option<Alignment>,
+    /// The steps, each as twice its block's index, plus one for an allocation.
+    pub(super) order: Arc<[u32]>,
+    pub(super) live_peak: usize,
+    /// `None` if no block is an alias.
+    pub(super) allocations: Option<Box<Allocations>>,
 }
 
 /// One thing that happens in a [`Trace`], to the block with this index.
@@ -40,7 +52,8 @@ impl Trace {
     ///
     /// # Errors
     /// `InvalidInput` for an empty or repeated id, an `upper` that is not above its `lower`, fixed
-    /// offsets that clash or are misaligned, or more than [`MAX_BLOCKS`](Self::MAX_BLOCKS) blocks.
+    /// offsets that clash or are misaligned, an alias of no block, a gap outside its block, or more
+    /// than [`MAX_BLOCKS`](Self::MAX_BLOCKS) blocks.
     /// `Overflow` if the sizes sum to more than 63 bits.
     pub fn new(blocks: impl IntoIterator<Item = Lifetime>) -> Result<Self> {
         let blocks = blocks.into_iter().take(Self::MAX_BLOCKS + 1).collect();
@@ -65,9 +78,11 @@ impl Trace {
             .iter()
             .zip(offsets)
             .map(|(block, &offset)| block.clone().with_offset(offset));
-        let trace = Self { blocks: placed.collect(), ..Self::default() };
+        let (order, live_peak) = (self.order.clone(), self.live_peak);
+        let mut trace = Self { blocks: placed.collect(), order, live_peak, ..Self::default() };
+        trace.allocations = Allocations::of(&trace)?;
         trace.check_offsets(Alignment::ONE)?;
-        trace.check_clashes()?;
+        trace.allocations().footprint().check_clashes()?;
         Ok(trace)
     }
 
@@ -81,26 +96,60 @@ impl Trace {
         &self.ignored_columns
     }
 
+    /// What was read as it stands in the file, but may not be what was meant. Tell the user of it.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
     /// Every allocation and free, in order. At one time frees come first, and then the blocks'
     /// order decides.
     pub fn steps(&self) -> Vec<Step> {
-        self.steps_of(|_| true)
+        self.each_step().collect()
     }
 
-    pub(super) fn steps_of(&self, wanted: impl Fn(&Lifetime) -> bool) -> Vec<Step> {
-        let blocks = self.blocks.iter().enumerate().filter(|(_, block)| wanted(block));
-        let both = |(at, block): (usize, &Lifetime)| {
-            [(block.lower(), Step::Alloc(at)), (block.upper(), Step::Free(at))]
-        };
-        let mut steps: Vec<_> = blocks.flat_map(both).collect();
-        steps.sort_unstable();
-        steps.into_iter().map(|(_, step)| step).collect()
+    pub(crate) fn each_step(&self) -> impl Iterator<Item = Step> {
+        self.order.iter().map(|&step| match (step as usize / 2, step % 2) {
+            (at, 0) => Step::Free(at),
+            (at, _) => Step::Alloc(at),
+        })
     }
 
-    /// The most bytes that are live at one time. No allocator can do with less.
+    /// The most bytes that are live at one time. No allocator can do with less. Memory that aliases
+    /// share counts once, and bytes that a gap leaves unused do not count.
     pub fn live_peak(&self) -> usize {
+        self.live_peak
+    }
+
+    /// A trace of blocks that are known to be valid, each with its line if there are any.
+    pub(super) fn derived(blocks: Vec<Lifetime>, lines: Vec<u32>) -> Self {
+        Self { order: order(&blocks), blocks, lines, ..Self::default() }
+    }
+
+    pub(crate) fn has_gaps(&self) -> bool {
+        self.blocks.iter().any(|block| !block.gaps().is_empty())
+    }
+
+    /// The trace with a block for each piece. Ids repeat in it, so it stays within this folder.
+    pub(super) fn footprint(&self) -> Cow<'_, Self> {
+        if !self.has_gaps() {
+            return Cow::Borrowed(self);
+        }
+        let (mut pieces, mut lines) = (Vec::new(), Vec::new());
+        for (at, block) in self.blocks.iter().enumerate() {
+            for (time, bytes) in block.pieces() {
+                let mut piece = Lifetime::new(block.id(), time, bytes.len());
+                piece.offset = block.offset.map(|offset| offset + bytes.start);
+                pieces.push(piece);
+                lines.extend(self.lines.get(at));
+            }
+        }
+        Cow::Owned(Self::derived(pieces, lines))
+    }
+
+    /// The greatest sum of the live blocks' whole sizes.
+    pub(super) fn tallest_stack(&self) -> usize {
         let (mut live, mut peak) = (0, 0);
-        for step in self.steps() {
+        for step in self.each_step() {
             match step {
                 Step::Alloc(at) => live += self.blocks[at].size(),
                 Step::Free(at) => live -= self.blocks[at].size(),
@@ -109,6 +158,24 @@ impl Trace {
         }
         peak
     }
+}
+
+/// Sorts allocations and frees apart and merges them, since the first are usually in order already.
+pub(super) fn order(blocks: &[Lifetime]) -> Arc<[u32]> {
+    let sorted = |time: fn(&Lifetime) -> u64| {
+        let mut steps: Vec<(u64, u32)> = blocks.iter().map(time).zip(0..).collect();
+        steps.sort_unstable_by_key(|&(time, at)| u128::from(time) << 32 | u128::from(at));
+        steps.into_iter()
+    };
+    let mut allocs = sorted(Lifetime::lower).peekable();
+    let mut order = Vec::with_capacity(2 * blocks.len());
+    for (freed, at) in sorted(Lifetime::upper) {
+        while let Some((_, at)) = allocs.next_if(|&(allocated, _)| allocated < freed) {
+            order.push(2 * at + 1);
+        }
+        order.push(2 * at);
+    }
+    order.into()
 }
 
 /// Traces are equal if their blocks are.

@@ -1,10 +1,10 @@
 //! What makes a trace valid.
 
-use std::collections::BTreeMap;
-
 use foldhash::{HashMap, HashMapExt};
 
-use super::{Step, Trace};
+use super::Trace;
+use super::aliases::Allocations;
+use super::sequence::order;
 use crate::align::Alignment;
 use crate::error::{Result, error};
 
@@ -30,7 +30,7 @@ impl Trace {
             .map_or_else(|| format!("block {id:?}"), |line| format!("block {id:?} on line {line}"))
     }
 
-    pub(super) fn validated(self) -> Result<Self> {
+    pub(super) fn validated(mut self) -> Result<Self> {
         Self::check_count(self.blocks.len())?;
         let mut seen = HashMap::with_capacity(self.blocks.len());
         for (at, block) in self.blocks.iter().enumerate() {
@@ -45,6 +45,7 @@ impl Trace {
                     self.name(at)
                 ));
             }
+            self.check_gaps(at)?;
             if let Some(first) = seen.insert(block.id(), at) {
                 return Err(error!(
                     InvalidInput,
@@ -56,9 +57,37 @@ impl Trace {
         }
         drop(seen);
         self.check_total(Alignment::ONE)?;
-        self.check_offsets(Alignment::ONE)?;
-        self.check_clashes()?;
+        self.check_offsets(self.plan_alignment.unwrap_or(Alignment::ONE))?;
+        self.order = order(&self.blocks);
+        self.allocations = Allocations::of(&self)?;
+        let footprint = self.allocations().footprint();
+        footprint.check_clashes()?;
+        self.live_peak = footprint.tallest_stack();
+        if let Some(allocations) = &mut self.allocations {
+            allocations.trace.live_peak = self.live_peak;
+        }
         Ok(self)
+    }
+
+    fn check_gaps(&self, at: usize) -> Result<()> {
+        let block = &self.blocks[at];
+        let mut since = block.lower();
+        for (time, used) in block.gaps() {
+            let fault = if time.start > time.end || used.start > used.end {
+                "ends before it starts"
+            } else if time.start < block.lower() || time.end > block.upper() {
+                "is not within the block's lifetime"
+            } else if time.start < since {
+                "overlaps another"
+            } else if used.end > block.size() {
+                "uses bytes past the block's size"
+            } else {
+                since = time.end;
+                continue;
+            };
+            return Err(error!(InvalidInput, "{}: the gap at {time:?} {fault}", self.name(at)));
+        }
+        Ok(())
     }
 
     /// Checks that the blocks could all be stacked, at alignment `least`, above every fixed offset.
@@ -99,33 +128,6 @@ impl Trace {
                     "{}: offset {offset} plus the size overflows 63 bits",
                     self.name(at)
                 ));
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn check_clashes(&self) -> Result<()> {
-        let bytes = |at: usize| {
-            let start = self.blocks[at].offset().unwrap_or(0);
-            start..start + self.blocks[at].size()
-        };
-        // The live blocks by offset. They are disjoint, so only the last that starts before a new
-        // one ends can reach into it.
-        let mut live = BTreeMap::new();
-        for step in self.steps_of(|block| block.offset().is_some() && block.size() > 0) {
-            match step {
-                Step::Free(at) => drop(live.remove(&bytes(at).start)),
-                Step::Alloc(at) => match live.range(..bytes(at).end).next_back() {
-                    Some((_, &other)) if bytes(other).end > bytes(at).start => {
-                        let (name, other, time) =
-                            (self.name(at), self.name(other), self.blocks[at].lower());
-                        return Err(error!(
-                            InvalidInput,
-                            "{name}: its fixed offset clashes with {other}: they overlap at time {time}"
-                        ));
-                    }
-                    _ => drop(live.insert(bytes(at).start, at)),
-                },
             }
         }
         Ok(())

@@ -20,6 +20,12 @@ const PIECES: &[&str] = &[
     "2",
     "64",
     "a",
+    ";",
+    ".",
+    "e",
+    "Total",
+    "b,0,9,8,,1-2@0:4 ",
+    "c,0,9,8,a,\n",
     "é",
     "\u{feff}",
     "a,0,1,8\n",
@@ -30,7 +36,12 @@ const PIECES: &[&str] = &[
 ];
 
 pub fn check(input: &mut Unstructured) -> Result<()> {
-    let headers = ["", "id,lower,upper,size\n", "buffer,start,end,size,alignment,offset\n"];
+    let headers = [
+        "",
+        "id,lower,upper,size\n",
+        "buffer,start,end,size,alignment,offset\n",
+        "id,lower,upper,size,alias,gaps\n",
+    ];
     let mut text = input.choose(&headers)?.as_bytes().to_vec();
     if input.arbitrary()? {
         text.extend(input.bytes(input.len())?);
@@ -39,12 +50,8 @@ pub fn check(input: &mut Unstructured) -> Result<()> {
         text.extend(input.choose(PIECES)?.bytes());
     }
     let Ok(trace) = Trace::read(&text[..]) else { return Ok(()) };
-    assert!(
-        trace
-            .blocks()
-            .iter()
-            .all(|block| block.lower() < block.upper() && block.size() <= trace.live_peak())
-    );
+    assert!(trace.blocks().iter().all(|block| block.lower() < block.upper()
+        && block.pieces().all(|(_, used)| used.len() <= trace.live_peak())));
     let mut written = Vec::new();
     trace.write(&mut written).unwrap();
     assert_eq!(Trace::read(&written[..]), Ok(trace));

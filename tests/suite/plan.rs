@@ -3,7 +3,8 @@ use std::time::Duration;
 use device_arena::ErrorKind::{CannotFit, InvalidInput, OffPlan, OutOfMemory, TimedOut};
 use device_arena::trace::Step;
 use device_arena::{
-    Alignment, Device, Lifetime, Plan, PlannedArena, Planner, Trace, WrappedDevice,
+    Alignment, Allocator, CpuDevice, Device, Lifetime, Plan, PlannedArena, Planner, Pool, Trace,
+    WrappedDevice,
 };
 
 use crate::plan_model::validate;
@@ -127,4 +128,103 @@ fn a_plan_stored_by_0_1_0_opens_whole() {
         plan.trace().blocks(),
         [kv.with_offset(0), Lifetime::new("=x", 1..3, 10).with_offset(1024)]
     );
+}
+
+fn saved_and_loaded(plan: &Plan) -> Plan {
+    let mut text = Vec::new();
+    plan.trace().write(&mut text).unwrap();
+    Plan::from_trace(Trace::read(&text[..]).unwrap()).unwrap()
+}
+
+#[test]
+fn a_saved_plan_keeps_its_alignment_and_the_advice_for_serving_it_works() {
+    let trace = Trace::new(["a", "b"].map(|id| Lifetime::new(id, 0..1, 60))).unwrap();
+    let at = |bytes| {
+        let plan = Planner::new().alignment(Alignment::new(bytes).unwrap()).plan(&trace).unwrap();
+        saved_and_loaded(&plan)
+    };
+    assert_eq!([1, 64, 4096].map(|bytes| at(bytes).alignment().get()), [1, 64, 4096]);
+    // The second is a plan whose file does not say what it was made for.
+    for plan in [at(64), read("a,0,1,60,0\nb,0,1,60,64").unwrap()] {
+        let advice = ["Alignment::new(64)", "again at alignment 256"];
+        refused(PlannedArena::new(cpu(), &plan), InvalidInput, &advice);
+        let device = CpuDevice::builder().alignment(Alignment::new(64).unwrap()).build().unwrap();
+        PlannedArena::new(device, &plan).unwrap().alloc(60).unwrap();
+    }
+    PlannedArena::new(cpu(), &at(256)).unwrap();
+}
+
+#[test]
+fn a_tensor_that_cannot_be_made_does_not_use_up_its_block() {
+    let device = CpuDevice::builder().alignment(Alignment::new(1).unwrap()).build().unwrap();
+    let mut arena = PlannedArena::new(device, &read("a,0,1,8,1").unwrap()).unwrap();
+    refused(arena.empty::<f32>(&[2]), InvalidInput, &["not aligned"]);
+    refused(arena.zeros::<f32>(&[2]), InvalidInput, &["not aligned"]);
+    assert_eq!(arena.zeros::<u8>(&[8]).unwrap().offset(), 1);
+    arena.finish().unwrap();
+}
+
+/// Its shape decides how large its blocks are, how many there are, and when they are freed.
+fn request(memory: &impl Allocator, batch: usize, tokens: usize) -> device_arena::Result<()> {
+    let mut input = Some(memory.alloc(batch * 4096)?);
+    let _scores = memory.alloc(tokens * tokens * 256)?;
+    input.take_if(|_| batch > 1);
+    (0..tokens).try_for_each(|token| memory.alloc(batch * 1024 + token).map(drop))
+}
+
+#[test]
+fn one_plan_serves_several_recordings_and_every_smaller_request() {
+    let recordings = [(8, 2), (1, 9)].map(|(batch, tokens)| {
+        let pool = Pool::new(cpu()).unwrap();
+        pool.start_recording();
+        request(&pool, batch, tokens).unwrap();
+        pool.finish_recording().unwrap()
+    });
+    let plan = Planner::new().plan(&Trace::covering(&recordings).unwrap()).unwrap();
+    let mut arena = PlannedArena::new(cpu(), &saved_and_loaded(&plan)).unwrap();
+    for (batch, tokens) in [(8, 2), (1, 9), (5, 2), (1, 4)] {
+        request(&arena, batch, tokens).unwrap();
+        arena.finish().unwrap();
+    }
+    refused(request(&arena, 9, 2), OffPlan, &["is planned at"]);
+    refused(arena.finish(), OffPlan, &["after 0 of its 4"]);
+    refused(Trace::covering([plan.trace()]), InvalidInput, &["recording 1", "fixed offset"]);
+}
+
+#[test]
+fn aliases_share_an_offset_and_are_served_as_one_block() {
+    let trace = Trace::new([
+        Lifetime::new("conv", 0..2, 1024),
+        Lifetime::new("relu", 1..4, 1024).with_alias("conv"),
+        Lifetime::new("view", 3..6, 256).with_alias("relu"),
+        Lifetime::new("out", 5..7, 512),
+    ]);
+    let plan = saved_and_loaded(&Planner::new().plan(&trace.unwrap()).unwrap());
+    let offsets: Vec<_> = plan.trace().blocks().iter().map(|b| b.offset().unwrap()).collect();
+    assert_eq!((&offsets[1..3], plan.height()), (&[offsets[0]; 2][..], 1536));
+
+    let mut arena = PlannedArena::new(cpu(), &plan).unwrap();
+    let served = [1024, 512].map(|len| arena.alloc(len).unwrap()).map(|block| block.offset());
+    assert_eq!(served, [offsets[0], offsets[3]]);
+    arena.finish().unwrap();
+}
+
+#[test]
+fn gaps_are_used_and_prove_nothing_false() {
+    // The steps interlock only if `b` starts halfway up `a`.
+    let trace = Trace::new([
+        Lifetime::new("a", 0..4, 512).with_gap(2..4, 0..256),
+        Lifetime::new("b", 0..4, 512).with_gap(0..2, 256..512),
+        Lifetime::new("c", 3..9, 256).with_gap(3..7, 0..0),
+        Lifetime::new("d", 5..7, 768),
+    ])
+    .unwrap();
+    let plan = Planner::new().capacity(768).timeout(Duration::MAX).plan(&trace).unwrap();
+    validate(&trace, &plan, 256);
+    assert!(
+        plan.is_optimal()
+            && saved_and_loaded(&plan) == Plan::from_trace(plan.trace().clone()).unwrap()
+    );
+    refused(Planner::new().capacity(767).plan(&trace), CannotFit, &["cannot fit"]);
+    refused(PlannedArena::new(cpu(), &plan), InvalidInput, &["gaps"]);
 }

@@ -1,3 +1,5 @@
+use std::io::{self, Read};
+
 use device_arena::ErrorKind::{InvalidInput, Io, Overflow};
 use device_arena::trace::Step::{Alloc, Free};
 use device_arena::{Lifetime, Result, Trace};
@@ -18,16 +20,22 @@ fn files_as_people_save_them_give_the_same_trace() {
         "\n \n ID , Lower,UPPER, \"size\"\n\na , 0,\t2, \"100\"\n,,,\n\"b c\",1,3,50 \n",
         "size,upper,id,lower,,\n100,2,a,0,,\n50,3,b c,1\n",
         "buffer_id,start,end,size,offset,alignment\na,0,1,100,,\nb c,1,2,50,,\n",
+        "id;lower;upper;size\na;0;2;100,0\nb c;1;3;5,0E+1\n",
+        "id\tlower\tupper\tsize\t\na\t0\t2\t100\t\nb c\t1\t3\t50\t\n",
+        "\u{feff}sep=;\r\nid;lower;upper;size\r\na;0;2;100\r\nb c;1;3;50\r\n",
+        "A 5\" title, with size,,\n\n# by: me\nid,lower,upper,size\na,0,2,100\nb c,1,3,50",
+        "```csv\nid,lower,upper,size\na,0.000,2.0,1.00E+2\nb c,1e0,30e-1,50.\n```\n",
     ] {
         assert_eq!(read(text), clean, "{text:?}");
         assert_eq!(read(text).unwrap().ignored_columns(), [""; 0]);
+        assert_eq!(read(text).unwrap().warnings(), [""; 0]);
     }
 }
 
 #[test]
 fn ignored_columns_are_named() {
-    let trace = read(",id,lower,upper,size,gaps\n7,a,0,2,1,\n").unwrap();
-    assert_eq!(trace.ignored_columns(), ["unnamed column 1", "gaps"]);
+    let trace = read(",id,lower,upper,size,hint\n7,a,0,2,1,\n").unwrap();
+    assert_eq!(trace.ignored_columns(), ["unnamed column 1", "hint"]);
 }
 
 #[test]
@@ -38,7 +46,14 @@ fn what_is_wrong_is_refused_with_its_line_and_cause() {
         (",5,6,1", InvalidInput, "id is empty"),
         ("b,5,6", InvalidInput, "`size` is missing"),
         ("b,-1,6,1", InvalidInput, "`lower` is \"-1\""),
-        ("b,5,6,1.5E+9", InvalidInput, "whole number"),
+        ("b,5,6,1.5", InvalidInput, "whole number"),
+        ("b,5,6,1e-999999999", InvalidInput, "whole number"),
+        ("b,5,6,1 KiB", InvalidInput, "no unit"),
+        ("b,5,6,70.000", InvalidInput, "thousands separator or a decimal mark"),
+        ("b,5,6,\"1,024\"", InvalidInput, "thousands separator or a decimal mark"),
+        ("b,5,6,1.23457E+11", InvalidInput, "a spreadsheet rounds"),
+        ("b,5,6,1e999999999", Overflow, "overflows"),
+        ("Total,,,100", InvalidInput, "row of totals"),
         ("b,5,6,1,,,024", InvalidInput, "7 cells"),
         ("b,5,6,1,,3", InvalidInput, "power of two"),
         ("b,5,6,1,8,16", InvalidInput, "not a multiple"),
@@ -58,7 +73,12 @@ fn what_is_wrong_is_refused_with_its_line_and_cause() {
 fn a_header_that_is_missing_or_ambiguous_is_refused() {
     refused(read(""), InvalidInput, &["empty"]);
     refused(read("id,lower,size\n"), InvalidInput, &["line 1", "`upper`"]);
-    refused(read("id;lower;upper;size\n"), InvalidInput, &["id;lower", "commas"]);
+    refused(read("Title\nid;lower;size\n"), InvalidInput, &["line 2", "`upper`"]);
+    refused(read("id lower upper size\n"), InvalidInput, &["id lower", "commas"]);
+    refused(read("a,0,1,8\nid,lower,upper,size\n"), InvalidInput, &["line 1", "above the header"]);
+    refused(read("id,lower,upper,size\n-,s,s,KiB\n"), InvalidInput, &["line 2", "units"]);
+    refused(Trace::read(&b"\x1f\x8b\x08\0"[..]), InvalidInput, &["binary", "CSV", "PyTorch"]);
+    refused(Trace::read(&b"\xff\xfei\0d\0"[..]), InvalidInput, &["UTF-16"]);
     refused(read("id,lower,upper,end,size\n"), InvalidInput, &["\"upper\" and \"end\""]);
     refused(
         Trace::read(&b"id,lower,upper,size\n\xe9,0,1,1\n"[..]),
@@ -90,4 +110,80 @@ fn ids_stay_text_in_a_spreadsheet_and_read_back_unchanged() {
 fn lifetimes_are_half_open() {
     let trace = read("id,lower,upper,size\nb,2,3,7\na,0,2,5\n").unwrap();
     assert_eq!((trace.steps(), trace.live_peak()), (vec![Alloc(1), Free(1), Alloc(0), Free(0)], 7));
+}
+
+#[test]
+fn numbers_in_other_notations_are_exact_and_a_rounded_look_is_pointed_out() {
+    let rows =
+        "a;0;1;1.024E+3\nb;0;1;9007199254740993.0\nc;0;1;4\u{a0}096\u{a0}000\nd;0;1;1.05E+06";
+    let trace = read(&format!("id;lower;upper;size\n{rows}")).unwrap();
+    let sizes: Vec<_> = trace.blocks().iter().map(Lifetime::size).collect();
+    assert_eq!(sizes, [1024, 9_007_199_254_740_993, 4_096_000, 1_050_000]);
+    assert!(
+        matches!(trace.warnings(), [only] if only.contains("line 5") && only.contains("1050000"))
+    );
+}
+
+#[test]
+fn a_last_row_of_sums_is_refused_but_a_block_called_total_is_not() {
+    let with =
+        |last: &str| read(&format!("id,lower,upper,size,offset\na,1,2,10\nb,2,5,20\n{last}"));
+    for sums in ["Total,3,7,30", "Grand total:,3,7,30", ",3,7,30"] {
+        refused(with(sums), InvalidInput, &["line 4", "sums of the columns", "+30"]);
+    }
+    refused(read("id,start,end,size\na,1,2,10\nb,2,5,20\nSum,3,7,30"), InvalidInput, &["sums"]);
+    let long = "id,lower,upper,size\na,0,1,1\nb,1,2,1\nc,2,3,1\nd,3,4,1\ne,4,5,1\nYhteensä,10,15,5";
+    refused(read(long), InvalidInput, &["line 7", "sums"]);
+    for (block, warnings) in [
+        ("Total,3,7,31", 0),
+        ("Total,3,7,+30", 0),
+        ("Total,0,5,30", 1),
+        ("Total,3,7,30,256", 1),
+        ("c,3,7,30", 1),
+    ] {
+        let trace = with(block).unwrap();
+        assert_eq!((trace.blocks().len(), trace.warnings().len()), (3, warnings), "{block}");
+    }
+    let (like_sums, mut text) = (with("Total,3,7,+30").unwrap(), Vec::new());
+    like_sums.write(&mut text).unwrap();
+    assert_eq!(Trace::read(&text[..]), Ok(like_sums));
+}
+
+#[test]
+fn an_endless_row_is_refused() {
+    let header = &b"id,lower,upper,size\n"[..];
+    refused(Trace::read(io::repeat(b',')), InvalidInput, &["line 1", "16384 columns"]);
+    refused(Trace::read(header.chain(io::repeat(b','))), InvalidInput, &["line 2", "columns"]);
+    refused(Trace::read(header.chain(io::repeat(b'a'))), InvalidInput, &["line 2", "16.0 MiB"]);
+    let wide = format!("id,lower,upper,size{}\n", ",x".repeat(500_000));
+    refused(read(&wide), InvalidInput, &["line 1", "16384 columns"]);
+}
+
+#[test]
+fn aliases_and_gaps_are_read_checked_and_written() {
+    let with = |rows: &str| read(&format!("id,lower,upper,size,offset,alias,gaps\n{rows}"));
+    let trace = with("c,5,7,8,,b,\na,0,2,64,,a,\nb,2,6,32,,a,\ng,0,9,16,,,7-8 0-7@4:12").unwrap();
+    let gapped = Lifetime::new("g", 0..9, 16).with_gap(0..7, 4..12).with_gap(7..8, 0..0);
+    assert_eq!((&trace.blocks()[3], trace.live_peak()), (&gapped, 64 + 8));
+    assert_eq!([0, 1, 2, 3].map(|at| trace.allocation_of(at)), [0, 0, 0, 1]);
+    let mut text = Vec::new();
+    trace.write(&mut text).unwrap();
+    assert_eq!(Trace::read(&text[..]), Ok(trace));
+
+    let inclusive = read("id,start,end,size,gaps\ng,0,8,16,0-6@4:12 7-7").unwrap();
+    assert_eq!(inclusive.blocks(), [gapped]);
+    for (rows, words) in [
+        ("a,0,2,8,,x,", "id of no block"),
+        ("a,0,2,8,,b,\nb,0,2,8,,a,", "circle"),
+        ("a,0,2,8,0,,\nb,0,2,8,8,a,", "offsets differ"),
+        ("a,0,2,8,0,,\nb,1,5,8,,a,\nc,3,4,8,0,,", "clashes"),
+        ("a,0,9,8,,,1-2\nb,0,2,8,,a,", "no gaps"),
+        ("a,0,9,8,,,3-Feb", "a gap is written"),
+        ("a,0,9,8,,,5-10", "not within"),
+        ("a,0,9,8,,,1-4 3-5", "overlaps"),
+        ("a,0,9,8,,,1-4@0:9", "past the block's size"),
+        ("a,0,9,8,0,,1-4@0:4\nb,1,4,5,3,,", "clashes"),
+    ] {
+        refused(with(rows), InvalidInput, &["line", words]);
+    }
 }

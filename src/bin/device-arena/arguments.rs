@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{Args, Parser};
-use device_arena::{Alignment, DeviceId, Trace};
-
-use crate::Result;
+use device_arena::{Alignment, DeviceId};
 
 /// Replays and plans the tensor memory of an inference engine
 #[derive(Parser)]
@@ -42,23 +40,30 @@ pub struct Replay {
 
 #[derive(Args)]
 pub struct Plan {
+    #[command(flatten)]
+    pub files: Files,
+    /// Further recordings of the model. The plan serves each of them
+    #[arg(value_name = "TRACE")]
+    pub more: Vec<PathBuf>,
     /// Stops at the first plan that fits: bytes, or 8GiB and the like
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub capacity: Option<usize>,
     /// The least alignment of every block
     #[arg(long, value_name = "BYTES", default_value = "256", value_parser = alignment)]
     pub alignment: Alignment,
-    /// How long to search
+    /// How long to take
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     pub timeout: Duration,
-    #[command(flatten)]
-    pub files: Files,
 }
 
 #[derive(Args)]
 pub struct Files {
-    /// A CSV file of up to 4,000,000 blocks: id,lower,upper,size, and optionally alignment and offset
+    /// A CSV file of up to 4,000,000 blocks: id,lower,upper,size, and optionally alignment, offset,
+    /// alias and gaps. Or the JSON that PyTorch's profiler exports with profile_memory=True
     pub trace: PathBuf,
+    /// The device whose blocks to take from a profiler's export that has several: cpu, cuda:0
+    #[arg(long, value_name = "NAME")]
+    pub trace_device: Option<String>,
     /// Writes the blocks with their offsets
     #[arg(long, value_name = "CSV")]
     pub output: Option<PathBuf>,
@@ -68,20 +73,6 @@ pub struct Files {
     /// Prints the result as one JSON object
     #[arg(long)]
     pub json: bool,
-}
-
-impl Files {
-    pub fn load(&self) -> Result<Trace> {
-        let trace = Trace::load(&self.trace)?;
-        if !trace.ignored_columns().is_empty() {
-            eprintln!(
-                "warning: {}: ignoring the columns {:?}",
-                self.trace.display(),
-                trace.ignored_columns()
-            );
-        }
-        Ok(trace)
-    }
 }
 
 type Parsed<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

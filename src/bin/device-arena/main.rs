@@ -4,12 +4,14 @@
 
 mod arguments;
 mod devices;
+mod drafts;
+mod input;
 mod output;
 mod picture;
 mod plan;
+mod profiler;
 mod replay;
 
-use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -19,22 +21,15 @@ use self::arguments::Command;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
-    let text = match Command::parse() {
-        Command::Devices => Ok(devices::run()),
+    let outcome = match Command::parse() {
+        Command::Devices => output::print(&devices::run()),
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Plan(arguments) => plan::run(&arguments),
     };
-    let printed = text.and_then(|text| match std::io::stdout().write_all(text.as_bytes()) {
-        // A reader such as `head` has all that it wants.
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(format!("cannot write to the standard output: {error}").into())
-        }
-        _ => Ok(()),
-    });
-    match printed {
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            output::tell("error", error);
             ExitCode::FAILURE
         }
     }

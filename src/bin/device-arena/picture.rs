@@ -1,10 +1,10 @@
 //! A placed trace as one self-contained SVG: time across, offset up.
 
+use std::borrow::Cow;
 use std::fmt::{self, Write};
 use std::ops::Range;
 
 use bytesize::ByteSize;
-use device_arena::trace::Step;
 use device_arena::{Lifetime, Trace};
 
 const LEFT: f64 = 84.0;
@@ -56,8 +56,23 @@ fn end(block: &Lifetime) -> usize {
     block.offset().unwrap_or(0) + block.size()
 }
 
+/// The blocks, with each one that has gaps cut into its pieces.
+fn solids(blocks: &[Lifetime]) -> Cow<'_, [Lifetime]> {
+    if blocks.iter().all(|block| block.gaps().is_empty()) {
+        return blocks.into();
+    }
+    let pieces = blocks.iter().flat_map(|block| {
+        block.pieces().map(move |(time, bytes)| {
+            let offset = block.offset().unwrap_or(0) + bytes.start;
+            Lifetime::new(block.id(), time, bytes.len()).with_offset(offset)
+        })
+    });
+    pieces.collect()
+}
+
 pub fn draw(trace: &Trace, title: &str, limit: Option<Limit>) -> Result<String, fmt::Error> {
-    let blocks = || trace.blocks().iter().filter(|block| block.size() > 0);
+    let solids = solids(trace.allocations().blocks());
+    let blocks = || solids.iter().filter(|block| block.size() > 0);
     let height = blocks().map(end).max().unwrap_or(0);
     // A limit far above the blocks would flatten them.
     let drawn_limit = limit.filter(|limit| limit.bytes / 3 <= height);
@@ -79,7 +94,7 @@ pub fn draw(trace: &Trace, title: &str, limit: Option<Limit>) -> Result<String, 
     )?;
     axes(&mut svg, &scale)?;
     let merged = rectangles(&mut svg, &scale, blocks().collect())?;
-    live_line(&mut svg, &scale, trace)?;
+    live_line(&mut svg, &scale, &solids)?;
 
     let size = |bytes: usize| ByteSize(bytes as u64);
     writeln!(
@@ -232,22 +247,21 @@ fn merged(svg: &mut String, scale: &Scale, blocks: &[&Lifetime]) -> fmt::Result 
 }
 
 /// The most bytes that are live within each column of pixels.
-fn live_line(svg: &mut String, scale: &Scale, trace: &Trace) -> fmt::Result {
+fn live_line(svg: &mut String, scale: &Scale, blocks: &[Lifetime]) -> fmt::Result {
     let mut columns = vec![0; WIDTH as usize];
     let (mut live, mut since) = (0, scale.time.start);
-    for step in trace.steps() {
-        let (Step::Alloc(at) | Step::Free(at)) = step;
-        let block = &trace.blocks()[at];
-        let (time, next) = match step {
-            Step::Alloc(_) => (block.lower(), live + block.size()),
-            Step::Free(_) => (block.upper(), live - block.size()),
-        };
+    let changes = |block: &Lifetime| {
+        [(block.lower(), block.size() as i64), (block.upper(), -(block.size() as i64))]
+    };
+    let mut changes: Vec<_> = blocks.iter().flat_map(changes).collect();
+    changes.sort_unstable_by_key(|&(time, _)| time);
+    for (time, change) in changes {
         if time > since {
             let first = ((scale.x(since) - LEFT) as usize).min(columns.len() - 1);
             let last = ((scale.x(time) - LEFT).ceil() as usize).clamp(first + 1, columns.len());
             columns[first..last].iter_mut().for_each(|most| *most = live.max(*most));
         }
-        (live, since) = (next, time);
+        (live, since) = (live + change, time);
     }
     write!(
         svg,

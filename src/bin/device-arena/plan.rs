@@ -3,23 +3,27 @@
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use device_arena::Planner;
+use device_arena::{Planner, Trace};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Result;
 use crate::arguments::Plan;
-use crate::output::{Figure, Outputs, figures};
+use crate::input::Input;
+use crate::output::{Figure, Outputs, figures, tell};
 use crate::picture::Limit;
 
-pub fn run(arguments: &Plan) -> Result<String> {
+pub fn run(arguments: &Plan) -> Result<()> {
     let started = Instant::now();
-    let trace = arguments.files.load()?;
-    let outputs = Outputs::open(&arguments.files)?;
+    let paths = [&arguments.files.trace].into_iter().chain(&arguments.more);
+    let load = |path| Input::load(path, &arguments.files);
+    let inputs = paths.map(|path| load(path.as_path())).collect::<Result<Vec<_>>>()?;
+    let mut outputs = Outputs::open(&arguments.files, &inputs)?;
+    let trace = one_trace(inputs)?;
     let bound = trace.live_peak();
 
-    // The timeout is for the whole command. Checking and writing the plan take about as long as
-    // reading the trace did, and the solver needs a moment to stop.
-    let margin = 3 * started.elapsed() + arguments.timeout / 100;
+    // The timeout is for the whole command. Writing the plan takes about as long as reading the
+    // trace did, and the solver needs a moment to stop.
+    let margin = started.elapsed() * (1 + u32::from(outputs.wanted())) + arguments.timeout / 100;
     let planner = Planner::new()
         .alignment(arguments.alignment)
         .timeout(arguments.timeout.saturating_sub(margin));
@@ -47,5 +51,25 @@ pub fn run(arguments: &Plan) -> Result<String> {
         ("optimal", Figure::Flag(plan.is_optimal())),
         ("seconds", Figure::Seconds(started.elapsed().as_secs_f64())),
     ];
-    Ok(figures(&results, arguments.files.json))
+    // Freeing millions of ids one by one would only delay the exit.
+    std::mem::forget((trace, plan));
+    outputs.finish(&figures(&results, arguments.files.json))
+}
+
+fn one_trace(mut inputs: Vec<Input>) -> Result<Trace> {
+    if inputs.len() == 1 {
+        return Ok(inputs.remove(0).trace);
+    }
+    let recordings = inputs.iter().map(|input| &input.trace);
+    let counts: Vec<_> =
+        recordings.clone().map(|trace| trace.allocations().blocks().len()).collect();
+    if counts.iter().any(|&count| count != counts[0]) {
+        tell(
+            "warning",
+            format_args!(
+                "the recordings have {counts:?} blocks; they are matched by their order, so the plan serves each but may be far higher than any needs"
+            ),
+        );
+    }
+    Ok(Trace::covering(recordings)?)
 }

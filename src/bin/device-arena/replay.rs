@@ -3,22 +3,30 @@
 use std::time::Instant;
 
 use device_arena::trace::Step;
-use device_arena::{Pool, PoolBlock};
+use device_arena::{Alignment, GrowableBlock, Lifetime, Pool, PoolBlock};
 
 use crate::Result;
 use crate::arguments::Replay;
-use crate::output::{Figure, Outputs, figures};
+use crate::input::Input;
+use crate::output::{Figure, Outputs, figures, tell};
 use crate::picture::Limit;
 
 /// Verifying goes piece by piece, so that it adds nothing to speak of to the memory measured.
 const PIECE: usize = 64 << 10;
 
-pub fn run(arguments: &Replay) -> Result<String> {
-    let trace = arguments.files.load()?;
-    let outputs = Outputs::open(&arguments.files)?;
-    let blocks = trace.blocks();
+pub fn run(arguments: &Replay) -> Result<()> {
+    let inputs = [Input::load(&arguments.files.trace, &arguments.files)?];
+    let mut outputs = Outputs::open(&arguments.files, &inputs)?;
+    let trace = &inputs[0].trace;
+    let blocks = trace.allocations().blocks();
     if blocks.iter().any(|block| block.offset().is_some()) {
-        eprintln!("warning: ignoring the column \"offset\": a pool chooses its own offsets");
+        tell("warning", "ignoring the column \"offset\": a pool chooses its own offsets");
+    }
+    if blocks.iter().any(|block| !block.gaps().is_empty()) {
+        tell(
+            "warning",
+            "ignoring the column \"gaps\": a pool keeps a block whole until it is freed",
+        );
     }
     let builder = Pool::builder(device_arena::open(&arguments.device.to_string())?);
     let pool = match arguments.limit {
@@ -26,10 +34,11 @@ pub fn run(arguments: &Replay) -> Result<String> {
         None => builder.build()?,
     };
 
+    let origin = Origin::claim(&pool, blocks);
     let mut live: Vec<Option<PoolBlock>> = blocks.iter().map(|_| None).collect();
-    let mut offsets = vec![0; blocks.len()];
+    let mut offsets = vec![None; blocks.len()];
     let mut marks = Marks::default();
-    let (steps, started) = (trace.steps(), Instant::now());
+    let (steps, started) = (trace.allocations().steps(), Instant::now());
     for step in steps {
         let mut take_step = || -> Result<()> {
             match step {
@@ -43,7 +52,7 @@ pub fn run(arguments: &Replay) -> Result<String> {
                     if arguments.verify {
                         marks.fill(&mut block, at)?;
                     }
-                    offsets[at] = block.offset();
+                    offsets[at] = (!block.is_empty()).then(|| block.offset());
                     live[at] = Some(block);
                 }
                 Step::Free(at) => match live[at].take() {
@@ -62,22 +71,58 @@ pub fn run(arguments: &Replay) -> Result<String> {
         })?;
     }
     let seconds = started.elapsed().as_secs_f64();
+    let from_origin = origin.release(offsets.iter().flatten().copied().min());
     pool.trim()?;
 
     if outputs.wanted() {
         let limit = arguments.limit.map(|bytes| Limit { name: "limit", bytes });
+        let offset = |at| offsets[trace.allocation_of(at)].map_or(0, &from_origin);
+        let offsets: Vec<_> = (0..trace.blocks().len()).map(offset).collect();
         outputs.write(&trace.with_offsets(&offsets)?, limit)?;
     }
     let stats = pool.stats();
     let results = [
-        ("blocks", Figure::Count(blocks.len())),
+        ("blocks", Figure::Count(trace.blocks().len())),
         ("live_peak", Figure::Bytes(stats.live_peak())),
-        ("high_water", Figure::Bytes(stats.high_water())),
+        ("high_water", Figure::Bytes(from_origin(stats.high_water()))),
         ("held_peak", Figure::Bytes(stats.held_peak())),
         ("held_after_trim", Figure::Bytes(stats.held_bytes())),
         ("seconds", Figure::Seconds(seconds)),
     ];
-    Ok(figures(&results, arguments.files.json))
+    outputs.finish(&figures(&results, arguments.files.json))
+}
+
+/// The address that offsets are counted from.
+///
+/// A pool aligns addresses, and a device may start at one that is less aligned than a block asks.
+/// Offsets from there would be misaligned, and differ from run to run. So they count from the first
+/// address that suits every block, and the addresses before it are kept out of use.
+struct Origin {
+    alignment: Alignment,
+    /// From the start of the device to the origin.
+    distance: usize,
+    _claim: Option<GrowableBlock>,
+}
+
+impl Origin {
+    fn claim(pool: &Pool, blocks: &[Lifetime]) -> Self {
+        let sized = blocks.iter().filter(|block| block.size() > 0);
+        let alignment = sized.filter_map(Lifetime::alignment).max();
+        let alignment = alignment.unwrap_or(pool.device().alignment());
+        let start = pool.device().data().address().unwrap_or(0) as usize;
+        let distance = start.wrapping_neg() % alignment.get();
+        // Without the claim the offsets are still right, only further apart.
+        let _claim = (distance > 0).then(|| pool.growable(distance).ok()).flatten();
+        Self { alignment, distance, _claim }
+    }
+
+    /// Turns the device's offsets, of which `lowest` is the least, into those from the origin.
+    fn release(self, lowest: Option<usize>) -> impl Fn(usize) -> usize + use<> {
+        let is_undercut = lowest.is_some_and(|lowest| lowest < self.distance);
+        let (earlier, distance) =
+            (if is_undercut { self.alignment.get() } else { 0 }, self.distance);
+        move |offset| (offset + earlier).saturating_sub(distance)
+    }
 }
 
 /// Writes and checks a word that is different for each block, and never zero.

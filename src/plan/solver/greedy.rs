@@ -15,14 +15,15 @@ const MAX_BOOST: u64 = DOUBLING as u64;
 
 pub(super) struct Greedy<'a> {
     part: Part<'a>,
-    waiting: Waiting,
+    /// Made by the first pass.
+    waiting: Option<Waiting>,
     urgencies: Vec<u32>,
     passes: usize,
 }
 
 impl<'a> Greedy<'a> {
     pub fn new(part: Part<'a>) -> Self {
-        Self { part, waiting: Waiting::new(part), urgencies: Vec::new(), passes: 0 }
+        Self { part, waiting: None, urgencies: Vec::new(), passes: 0 }
     }
 
     pub fn has_tried_every_measure(&self) -> bool {
@@ -42,10 +43,14 @@ impl<'a> Greedy<'a> {
             self.urgencies = blocks.iter().map(|block| measure.urgency(block)).collect();
         }
         meter.spend(blocks.len())?;
+        let waiting = match &mut self.waiting {
+            Some(waiting) => waiting,
+            none => none.insert(Waiting::new(self.part, meter)?),
+        };
         let ranks = order::ranks(&self.urgencies);
         meter.spend(blocks.len() * depth(blocks.len()))?;
-        self.waiting.fill(&ranks);
-        skyline::pack(self.part, &mut self.waiting, meter)
+        waiting.fill(&ranks);
+        skyline::pack(self.part, waiting, meter)
     }
 
     /// Makes the blocks of the sections that overflow `target` more urgent, the more so the higher

@@ -78,17 +78,15 @@ pub(super) struct Improver<'a> {
 }
 
 impl<'a> Improver<'a> {
-    /// Makes the first plan.
-    pub fn new(part: Part<'a>, meter: &mut Meter) -> Result<Self, Expired> {
-        let mut greedy = Greedy::new(part);
-        let offsets = greedy.pack(meter)?;
+    /// Starts from the first plan.
+    pub fn new(part: Part<'a>, greedy: Greedy<'a>, offsets: Vec<u64>) -> Self {
         let best = Plan { height: part.height(&offsets), offsets };
         // One attempt of the search takes quadratic work, so the others get as much first.
         let blocks = part.blocks.len() as u64;
         let mut debts = [0; 3];
         debts[Method::Search as usize] =
             blocks * part.sections as u64 * Method::Search.handicap(blocks);
-        Ok(Self {
+        Self {
             part,
             best_greedy: best.clone(),
             best,
@@ -97,7 +95,7 @@ impl<'a> Improver<'a> {
             descent: None,
             search: None,
             debts,
-        })
+        }
     }
 
     pub fn height(&self) -> u64 {

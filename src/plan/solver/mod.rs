@@ -8,11 +8,16 @@
 //! - `repair` moves the highest blocks down and finds new places for those that they displace.
 //! - `search` is exact. It solves tight problems of some hundreds of blocks, and raises the bound.
 //!
+//! A problem too large to wait for a greedy plan gets one from `sweep` first. One in which blocks
+//! have gaps is turned by `gaps` into a series of problems without any.
+//!
 //! Turns are measured in work, never in time, so the clock can only cut the sequence short.
 
 #![forbid(unsafe_code)]
 
 mod bound;
+mod ceiling;
+mod gaps;
 mod greedy;
 mod improver;
 mod meter;
@@ -23,11 +28,15 @@ mod repair;
 mod schedule;
 mod search;
 mod skyline;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod waiting;
 
 use std::time::Instant;
+
+pub(super) use self::gaps::{Piece, Pieces};
+use self::meter::Meter;
 
 /// A block to place. It lives in `[lower, upper)`, which is not empty.
 #[derive(Clone, Copy, Debug)]
@@ -70,15 +79,26 @@ pub(super) enum Failure {
     OutOfTime { best_height: u64 },
 }
 
-/// Plans `items`. From the first plan on, `progress` is given the best height so far whenever it
+/// Plans `items`, of which those with gaps are listed in `pieces`. From the first plan on, `progress` is given the best height so far whenever it
 /// improves, and several times a second in between.
 ///
 /// The caller sees to it that there are at most 2^24 items, and that the largest fixed offset plus
 /// all sizes and alignments is below 2^63. The arithmetic in this folder relies on both.
 pub(super) fn solve(
     items: &[Item],
+    pieces: &Pieces,
     goal: &Goal,
     progress: &mut dyn FnMut(u64),
 ) -> Result<Solution, Failure> {
-    schedule::run(items, goal, progress)
+    let mut meter = Meter::new(goal.deadline, progress);
+    let solution = match pieces.is_empty() {
+        true => schedule::run(items, goal.capacity, &mut meter),
+        false => gaps::run(items, pieces, goal.capacity, &mut meter),
+    };
+    let solution = solution.ok_or(Failure::CannotFit)?;
+    meter.report(solution.height);
+    if goal.capacity.is_some_and(|capacity| solution.height > capacity) {
+        return Err(Failure::OutOfTime { best_height: solution.height });
+    }
+    Ok(solution)
 }

@@ -42,7 +42,7 @@ pub(super) fn ranks(urgencies: &[u32]) -> Vec<u32> {
 }
 
 /// The logarithm in units of [`DOUBLING`], linear between powers of two.
-fn log2(value: u64) -> u32 {
+pub(super) fn log2(value: u64) -> u32 {
     let whole = value.ilog2();
     let mantissa = (u128::from(value) * u128::from(DOUBLING)) >> whole;
     whole * DOUBLING + (mantissa as u32 - DOUBLING)

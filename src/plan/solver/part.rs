@@ -157,25 +157,23 @@ pub(super) fn split(mut blocks: &mut [Block]) -> Vec<Part<'_>> {
 }
 
 fn set_spans(items: &[Item], blocks: &mut [Block]) {
-    // Lifetimes are half-open, so at equal times an end (`false`) sorts before a start.
-    let mut events = Vec::with_capacity(2 * blocks.len());
-    for (index, block) in (0u32..).zip(blocks.iter()) {
-        let item = &items[block.item];
-        events.extend([(item.lower, true, index), (item.upper, false, index)]);
-    }
-    events.sort_unstable_by_key(|&(time, starts, _)| (time, starts));
-
+    let sorted = |time: fn(&Item) -> u64| {
+        let times = blocks.iter().map(|block| time(&items[block.item]));
+        let mut events: Vec<(u64, u32)> = times.zip(0..).collect();
+        events.sort_unstable_by_key(|&(time, _)| time);
+        events.into_iter()
+    };
+    let (mut starts, ends) = (sorted(|item| item.lower).peekable(), sorted(|item| item.upper));
     let mut sections = 0;
-    let mut growing = false;
-    for (_, starts, index) in events {
-        let span = &mut blocks[index as usize].span;
-        if starts {
-            span.start = sections;
-        } else {
-            sections += u32::from(growing);
-            span.end = sections;
+    for (end, index) in ends {
+        // Lifetimes are half-open, so at equal times an end comes before a start.
+        let mut has_grown = false;
+        while let Some((_, index)) = starts.next_if(|&(start, _)| start < end) {
+            blocks[index as usize].span.start = sections;
+            has_grown = true;
         }
-        growing = starts;
+        sections += u32::from(has_grown);
+        blocks[index as usize].span.end = sections;
     }
 }
 

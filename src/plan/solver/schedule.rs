@@ -3,32 +3,39 @@
 use std::collections::BinaryHeap;
 
 use super::bound::lower_bound;
+use super::greedy::Greedy;
 use super::improver::{Aim, Improver};
 use super::meter::{Expired, Meter};
 use super::part::{self, Part};
 use super::random::Random;
-use super::{Failure, Goal, Item, Solution};
+use super::{Item, Solution, sweep};
 
-pub(super) fn run(
-    items: &[Item],
-    goal: &Goal,
-    progress: &mut dyn FnMut(u64),
-) -> Result<Solution, Failure> {
+/// With more blocks than this, greedy passes take seconds, so a sweep comes before them.
+const MANY_BLOCKS: usize = 1 << 18;
+
+/// A part of up to this many blocks is packed about as fast as it is swept.
+const FEW_BLOCKS: usize = 64;
+
+/// The work that the first greedy passes may do after the deadline: about a second of it.
+const GRACE: u64 = 1 << 27;
+
+/// The lowest plan that was found, within `capacity` or not. `None` if it is proven that none is.
+pub(super) fn run(items: &[Item], capacity: Option<u64>, meter: &mut Meter) -> Option<Solution> {
     let mut blocks = part::blocks(items);
+    let is_large = blocks.len() > MANY_BLOCKS;
     let parts = part::split(&mut blocks);
-    let mut aim = Aim {
-        bound: parts.iter().copied().map(lower_bound).max().unwrap_or(0),
-        capacity: goal.capacity,
-    };
+    let mut aim =
+        Aim { bound: parts.iter().copied().map(lower_bound).max().unwrap_or(0), capacity };
     if aim.is_out_of_reach() {
-        return Err(Failure::CannotFit);
+        return None;
     }
 
     // Most parts are low enough at once. Only the others keep their improver.
     let mut offsets: Vec<u64> = items.iter().map(|item| item.fixed.unwrap_or(0)).collect();
     let mut finished_height = 0;
     let mut improvers = Vec::new();
-    for improver in parts.into_iter().map(first_plan) {
+    for part in parts {
+        let improver = first_plan(part, is_large, meter);
         if improver.height() > aim.floor() {
             improvers.push(improver);
         } else {
@@ -36,28 +43,30 @@ pub(super) fn run(
             improver.write(&mut offsets);
         }
     }
+    meter.end_grace();
+    if is_large {
+        meter.save_time_to_finish();
+    }
 
-    let mut meter = Meter::new(goal.deadline, progress);
     // Whether or not the deadline cuts it short, the best plans stand.
-    let _ = improve(&mut improvers, &mut aim, &mut meter);
+    let _ = improve(&mut improvers, &mut aim, meter);
     if aim.is_out_of_reach() {
-        return Err(Failure::CannotFit);
+        return None;
     }
     let height = improvers.iter().map(Improver::height).fold(finished_height, u64::max);
-    meter.report(height);
-    if goal.capacity.is_some_and(|capacity| height > capacity) {
-        return Err(Failure::OutOfTime { best_height: height });
-    }
     for improver in &improvers {
         improver.write(&mut offsets);
     }
-    Ok(Solution { offsets, height, optimal: height == aim.bound })
+    Some(Solution { offsets, height, optimal: height == aim.bound })
 }
 
-fn first_plan(part: Part) -> Improver {
-    match Improver::new(part, &mut Meter::new(None, &mut |_| ())) {
-        Ok(improver) => improver,
-        Err(Expired) => unreachable!("there is no deadline"),
+fn first_plan<'a>(part: Part<'a>, is_large: bool, meter: &mut Meter) -> Improver<'a> {
+    let is_small = part.blocks.len() <= FEW_BLOCKS;
+    meter.grace = if is_small { u64::MAX } else { GRACE };
+    let mut greedy = Greedy::new(part);
+    match (is_small || !is_large).then(|| greedy.pack(meter)) {
+        Some(Ok(offsets)) => Improver::new(part, greedy, offsets),
+        _ => Improver::new(part, Greedy::new(part), sweep::pack(part)),
     }
 }
 

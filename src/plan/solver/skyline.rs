@@ -1,8 +1,13 @@
 //! One greedy pass: fills each valley of the skyline with the most urgent block that fits in it.
+//!
+//! Fixed blocks hang over the skyline as a ceiling, and join it when it has risen to them.
 
+use std::collections::BTreeMap;
+
+use super::ceiling::Ceiling;
 use super::meter::{Expired, Meter, depth};
 use super::part::{Part, Span, align_up};
-use super::waiting::Waiting;
+use super::waiting::{Taken, Waiting};
 
 /// The work of one query for each level of the index, which backtracks and misses the cache.
 const QUERY_WORK: usize = 8;
@@ -14,8 +19,8 @@ struct Ledge {
     level: u64,
 }
 
-/// Places every waiting block and returns all offsets. A step either places a block, which adds
-/// at most two ledges, or gives up a valley, which removes one, so there are O(n) steps.
+/// Places every waiting block and returns all offsets. Without fixed blocks, a step either places
+/// a block, which adds at most two ledges, or gives up a valley, which removes one: O(n) steps.
 pub(super) fn pack(
     part: Part,
     waiting: &mut Waiting,
@@ -24,7 +29,10 @@ pub(super) fn pack(
     let mut offsets: Vec<u64> = part.blocks.iter().map(|b| b.fixed.unwrap_or(0)).collect();
     // The skyline is two stacks that meet at the ledge in hand. `left` descends towards it.
     let mut left: Vec<Ledge> = Vec::new();
-    let mut right = over_fixed_blocks(part);
+    let mut right = vec![Ledge { span: Span::new(0, part.sections), level: 0 }];
+    let mut ceiling = Ceiling::new(part);
+    // For a fixed block, those that did not fit under it. They can only go above it.
+    let mut put_off: BTreeMap<usize, Vec<Taken>> = BTreeMap::new();
     while let Some(mut ledge) = right.pop() {
         while let Some(same) = left.pop_if(|other| other.level == ledge.level) {
             ledge.span.start = same.span.start;
@@ -42,13 +50,33 @@ pub(super) fn pack(
         }
 
         meter.spend(QUERY_WORK * depth(offsets.len()))?;
-        let walls = left.last().into_iter().chain(right.last());
-        if let Some(index) = waiting.take_inside(ledge.span) {
+        let roof = ceiling.lowest(ledge.span);
+        if let Some((_, index)) = roof.filter(|&(offset, _)| offset == ledge.level) {
+            // The skyline never passes a fixed block, so this one lies wholly on the ledge.
             let block = &part.blocks[index];
-            offsets[index] = align_up(ledge.level, block.alignment);
-            right.extend(ledge.with_block(block.span, offsets[index] + part.padded(block)));
-        } else if let Some(level) = walls.map(|wall| wall.level).min() {
-            right.push(Ledge { level, ..ledge });
+            ceiling.remove_lowest(block.span);
+            put_off.remove(&index).into_iter().flatten().for_each(|taken| waiting.put_back(taken));
+            right.extend(ledge.with_block(block.span, ledge.level + part.padded(block)));
+            continue;
+        }
+        let room = roof.map(|(offset, index)| (part.blocks[index].span, offset - ledge.level));
+        if let Some(taken) = waiting.take_inside(ledge.span, room) {
+            let block = &part.blocks[taken.block];
+            let offset = align_up(ledge.level, block.alignment);
+            let top = offset + part.padded(block);
+            if roof.is_some_and(|(lowest, _)| lowest < top)
+                && let Some((_, fixed)) = ceiling.lowest(block.span).filter(|&(at, _)| at < top)
+            {
+                put_off.entry(fixed).or_default().push(taken);
+                right.push(ledge);
+            } else {
+                offsets[taken.block] = offset;
+                right.extend(ledge.with_block(block.span, top));
+            }
+        } else {
+            let walls = left.last().into_iter().chain(right.last()).map(|wall| wall.level);
+            let level = walls.chain(roof.map(|(offset, _)| offset)).min();
+            right.extend(level.map(|level| Ledge { level, ..ledge }));
         }
     }
     Ok(offsets)
@@ -65,16 +93,4 @@ impl Ledge {
         let pieces = pieces.into_iter().filter(|(start, end, _)| start < end);
         pieces.map(|(start, end, level)| Self { span: Span { start, end }, level })
     }
-}
-
-/// The skyline to start from, right to left. The room under fixed blocks is left to other methods.
-fn over_fixed_blocks(part: Part) -> Vec<Ledge> {
-    let levels = part.maxima(|block| block.fixed.map_or(0, |offset| offset + part.padded(block)));
-    let mut end = part.sections;
-    let ledges = levels.chunk_by(u64::eq).rev().map(|run| {
-        let span = Span::new(end - run.len(), end);
-        end -= run.len();
-        Ledge { span, level: run[0] }
-    });
-    ledges.collect()
 }

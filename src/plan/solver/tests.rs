@@ -8,7 +8,7 @@ use super::bound::lower_bound;
 use super::meter::Meter;
 use super::random::{Random, luby};
 use super::search::{Outcome, Search};
-use super::{Failure, Goal, Item, Solution, part, solve};
+use super::{Failure, Goal, Item, Pieces, Solution, part, solve, sweep};
 
 /// The side of the square that [`cut_square`] cuts up.
 const SIDE: u64 = 1000;
@@ -22,7 +22,7 @@ fn plan(
     capacity: Option<u64>,
     deadline: Option<Instant>,
 ) -> Result<Solution, Failure> {
-    let result = solve(items, &Goal { capacity, deadline }, &mut |_| ());
+    let result = solve(items, &Pieces::default(), &Goal { capacity, deadline }, &mut |_| ());
     if let Ok(solution) = &result {
         assert_eq!(validate(items, &solution.offsets), solution.height);
         assert!(solution.height <= capacity.unwrap_or(u64::MAX));
@@ -266,6 +266,25 @@ fn a_plan_is_valid_wherever_the_deadline_cuts_in() {
 }
 
 #[test]
+fn a_sweep_makes_a_valid_plan() {
+    for seed in 0..300 {
+        let items = random_problem(&mut Rng::with_seed(seed), 1 + seed as usize);
+        let mut blocks = part::blocks(&items);
+        for part in part::split(&mut blocks) {
+            let planned: Vec<Item> = part.blocks.iter().map(|block| items[block.item]).collect();
+            validate(&planned, &sweep::pack(part));
+        }
+    }
+}
+
+#[test]
+fn the_first_plan_uses_the_room_under_fixed_blocks() {
+    let mut items: Vec<Item> = (0..5000).map(|at| item(at, at + 50, 8)).collect();
+    items.extend((0..50).map(|at| Item { fixed: Some(400), ..item(100 * at, 100 * at + 100, 8) }));
+    assert_eq!(plan(&items, None, Some(Instant::now())).unwrap().height, 408);
+}
+
+#[test]
 fn a_passed_deadline_still_gives_the_first_plan() {
     let solution = plan(&hard_problem(), None, Some(Instant::now())).unwrap();
     assert!(!solution.optimal);
@@ -293,7 +312,8 @@ fn progress_never_rises_and_ends_at_the_height() {
         let items = cut_square(&mut Rng::with_seed(seed), 100);
         let mut heights = Vec::new();
         let goal = Goal { capacity: None, deadline: None };
-        let solution = solve(&items, &goal, &mut |height| heights.push(height)).unwrap();
+        let solution =
+            solve(&items, &Pieces::default(), &goal, &mut |height| heights.push(height)).unwrap();
         assert!(heights.is_sorted_by(|earlier, later| earlier >= later));
         assert_eq!(heights.last(), Some(&solution.height));
     }
@@ -346,7 +366,7 @@ fn large_regular_problems_are_solved_by_the_first_plan() {
     for (shape, live) in shapes {
         let items: Vec<Item> = (0..COUNT).map(shape).collect();
         let goal = Goal { capacity: None, deadline: Some(Instant::now()) };
-        let solution = solve(&items, &goal, &mut |_| ()).unwrap();
+        let solution = solve(&items, &Pieces::default(), &goal, &mut |_| ()).unwrap();
         assert_eq!((solution.height, solution.optimal), (8 * live, true));
     }
 }

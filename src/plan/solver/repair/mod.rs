@@ -13,3 +13,4 @@ mod descent;
 mod neighbours;
 
 pub(super) use descent::Descent;
+pub(super) use neighbours::Neighbours;

@@ -16,7 +16,7 @@ struct Snapshot {
 
 /// Snapshots are as far apart as they are long, so together they take linear memory, and a query
 /// visits about as many blocks as are live around it.
-pub(super) struct Neighbours {
+pub(in super::super) struct Neighbours {
     entries: Vec<Entry>,
     snapshots: Vec<Snapshot>,
 }
