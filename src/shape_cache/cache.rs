@@ -1,4 +1,4 @@
-//! Interning, and the bound on what nobody holds.
+//! Interning, and the bound on idle entries.
 
 use std::backtrace::Backtrace;
 use std::fmt;
@@ -8,13 +8,14 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::CachedShape;
-use super::entry::Entry;
+use super::entry::{Candidates, Entry};
 use super::table::Table;
 use crate::align::Alignment;
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, error};
-use crate::pool::{Pool, Report, Sighting};
+use crate::pool::{Pool, PoolBlock, Report, Sighting};
 use crate::shape::Shape;
+use crate::sync::delay_fork;
 
 /// 1 MiB of device memory at usual ranks.
 const DEFAULT_BOUND: usize = 4096;
@@ -38,11 +39,9 @@ pub struct ShapeCache {
     misses: AtomicU64,
     entries: AtomicUsize,
     evictions: AtomicU64,
-    /// Entries that are out of the table, but that queued work may still read. Locked by whoever
-    /// adds or removes entries.
-    evicted: Mutex<Vec<Arc<Entry>>>,
-    /// See [`Entry::held`].
-    held: Arc<AtomicUsize>,
+    /// Locked by whoever adds or removes entries.
+    writer: Mutex<Writer>,
+    candidates: Arc<Candidates>,
     bound: usize,
     tracking: bool,
     /// Last, so that the entries' blocks are freed before it checks for leaks.
@@ -50,6 +49,15 @@ pub struct ShapeCache {
 }
 
 static_assertions::assert_impl_all!(ShapeCache: Send, Sync);
+
+#[derive(Default)]
+struct Writer {
+    /// Entries that are out of the table, but that queued work may still read.
+    evicted: Vec<Arc<Entry>>,
+    /// The number of misses from which the next sweep looks at every entry. A last handle that is
+    /// dropped in the middle of a sweep can leave its entry idle and no candidate, and this finds it.
+    full_sweep_at: u64,
+}
 
 /// Options for a [`ShapeCache`].
 #[derive(Debug)]
@@ -61,8 +69,9 @@ pub struct ShapeCacheBuilder {
 }
 
 impl ShapeCacheBuilder {
-    /// How many entries that nobody holds are kept; 4096 by default. A miss that finds that many
-    /// evicts the quarter that has gone unused longest. Held entries are never evicted.
+    /// How many idle entries are kept; 4096 by default. A miss that finds that many evicts the
+    /// quarter that has gone unused longest. An entry that has a [`CachedShape`] is in use, and is
+    /// never evicted.
     pub fn bound(mut self, entries: usize) -> Self {
         self.bound = entries;
         self
@@ -78,12 +87,11 @@ impl ShapeCacheBuilder {
     pub fn build(self) -> ShapeCache {
         ShapeCache {
             table: Table::default(),
-
             misses: AtomicU64::new(0),
             entries: AtomicUsize::new(0),
             evictions: AtomicU64::new(0),
-            evicted: Mutex::default(),
-            held: Arc::default(),
+            writer: Mutex::default(),
+            candidates: Arc::default(),
             bound: self.bound,
             tracking: self.tracking,
             pool: self.pool,
@@ -129,10 +137,6 @@ impl ShapeCache {
 
     #[cold]
     fn insert(&self, shape: &Shape) -> Result<CachedShape> {
-        let (mut evicted, words) = (self.evicted.lock(), shape.descriptor());
-        if let Some(cached) = self.get(words) {
-            return Ok(cached);
-        }
         let device = self.pool.device();
         if device.stream().is_some_and(|stream| stream.raw().is_capturing()) {
             return Err(error!(
@@ -141,37 +145,64 @@ impl ShapeCache {
                 device.id()
             ));
         }
-        if self.entries.load(Relaxed).saturating_sub(self.held.load(Relaxed)) >= self.bound {
-            self.evict(&mut evicted, self.bound - self.bound.div_ceil(4))?;
+        let words = shape.descriptor();
+        let block = self.make_room(size_of_val(words));
+        // Another thread may have missed the same shape, and come first.
+        self.write(|_| self.get(words).map_or_else(|| self.upload(shape, block?), Ok))
+    }
+
+    /// Runs `change` as the only writer.
+    fn write<R>(&self, change: impl FnOnce(&mut Writer) -> R) -> R {
+        let _delay = delay_fork();
+        change(&mut self.writer.lock())
+    }
+
+    /// A block for a new entry. The pool is asked with no lock taken, because it may call code that
+    /// clears this cache.
+    fn make_room(&self, len: usize) -> Result<PoolBlock> {
+        if self.candidates.lock().len() >= self.bound {
+            self.write(|writer| self.evict(writer, self.bound - self.bound.div_ceil(4)))?;
         }
         let request = self.pool.request().alignment(Alignment::DEFAULT).label("shape cache");
-        let mut block = request.alloc(size_of_val(words)).or_else(|error| {
+        request.alloc(len).or_else(|error| {
             if error.kind() != ErrorKind::OutOfMemory {
                 return Err(error);
             }
-            self.evict(&mut evicted, 0)?;
-            request.alloc(size_of_val(words))
-        })?;
-        block.copy_from_host(bytemuck::cast_slice(words))?;
+            self.write(|writer| self.evict(writer, 0))?;
+            request.alloc(len)
+        })
+    }
+
+    /// Only the writer calls this.
+    fn upload(&self, shape: &Shape, mut block: PoolBlock) -> Result<CachedShape> {
+        block.copy_from_host(bytemuck::cast_slice(shape.descriptor()))?;
         block.stream().map_or(Ok(()), |stream| stream.synchronize())?;
 
         let entry = Arc::new(Entry {
             shape: shape.clone(),
             block,
             backtrace: self.tracking.then(|| Arc::new(Backtrace::force_capture())),
-            counted: false.into(),
-            held: self.held.clone(),
+            // One tick after earlier uses, and none before later ones.
+            used: self.misses.fetch_add(1, Relaxed).into(),
+            is_candidate: false.into(),
+            candidates: self.candidates.clone(),
             unread: false.into(),
         });
-        // One tick after earlier uses, and none before later ones.
-        let now = self.misses.fetch_add(1, Relaxed);
-        self.table.insert(entry.clone(), now);
+        self.table.insert(entry.clone());
         self.entries.fetch_add(1, Relaxed);
         Ok(CachedShape(entry))
     }
 
-    fn evict(&self, evicted: &mut Vec<Arc<Entry>>, keep: usize) -> Result<()> {
-        let idle = self.table.sweep(keep);
+    fn evict(&self, writer: &mut Writer, keep: usize) -> Result<()> {
+        let Writer { evicted, full_sweep_at } = writer;
+        let (mut candidates, misses) = (self.candidates.lock(), self.misses.load(Relaxed));
+        if misses >= *full_sweep_at {
+            *candidates = self.table.entries();
+            // As many misses as there are entries pay for the next one.
+            *full_sweep_at = misses + candidates.len() as u64;
+        }
+        let idle = self.table.sweep(&mut candidates, keep);
+        drop(candidates);
         self.entries.fetch_sub(idle.len(), Relaxed);
         self.evictions.fetch_add(idle.len() as u64, Relaxed);
         evicted.extend(idle);
@@ -183,13 +214,15 @@ impl ShapeCache {
         Ok(())
     }
 
-    /// Evicts every entry that nobody holds. On a GPU, waits for queued work before their memory
-    /// is freed.
+    /// Evicts every idle entry. On a GPU, waits for queued work before their memory is freed.
     ///
     /// # Errors
     /// As [`Device::synchronize`]. The memory is then freed by a later eviction.
     pub fn clear(&self) -> Result<()> {
-        self.evict(&mut self.evicted.lock(), 0)
+        self.write(|writer| {
+            writer.full_sweep_at = 0;
+            self.evict(writer, 0)
+        })
     }
 
     /// The current counts.
@@ -203,7 +236,7 @@ impl ShapeCache {
         }
     }
 
-    /// The entries that someone holds, each labelled with its shape.
+    /// The entries that are in use, each labelled with its shape.
     pub fn report(&self) -> Report {
         let sighting = |entry: Arc<Entry>| Sighting {
             label: Some(entry.shape.to_string().into()),
@@ -211,7 +244,11 @@ impl ShapeCache {
             blocks: 1,
             bytes: entry.block.len(),
         };
-        Report::new(self.table.held().into_iter().map(sighting).collect())
+        // No sweep may take the references made here for handles.
+        self.write(|_| {
+            let in_use = self.table.entries().into_iter().filter(|entry| entry.strong_count() > 1);
+            Report::new(in_use.filter_map(|entry| entry.upgrade()).map(sighting).collect())
+        })
     }
 }
 
@@ -226,7 +263,7 @@ impl Drop for ShapeCache {
         // If this fails, each entry tries again for itself.
         let _ = self.clear();
         if *self.entries.get_mut() > 0 {
-            tracing::warn!(report = %self.report(), "shape cache dropped with held shapes");
+            tracing::warn!(report = %self.report(), "shape cache dropped with shapes in use");
         }
     }
 }
@@ -251,7 +288,7 @@ impl ShapeCacheStats {
         self.misses
     }
 
-    /// The shapes in the cache now, held or not.
+    /// The shapes in the cache now, in use or idle.
     pub fn entries(&self) -> usize {
         self.entries
     }

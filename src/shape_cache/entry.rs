@@ -2,13 +2,20 @@
 
 use std::backtrace::Backtrace;
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use crate::block::BlockView;
 use crate::device::Data;
 use crate::pool::PoolBlock;
 use crate::shape::Shape;
+use crate::sync::Lock;
+
+/// The entries that may be idle, and so the only ones that a sweep has to look at.
+///
+/// A sweep takes out those that are in use, and each comes back when one of its handles is dropped.
+/// However many entries stay in use, a miss then takes constant time on average.
+pub(super) type Candidates = Lock<Vec<Weak<Entry>>>;
 
 /// Aligned, so that the reference count before it, which every hit writes, has a cache line to
 /// itself.
@@ -17,11 +24,11 @@ pub(super) struct Entry {
     pub shape: Shape,
     pub block: PoolBlock,
     pub backtrace: Option<Arc<Backtrace>>,
-    /// Whether this entry is one of `held`.
-    pub counted: AtomicBool,
-    /// The entries that the cache's last sweep found held, less those let go since. It decides
-    /// only when the next sweep comes.
-    pub held: Arc<AtomicUsize>,
+    /// The number of misses before the last use: a clock that hits need only read.
+    pub used: AtomicU64,
+    /// Whether this entry is one of `candidates`.
+    pub is_candidate: AtomicBool,
+    pub candidates: Arc<Candidates>,
     /// Set once no queued work can read the block. The cache waits once for many entries; one
     /// that outlives the cache waits for itself.
     pub unread: AtomicBool,
@@ -87,25 +94,18 @@ impl CachedShape {
 impl Drop for CachedShape {
     #[inline]
     fn drop(&mut self) {
-        let entry = &self.0;
-        // The other reference is the cache's.
-        if entry.counted.load(Relaxed) && Arc::strong_count(entry) <= 2 {
-            entry.count(false);
+        if !self.0.is_candidate.load(Relaxed) {
+            self.become_candidate();
         }
     }
 }
 
-impl Entry {
-    pub fn count(&self, held: bool) {
-        if self.counted.load(Relaxed) == held {
-            return;
-        }
-        // The count rises before the flag and falls after it, so it is never negative.
-        if held {
-            self.held.fetch_add(1, Relaxed);
-        }
-        if self.counted.swap(held, std::sync::atomic::Ordering::AcqRel) {
-            self.held.fetch_sub(1, Relaxed);
+impl CachedShape {
+    #[cold]
+    fn become_candidate(&self) {
+        let mut candidates = self.0.candidates.lock();
+        if !self.0.is_candidate.swap(true, Relaxed) {
+            candidates.push(Arc::downgrade(&self.0));
         }
     }
 }

@@ -1,5 +1,7 @@
 //! One shared descriptor for each distinct shape, on the host and on the device.
 //!
+//! An entry is *in use* while a [`CachedShape`] refers to it, and *idle* otherwise.
+//!
 //! Most programs need only what the crate's root re-exports. The rest is options and results.
 
 #![forbid(unsafe_code)]

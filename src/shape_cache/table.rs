@@ -3,26 +3,23 @@
 //! One lock for all readers would send its cache line from core to core on every hit. Here each
 //! thread reads through one of several *seats*, each with a lock and a reference to the table. A
 //! writer takes all the locks and all the references.
+//!
+//! `crossbeam-utils`' `ShardedLock` has the same idea, but a forked child can find it locked for
+//! ever, and its reads take one more atomic operation. `benches/shape_cache.rs` has both.
 
 use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::hash::{BuildHasher, Hash, Hasher};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-
-use parking_lot::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use super::entry::Entry;
+use crate::sync::Lock;
 
 const SEATS: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Table<S = foldhash::fast::RandomState>(Box<[Padded<S>; SEATS]>);
-
-/// Two cache lines, which processors fetch together.
-#[derive(Default)]
-#[repr(align(128))]
-struct Padded<S>(Mutex<Seat<S>>);
+pub(super) struct Table<S = foldhash::fast::RandomState>([Lock<Seat<S>>; SEATS]);
 
 #[derive(Default)]
 struct Seat<S> {
@@ -32,21 +29,12 @@ struct Seat<S> {
 }
 
 /// Found by its descriptor.
-struct Slot {
-    entry: Arc<Entry>,
-    /// The number of misses before the last use: a clock that hits need only read.
-    used: AtomicU64,
-}
+struct Slot(Arc<Entry>);
 
 impl Slot {
     #[inline]
     fn words(&self) -> &[i64] {
-        self.entry.shape.descriptor()
-    }
-
-    /// During a write, an entry that nobody holds cannot come to be held.
-    fn is_held(&self) -> bool {
-        Arc::strong_count(&self.entry) > 1
+        self.0.shape.descriptor()
     }
 }
 
@@ -78,17 +66,17 @@ impl<S: BuildHasher + Default> Table<S> {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static SEAT: usize = THREADS.fetch_add(1, Relaxed));
 
-        let Seat { slots, hits } = &mut *self.0[SEAT.with(|seat| seat % SEATS)].0.lock();
-        let slot = slots.as_ref()?.get(words)?;
-        if slot.used.load(Relaxed) != now {
-            slot.used.store(now, Relaxed);
+        let Seat { slots, hits } = &mut *self.0[SEAT.with(|seat| seat % SEATS)].lock();
+        let Slot(entry) = slots.as_ref()?.get(words)?;
+        if entry.used.load(Relaxed) != now {
+            entry.used.store(now, Relaxed);
         }
         *hits += 1;
-        Some(slot.entry.clone())
+        Some(entry.clone())
     }
 
     fn write<R>(&self, change: impl FnOnce(&mut HashSet<Slot, S>) -> R) -> R {
-        let mut seats = self.0.each_ref().map(|seat| seat.0.lock());
+        let mut seats = self.0.each_ref().map(|seat| seat.lock());
         let last = seats.iter_mut().filter_map(|seat| seat.slots.take()).last();
         let mut slots = last.and_then(Arc::into_inner).unwrap_or_default();
         let result = change(&mut slots);
@@ -97,33 +85,43 @@ impl<S: BuildHasher + Default> Table<S> {
         result
     }
 
-    pub fn insert(&self, entry: Arc<Entry>, now: u64) {
-        self.write(|slots| slots.insert(Slot { entry, used: now.into() }));
+    pub fn insert(&self, entry: Arc<Entry>) {
+        self.write(|slots| slots.insert(Slot(entry)));
     }
 
     pub fn hits(&self) -> u64 {
-        self.0.iter().map(|seat| seat.0.lock().hits).sum()
+        self.0.iter().map(|seat| seat.lock().hits).sum()
     }
 
-    pub fn held(&self) -> Vec<Arc<Entry>> {
-        self.write(|slots| {
-            slots.iter().filter(|slot| slot.is_held()).map(|slot| slot.entry.clone()).collect()
-        })
+    /// Every entry, without counting as a use.
+    pub fn entries(&self) -> Vec<Weak<Entry>> {
+        self.write(|slots| slots.iter().map(|slot| Arc::downgrade(&slot.0)).collect())
     }
 
-    /// Takes out the entries that nobody holds, but for the `keep` that were used last, and counts
-    /// the held ones afresh.
-    pub fn sweep(&self, keep: usize) -> Vec<Arc<Entry>> {
+    /// Takes the idle `candidates` out of the table, but for the `keep` that were used last. Only
+    /// those stay candidates.
+    pub fn sweep(&self, candidates: &mut Vec<Weak<Entry>>, keep: usize) -> Vec<Arc<Entry>> {
         self.write(|slots| {
-            let idle = slots.extract_if(|slot| {
-                let held = slot.is_held();
-                slot.entry.count(held);
-                !held
-            });
-            let mut idle: Vec<_> = idle.collect();
-            idle.sort_unstable_by_key(|slot| slot.used.load(Relaxed));
-            slots.extend(idle.drain(idle.len().saturating_sub(keep)..));
-            idle.into_iter().map(|slot| slot.entry).collect()
+            let mut idle = Vec::new();
+            for entry in candidates.drain(..).filter_map(|entry| entry.upgrade()) {
+                // One reference is this one and one is the table's. During a write, an idle entry
+                // cannot come into use.
+                let is_idle = Arc::strong_count(&entry) == 2;
+                entry.is_candidate.store(is_idle, Relaxed);
+                idle.extend(is_idle.then_some(entry));
+            }
+            idle.sort_unstable_by_key(|entry| entry.used.load(Relaxed));
+            let kept = idle.drain(idle.len().saturating_sub(keep)..);
+            candidates.extend(kept.map(|entry| Arc::downgrade(&entry)));
+            for entry in &idle {
+                let removed = slots.remove(entry.shape.descriptor());
+                debug_assert!(removed, "a candidate is in the table, and is listed once");
+            }
+            // Listing the entries takes time in proportion to the capacity.
+            if slots.capacity() / 8 > slots.len() + keep {
+                slots.shrink_to_fit();
+            }
+            idle
         })
     }
 }
@@ -154,18 +152,15 @@ mod tests {
             let shapes = (0..50).map(|n| Shape::new(DType::F32, &[thread, n]).unwrap());
             for shape in shapes.clone() {
                 assert!(table.get(shape.descriptor(), 0).is_none());
-                let (block, counted, held) = (pool.alloc(8).unwrap(), false.into(), Arc::default());
-                table.insert(
-                    Arc::new(Entry {
-                        shape,
-                        block,
-                        backtrace: None,
-                        counted,
-                        held,
-                        unread: false.into(),
-                    }),
-                    0,
-                );
+                table.insert(Arc::new(Entry {
+                    shape,
+                    block: pool.alloc(8).unwrap(),
+                    backtrace: None,
+                    used: 0.into(),
+                    is_candidate: false.into(),
+                    candidates: Arc::default(),
+                    unread: false.into(),
+                }));
             }
             for shape in shapes {
                 assert_eq!(table.get(shape.descriptor(), 0).unwrap().shape, shape);
@@ -174,6 +169,6 @@ mod tests {
         std::thread::scope(|threads| {
             (1..=4).for_each(|thread| drop(threads.spawn(move || work(thread))))
         });
-        assert_eq!(table.sweep(10).len(), 190);
+        assert_eq!(table.sweep(&mut table.entries(), 10).len(), 190);
     }
 }

@@ -51,7 +51,7 @@ fn a_tracked_pool_names_the_code_that_leaked_when_it_is_dropped() {
 }
 
 #[test]
-fn a_tracked_cache_names_its_held_shapes_when_it_is_dropped() {
+fn a_tracked_cache_names_the_shapes_in_use_when_it_is_dropped() {
     let pool = cpu_pool(MIB);
     let cache = ShapeCache::builder(&pool).tracking(true).build();
     cache.intern(&Shape::new(DType::I8, &[9]).unwrap()).unwrap();

@@ -11,7 +11,7 @@ fn intern(cache: &ShapeCache, n: usize) -> CachedShape {
 fn a_million_shapes_pass_through_within_the_bound() {
     let pool = cpu_pool(MIB);
     let cache = ShapeCache::builder(&pool).bound(100).build();
-    let held = intern(&cache, 0);
+    let in_use = intern(&cache, 0);
     for n in 1..1_000_000 {
         intern(&cache, n);
     }
@@ -21,7 +21,7 @@ fn a_million_shapes_pass_through_within_the_bound() {
         (stats.misses(), stats.evictions() + stats.entries() as u64),
         (1_000_000, 1_000_000)
     );
-    assert_eq!(intern(&cache, 0).data(), held.data());
+    assert_eq!(intern(&cache, 0).data(), in_use.data());
 }
 
 #[test]
@@ -35,12 +35,12 @@ fn the_entries_unused_longest_go_first() {
 }
 
 #[test]
-fn held_entries_do_not_count_against_the_bound_until_they_are_let_go() {
+fn entries_in_use_do_not_count_against_the_bound_until_they_are_let_go() {
     let cache = ShapeCache::builder(&cpu_pool(MIB)).bound(4).build();
-    let held: Vec<_> = (0..50).map(|n| intern(&cache, n)).collect();
+    let in_use: Vec<_> = (0..50).map(|n| intern(&cache, n)).collect();
     [50, 51, 50, 51].into_iter().for_each(|n| drop(intern(&cache, n)));
     assert_eq!((cache.stats().entries(), cache.stats().evictions()), (52, 0));
-    drop(held);
+    drop(in_use);
     intern(&cache, 52);
     assert_eq!(cache.stats().entries(), 4);
 }
@@ -76,4 +76,23 @@ fn threads_that_evict_each_others_entries_always_get_their_own_shape() {
     assert_eq!(cache.stats().hits() + cache.stats().misses(), 160_000);
     cache.clear().unwrap();
     assert_eq!(cache.stats().entries(), 0);
+}
+
+#[test]
+fn a_tiny_bound_holds_beside_many_entries_in_use() {
+    for bound in [0, 1, 4] {
+        let cache = ShapeCache::builder(&cpu_pool(16 * MIB)).bound(bound).build();
+        let mut in_use = Vec::new();
+        for n in 0..20_000 {
+            in_use.push(intern(&cache, 2 * n));
+            // A second handle that comes and goes leaves the entry in use.
+            drop(intern(&cache, n / 2 * 2));
+            drop(intern(&cache, 2 * n + 1));
+            assert!(cache.stats().entries() <= in_use.len() + bound.max(1));
+        }
+        assert_eq!(cache.stats().misses(), 40_000);
+        drop(in_use);
+        intern(&cache, 40_000);
+        assert!(cache.stats().entries() <= bound.max(1));
+    }
 }
