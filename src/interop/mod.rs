@@ -1,5 +1,7 @@
 //! Thin bridges to other libraries, one feature each.
 
+#[cfg(feature = "allocator-api2")]
+mod allocator_api2;
 #[cfg(feature = "capi")]
 mod capi;
 #[cfg(feature = "cuda")]

@@ -66,3 +66,28 @@ fn an_ndarray_view_reaches_the_tensors_elements_and_no_others() {
         &[],
     );
 }
+
+#[test]
+#[cfg(feature = "allocator-api2")]
+fn a_vec_lives_in_a_scope_and_leaves_only_zeros() {
+    use allocator_api2::vec::Vec;
+
+    #[repr(align(1024))]
+    struct Wide(u8);
+
+    let arena = cpu_arena().with_limit(crate::MIB);
+    let used = arena.scope(|scope| {
+        let mut values = Vec::new_in(scope);
+        (0..100).for_each(|n| values.push(Wide(n)));
+        assert!(values.as_ptr().is_aligned() && values.iter().map(|wide| wide.0).eq(0..100));
+        assert!(values.try_reserve(1024).is_err());
+        assert!(Vec::<u8, _>::new_in(&arena).try_reserve(1).is_err());
+        Ok(scope.used_bytes())
+    });
+    assert!(arena.alloc(used.unwrap()).unwrap().as_slice().unwrap().iter().all(|&byte| byte == 0));
+
+    let foreign =
+        device_arena::WrappedDevice::from_vec(vec![0; 1024]).with_id("cuda:0".parse().unwrap());
+    let foreign = Arena::new(foreign);
+    assert!(Vec::<u8, _>::new_in(&foreign).try_reserve(1).is_err() && foreign.used_bytes() == 0);
+}
