@@ -163,6 +163,17 @@ static void shapes_are_shared_checked_and_outlive_their_cache(void) {
     INVALID(da_shape_intern_descriptor(cache, NULL, 8, &none), "null");
     INVALID(da_shape_intern(cache, DA_F32 + DA_UNSIGNED, dims, 2, &none), "element type");
     INVALID(da_shape_intern(cache, DA_F32, dims, 33, &none), "rank 33");
+    INVALID(da_shape_intern(cache, DA_F6E2M3, dims, 2, &none), "whole bytes");
+    INVALID(da_shape_intern_quantized(cache, dims, 2, 32, 18, &none), "groups");
+    da_shape *packed, *quantized;
+    OK(da_shape_intern(cache, DA_F4, dims, 2, &packed));
+    OK(da_shape_byte_len(packed, &count));
+    EXPECT(count == 3);
+    OK(da_shape_intern_quantized(cache, (size_t[]){2, 64}, 2, 32, 18, &quantized));
+    OK(da_shape_byte_len(quantized, &count));
+    EXPECT(count == 2 * 2 * 18);
+    OK(da_shape_destroy(packed));
+    OK(da_shape_destroy(quantized));
     OK(da_shape_cache_destroy(cache));
     OK(da_pool_destroy(pool));
     OK(da_shape_host(a, &words, &count));
