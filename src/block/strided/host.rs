@@ -13,8 +13,10 @@ use crate::shape::{Axis, Walk};
 
 /// The bytes in a cache line. A longer run is left to `memcpy`.
 const LINE: usize = 64;
-/// The runs along each side of a tile.
+/// The least runs along each side of a tile.
 const TILE: usize = 64;
+/// The least bytes that each side of a tile spans, so that one whose runs lie close is longer.
+const TILE_SPAN: usize = 4096;
 
 /// Copies the runs of `walk`, which has an axis.
 ///
@@ -118,27 +120,40 @@ unsafe fn planes<M: Mover>(source: *const u8, target: *mut u8, walk: &Walk) {
         None if outer.is_empty() => Axis { count: 1, source: 0, target: 0 },
         _ => outer.remove(transposed.unwrap_or(0)),
     };
+    let is_small = row.count.max(column.count) <= TILE;
     // SAFETY: the planes together are the walk's runs.
-    for_each(&outer, |from, to| unsafe {
-        let (source, target) = (source.add(from), target.add(to));
-        if transposed.is_some() || row.count * run < LINE {
-            tiles::<M>(source, target, run, row, column)
+    unsafe {
+        if transposed.is_none() && row.count * run >= LINE {
+            for_each(&outer, |from, to| {
+                rows::<M>(source.add(from), target.add(to), run, row, column)
+            });
+        } else if is_small {
+            for_each(&outer, |from, to| {
+                tile::<M>(source.add(from), target.add(to), run, row, column)
+            });
         } else {
-            rows::<M>(source, target, run, row, column)
+            for_each(&outer, |from, to| {
+                tiles::<M>(source.add(from), target.add(to), run, row, column)
+            });
         }
-    });
+    }
 }
 
-#[inline(always)]
 unsafe fn tiles<M: Mover>(source: *const u8, target: *mut u8, run: usize, row: Axis, column: Axis) {
-    let part = |axis: Axis, start: usize| Axis { count: TILE.min(axis.count - start), ..axis };
-    for down in (0..column.count).step_by(TILE) {
-        for along in (0..row.count).step_by(TILE) {
+    // Where each piece of an axis starts, and the piece.
+    let pieces = |axis: Axis| {
+        let side = TILE.max(TILE_SPAN / axis.source.max(axis.target).max(1));
+        let piece = move |start| Axis { count: side.min(axis.count - start), ..axis };
+        (0..axis.count).step_by(side).map(move |start| (start, piece(start)))
+    };
+    let row_pieces = pieces(row);
+    for (down, column) in pieces(column) {
+        for (along, row) in row_pieces.clone() {
             // SAFETY: the tile is a part of the plane.
             unsafe {
                 let source = source.add(down * column.source + along * row.source);
                 let target = target.add(down * column.target + along * row.target);
-                tile::<M>(source, target, run, part(row, along), part(column, down));
+                tile::<M>(source, target, run, row, column);
             }
         }
     }
