@@ -1,5 +1,6 @@
 //! One part's best plan, and the methods that take turns to beat it.
 
+use super::fuse::Fusion;
 use super::greedy::Greedy;
 use super::meter::{Expired, Meter};
 use super::part::Part;
@@ -9,6 +10,13 @@ use super::search::{Outcome, Search};
 
 /// Around this many blocks, repair overtakes the exact search as the most likely to gain.
 const SEARCHABLE: u64 = 512;
+
+/// A part is tight if its sections hold this much of its peak on average, in percent. Few plans of
+/// it are good, and local moves seldom find them.
+const TIGHT: u128 = 90;
+
+/// In a tight part, the search and fusion are worth their time up to this many times more blocks.
+const TIGHT_REACH: u64 = 8;
 
 /// Greedy passes soon have little left to give, so they get this many times less work.
 const GREEDY_HANDICAP: u64 = 8;
@@ -39,21 +47,29 @@ enum Method {
     Greedy,
     Repair,
     Search,
+    Fuse,
 }
 
 impl Method {
-    const ALL: [Self; 3] = [Self::Greedy, Self::Repair, Self::Search];
+    const ALL: [Self; 4] = [Self::Greedy, Self::Repair, Self::Search, Self::Fuse];
 
     /// What a unit of fruitless work adds to the method's debt, in a part of so many blocks.
-    fn handicap(self, blocks: u64) -> u64 {
+    fn handicap(self, blocks: u64, is_tight: bool) -> u64 {
+        let blocks = if is_tight { blocks.div_ceil(TIGHT_REACH) } else { blocks };
         // In a small part the search gets nearly all the work, and in a large one nearly none.
         let when_small = 1 + (SEARCHABLE / blocks).pow(2).min(GREEDY_HANDICAP);
         match self {
             Self::Greedy => GREEDY_HANDICAP * when_small,
             Self::Repair => when_small,
-            Self::Search => (1 + blocks / SEARCHABLE).pow(2).min(SEARCHABLE),
+            Self::Search | Self::Fuse => (1 + blocks / SEARCHABLE).pow(2).min(SEARCHABLE),
         }
     }
+}
+
+fn is_tight(part: Part) -> bool {
+    let loads = part.loads(|block| part.padded(block)).into_iter().map(u128::from);
+    let (sum, peak) = loads.fold((0, 0), |(sum, peak), load| (sum + load, peak.max(load)));
+    100 * sum >= TIGHT * peak * part.sections as u128
 }
 
 #[derive(Clone)]
@@ -73,8 +89,10 @@ pub(super) struct Improver<'a> {
     // Boxed and made on demand, because there can be millions of parts.
     descent: Option<Box<Descent<'a>>>,
     search: Option<Box<Search<'a>>>,
+    fusion: Option<Box<Fusion<'a>>>,
     /// For each method, its fruitless work so far. The one with the least debt goes next.
-    debts: [u64; 3],
+    debts: [u64; 4],
+    is_tight: bool,
 }
 
 impl<'a> Improver<'a> {
@@ -83,9 +101,10 @@ impl<'a> Improver<'a> {
         let best = Plan { height: part.height(&offsets), offsets };
         // One attempt of the search takes quadratic work, so the others get as much first.
         let blocks = part.blocks.len() as u64;
-        let mut debts = [0; 3];
-        debts[Method::Search as usize] =
-            blocks * part.sections as u64 * Method::Search.handicap(blocks);
+        let (is_tight, mut debts) = (is_tight(part), [0; 4]);
+        let attempt = blocks * part.sections as u64 * Method::Search.handicap(blocks, is_tight);
+        debts[Method::Search as usize] = attempt;
+        debts[Method::Fuse as usize] = if is_tight { attempt / TIGHT_REACH } else { u64::MAX };
         Self {
             part,
             best_greedy: best.clone(),
@@ -94,7 +113,9 @@ impl<'a> Improver<'a> {
             greedy,
             descent: None,
             search: None,
+            fusion: None,
             debts,
+            is_tight,
         }
     }
 
@@ -126,9 +147,10 @@ impl<'a> Improver<'a> {
             Method::Greedy => self.pack_again(aim.floor(), random, meter)?,
             Method::Repair => self.descend(aim.floor(), random, meter)?,
             Method::Search => self.search(aim, random, meter)?,
+            Method::Fuse => self.fuse(aim.floor(), random, meter)?,
         }
         if self.height() > notable {
-            let handicap = method.handicap(self.part.blocks.len() as u64);
+            let handicap = method.handicap(self.part.blocks.len() as u64, self.is_tight);
             self.debts[method as usize] += (meter.work() - work_before) * handicap;
         }
         Ok(())
@@ -199,6 +221,17 @@ impl<'a> Improver<'a> {
             }
             Outcome::Impossible => aim.bound = capacity + 1,
             Outcome::GaveUp => {}
+        }
+        Ok(())
+    }
+
+    fn fuse(&mut self, floor: u64, random: &mut Random, meter: &mut Meter) -> Result<(), Expired> {
+        let fusion = match &mut self.fusion {
+            Some(fusion) => fusion,
+            none => none.insert(Box::new(Fusion::new(self.part, random, meter)?)),
+        };
+        if let Some(offsets) = fusion.take_turn(floor, random, meter)? {
+            self.offer(offsets);
         }
         Ok(())
     }

@@ -1,12 +1,13 @@
 //! Chooses an offset for every block of a trace, so that the plan is as low as possible.
 //!
 //! The problem is NP-hard and no one method suits every size of it. It is cut into parts that share
-//! no moment in time, each part gets a greedy plan, and then three methods take turns on whichever
+//! no moment in time, each part gets a greedy plan, and then four methods take turns on whichever
 //! part is highest (`schedule`, `improver`):
 //!
 //! - `greedy` packs the whole part again in another order. It scales to millions of blocks.
 //! - `repair` moves the highest blocks down and finds new places for those that they displace.
 //! - `search` is exact. It solves tight problems of some hundreds of blocks, and raises the bound.
+//! - `fuse` joins blocks that fit together exactly, until the search can solve what is left.
 //!
 //! A problem too large to wait for a greedy plan gets one from `sweep` first. One in which blocks
 //! have gaps is turned by `gaps` into a series of problems without any.
@@ -17,6 +18,7 @@
 
 mod bound;
 mod ceiling;
+mod fuse;
 mod gaps;
 mod greedy;
 mod improver;

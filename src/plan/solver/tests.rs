@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use super::bound::lower_bound;
+use super::fuse::Fusion;
 use super::meter::Meter;
 use super::random::{Random, luby};
 use super::search::{Outcome, Search};
@@ -241,6 +242,43 @@ fn a_cut_square_is_put_together_without_a_gap() {
         assert!(plan(&items, Some(SIDE), None).unwrap().optimal);
         assert_eq!(lowest(&items).height, SIDE);
     }
+}
+
+#[test]
+fn fusion_alone_puts_a_finely_cut_square_together() {
+    let mut ignore = |_| ();
+    let (mut meter, mut random) = (Meter::new(None, &mut ignore), Random::default());
+    for seed in 0..4 {
+        let items = cut_square(&mut Rng::with_seed(seed), 800);
+        let mut blocks = part::blocks(&items);
+        for part in part::split(&mut blocks) {
+            let Ok(mut fusion) = Fusion::new(part, &mut random, &mut meter) else { panic!() };
+            let mut turns = (0..200).map(|_| fusion.take_turn(SIDE, &mut random, &mut meter));
+            let offsets = turns.find_map(|turn| turn.ok()?).expect("a plan");
+            let planned: Vec<Item> = part.blocks.iter().map(|block| items[block.item]).collect();
+            assert_eq!(validate(&planned, &offsets), SIDE);
+        }
+    }
+}
+
+#[test]
+fn fused_plans_keep_alignments_and_fixed_offsets() {
+    let mut ignore = |_| ();
+    let (mut meter, mut random) = (Meter::new(None, &mut ignore), Random::default());
+    let mut found = 0;
+    for seed in 0..300 {
+        let (items, height) = tight_problem(&mut Rng::with_seed(seed));
+        let mut blocks = part::blocks(&items);
+        for part in part::split(&mut blocks) {
+            let Ok(mut fusion) = Fusion::new(part, &mut random, &mut meter) else { panic!() };
+            if let Ok(Some(offsets)) = fusion.take_turn(height + 4, &mut random, &mut meter) {
+                let planned: Vec<Item> = part.blocks.iter().map(|b| items[b.item]).collect();
+                assert!(validate(&planned, &offsets) <= height + 4);
+                found += 1;
+            }
+        }
+    }
+    assert!(found > 100, "{found}");
 }
 
 #[test]
