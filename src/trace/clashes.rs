@@ -1,9 +1,12 @@
 //! Checks that no two blocks with offsets have the same byte at the same time.
 
-use super::{NumberSet, Step, Trace};
+use super::{NumberSet, Trace};
 use crate::error::{Result, error};
 
 const UNPLACED: u32 = u32::MAX;
+
+/// Steps are taken in batches, one stage at a time, so that their cache misses overlap.
+const BATCH: usize = 1024;
 
 impl Trace {
     /// Takes every block as solid: gaps and aliases are the caller's to resolve.
@@ -23,25 +26,29 @@ impl Trace {
 
         // The live blocks are disjoint, so only a new one's neighbours can reach into it.
         let mut live = NumberSet::new(placed.len());
-        for step in self.each_step() {
-            match step {
-                Step::Free(at) | Step::Alloc(at) if ranks[at] == UNPLACED => {}
-                Step::Free(at) => live.remove(ranks[at] as usize),
-                Step::Alloc(at) => {
-                    let rank = ranks[at] as usize;
-                    let (start, end, _) = placed[rank];
-                    let below = live.before(rank).filter(|&other| placed[other].1 > start);
-                    let above = live.after(rank).filter(|&other| placed[other].0 < end);
-                    if let Some(other) = above.or(below) {
-                        let (name, other) = (self.name(at), self.name(placed[other].2 as usize));
-                        return Err(error!(
-                            InvalidInput,
-                            "{name}: its fixed offset clashes with {other}: they overlap at time {}",
-                            self.blocks[at].lower()
-                        ));
-                    }
+        let (mut steps, mut neighbours) = (Vec::new(), Vec::new());
+        for batch in self.order.chunks(BATCH) {
+            steps.extend(batch.iter().map(|&step| (ranks[step as usize / 2], step % 2 == 1)));
+            for (rank, allocates) in steps.drain(..).filter(|&(rank, _)| rank != UNPLACED) {
+                let rank = rank as usize;
+                if allocates {
+                    neighbours.extend(live.after(rank).map(|other| (rank, other)));
+                    neighbours.extend(live.before(rank).map(|other| (rank, other)));
                     live.insert(rank);
+                } else {
+                    live.remove(rank);
                 }
+            }
+            let overlap = |&(a, b): &(usize, usize)| placed[a.min(b)].1 > placed[a.max(b)].0;
+            if let Some((new, old)) = neighbours.drain(..).find(overlap) {
+                let [new, old] = [new, old].map(|rank| placed[rank].2 as usize);
+                return Err(error!(
+                    InvalidInput,
+                    "{}: its fixed offset clashes with {}: they overlap at time {}",
+                    self.name(new),
+                    self.name(old),
+                    self.blocks[new].lower()
+                ));
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! One block of a trace.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::align::Alignment;
 
@@ -18,7 +19,8 @@ pub type Piece = (Range<u64>, Range<usize>);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lifetime {
-    id: Box<str>,
+    /// Shared, since a plan is a copy of its trace.
+    id: Arc<str>,
     pub(super) time: Range<u64>,
     pub(super) size: usize,
     pub(super) alignment: Option<Alignment>,

@@ -1,5 +1,8 @@
 //! What makes a trace valid.
 
+use std::hash::BuildHasher;
+
+use foldhash::quality::RandomState;
 use foldhash::{HashMap, HashMapExt};
 
 use super::Trace;
@@ -32,7 +35,6 @@ impl Trace {
 
     pub(super) fn validated(mut self) -> Result<Self> {
         Self::check_count(self.blocks.len())?;
-        let mut seen = HashMap::with_capacity(self.blocks.len());
         for (at, block) in self.blocks.iter().enumerate() {
             let (lower, upper) = (block.lower(), block.upper());
             if block.id().is_empty() {
@@ -46,16 +48,8 @@ impl Trace {
                 ));
             }
             self.check_gaps(at)?;
-            if let Some(first) = seen.insert(block.id(), at) {
-                return Err(error!(
-                    InvalidInput,
-                    "{}: duplicate id, as in {}",
-                    self.name(at),
-                    self.name(first)
-                ));
-            }
         }
-        drop(seen);
+        self.check_ids()?;
         self.check_total(Alignment::ONE)?;
         self.check_offsets(self.plan_alignment.unwrap_or(Alignment::ONE))?;
         self.order = order(&self.blocks);
@@ -67,6 +61,25 @@ impl Trace {
             allocations.trace.live_peak = self.live_peak;
         }
         Ok(self)
+    }
+
+    fn check_ids(&self) -> Result<()> {
+        // Sorting hashes takes far less time and memory than a table, which is left to find the
+        // place of a fault.
+        let hasher = RandomState::default();
+        let mut hashes: Vec<_> = self.blocks.iter().map(|b| hasher.hash_one(b.id())).collect();
+        hashes.sort_unstable();
+        if hashes.windows(2).all(|pair| pair[0] != pair[1]) {
+            return Ok(());
+        }
+        let mut seen = HashMap::new();
+        for (at, block) in self.blocks.iter().enumerate() {
+            if let Some(first) = seen.insert(block.id(), at) {
+                let (name, first) = (self.name(at), self.name(first));
+                return Err(error!(InvalidInput, "{name}: duplicate id, as in {first}"));
+            }
+        }
+        Ok(())
     }
 
     fn check_gaps(&self, at: usize) -> Result<()> {

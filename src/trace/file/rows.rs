@@ -148,7 +148,8 @@ pub(super) fn check_len(bytes: usize) -> Result<()> {
 
 /// The parser lets a quote that is never closed swallow the rows after it.
 fn check_quotes(row: &[u8]) -> Result<()> {
-    if row.iter().filter(|&&byte| byte == b'"').count() % 2 == 1
+    if row.contains(&b'"')
+        && row.iter().filter(|&&byte| byte == b'"').count() % 2 == 1
         && line_ends(row.trim_ascii_end(), &mut false) > 0
     {
         return Err(error!(InvalidInput, "a quote is not closed"));
