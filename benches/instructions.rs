@@ -32,9 +32,13 @@ fn arena(live_blocks: usize) -> &'static mut Arena {
 
 fn pool(live_blocks: usize) -> &'static Pool {
     let pool = Pool::new(CpuDevice::new().unwrap()).unwrap();
-    let hole = pool.alloc(1 << 20).unwrap();
-    (0..live_blocks).for_each(|_| std::mem::forget(pool.alloc(256).unwrap()));
-    drop(hole);
+    // Every other block, at random, is freed: that leaves a hole for every two that stay.
+    let mut random = fastrand::Rng::with_seed(0);
+    let alloc = |_| pool.alloc(random.usize(1..16_384)).unwrap();
+    let mut blocks: Vec<_> = (0..2 * live_blocks + 2).map(alloc).collect();
+    random.shuffle(&mut blocks);
+    blocks.truncate(live_blocks);
+    std::mem::forget(blocks);
     Box::leak(Box::new(pool))
 }
 
@@ -106,6 +110,24 @@ fn pool_alloc_and_free(pool: &Pool) {
     repeat(|len| pool.alloc(len).unwrap().offset());
 }
 
+// Eight blocks, of which each step replaces one with a block of another size.
+#[library_benchmark]
+#[bench::a_million_live(pool(1_000_000))]
+fn pool_replace(pool: &Pool) {
+    let (mut blocks, mut step) = ([const { None }; 8], 0usize);
+    repeat(|_| {
+        step += 1;
+        black_box(&mut blocks)[step * 5 % 8] = Some(pool.alloc(step * 7919 % 16_384 + 1).unwrap());
+        step
+    });
+}
+
+#[library_benchmark]
+#[bench::rank_3(pool(1000))]
+fn pool_tensor(pool: &Pool) {
+    repeat(|len| black_box(&pool.empty::<f32>(&[1, len / 8, 2]).unwrap()).len());
+}
+
 #[library_benchmark]
 #[bench::tracking_off(cache(false))]
 #[bench::tracking_on(cache(true))]
@@ -122,6 +144,6 @@ fn planned_alloc_and_release(arena: &PlannedArena) {
 library_benchmark_group!(
     name = all;
     benchmarks = only_the_loop, arena_alloc, arena_tensor, arena_scope, arena_reset,
-        pool_alloc_and_free, cache_hit, planned_alloc_and_release
+        pool_alloc_and_free, pool_replace, pool_tensor, cache_hit, planned_alloc_and_release
 );
 main!(library_benchmark_groups = all);

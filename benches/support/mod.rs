@@ -96,6 +96,34 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+/// The median of some measurements, and the bounds of their middle half.
+#[derive(Clone, Copy)]
+pub struct Spread {
+    pub low: f64,
+    pub median: f64,
+    pub high: f64,
+}
+
+impl Spread {
+    pub fn of(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        let [low, median, high] = [1, 2, 3].map(|quarters| values[values.len() * quarters / 4]);
+        Self { low, median, high }
+    }
+
+    pub fn range(&self, decimals: usize) -> String {
+        format!("{:.decimals$}-{:.decimals$}", self.low, self.high)
+    }
+}
+
+impl std::fmt::Display for Spread {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (decimals, width) = (f.precision().unwrap_or(1), f.width().unwrap_or(0));
+        let text = format!("{:.decimals$} ({})", self.median, self.range(decimals));
+        write!(f, "{text:>width$}")
+    }
+}
+
 pub fn on_threads(count: usize, work: impl Fn(usize) + Sync) {
     let work = &work;
     std::thread::scope(|threads| {

@@ -3,7 +3,15 @@
 use super::{BlockOf, Writable};
 use crate::error::Result;
 
+/// From this length on, a system call costs little beside filling the block.
+const LARGE: usize = 256 << 10;
+
 impl<O: Writable> BlockOf<O> {
+    #[inline]
+    pub(crate) fn zero_sparingly_if_large(&mut self) -> Result<()> {
+        if self.len >= LARGE { self.zero_sparingly() } else { self.zero() }
+    }
+
     /// As [`zero`](Self::zero), but pages that were never touched stay so, at the price of a
     /// system call.
     #[inline(never)]

@@ -6,6 +6,14 @@ use crate::error::Result;
 /// The body of a `Device` implementation that hands every call to `$inner`.
 macro_rules! forward_device {
     ($this:ident => $inner:expr) => {
+        $crate::device::forward_device!(all but pages, $this => $inner);
+        $crate::device::forward_device! { @methods $this, $inner,
+            [] extension() -> Option<&dyn $crate::device::Extension>;
+            [] commit(range: std::ops::Range<usize>) -> $crate::Result<()>;
+            [unsafe] release(range: std::ops::Range<usize>) -> $crate::Result<()>;
+        }
+    };
+    (all but pages, $this:ident => $inner:expr) => {
         $crate::device::forward_device! { @methods $this, $inner,
             [] id() -> $crate::DeviceId;
             [] data() -> $crate::Data;
@@ -14,11 +22,8 @@ macro_rules! forward_device {
             [] alignment() -> $crate::Alignment;
             [] page_size() -> Option<$crate::Alignment>;
             [] stream() -> Option<&$crate::Stream>;
-            [] extension() -> Option<&dyn $crate::device::Extension>;
             [] note_stream(stream: &$crate::Stream) -> ();
             [] synchronize() -> $crate::Result<()>;
-            [] commit(range: std::ops::Range<usize>) -> $crate::Result<()>;
-            [unsafe] release(range: std::ops::Range<usize>) -> $crate::Result<()>;
             [unsafe] read(offset: usize, target: &mut [u8], stream: Option<&$crate::Stream>)
                 -> $crate::Result<()>;
             [unsafe] write(offset: usize, source: &[u8], stream: Option<&$crate::Stream>)

@@ -82,6 +82,13 @@ impl Stream {
         self.0.record()?.wait()
     }
 
+    /// Implies equality, and is cheaper.
+    #[inline]
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    #[inline]
     pub(crate) fn raw(&self) -> &dyn RawStream {
         &*self.0
     }
@@ -101,7 +108,7 @@ impl Stream {
 
 impl PartialEq for Stream {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.is_clone_of(other)
             || (self.0.handle() == other.0.handle() && self.context() == other.context())
     }
 }

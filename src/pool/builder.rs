@@ -1,17 +1,12 @@
 //! Making a pool.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
-use parking_lot::Mutex;
-
-use super::Pool;
-use super::handle::Shared;
-use super::index::Index;
-use super::memory::Pages;
-use super::state::State;
-use crate::device::{Device, poison};
+use super::handle::Pool;
+use super::idle::Timer;
+use super::shared::Core;
+use crate::device::Device;
 use crate::error::Result;
 
 /// Options for a [`Pool`].
@@ -20,6 +15,7 @@ use crate::error::Result;
 pub struct PoolBuilder {
     device: Box<dyn Device>,
     limit: Option<usize>,
+    trim_after: Option<Duration>,
     tracking: bool,
 }
 
@@ -34,7 +30,7 @@ impl Pool {
 
     /// Starts with the default options.
     pub fn builder(device: impl Device + 'static) -> PoolBuilder {
-        PoolBuilder { device: Box::new(device), limit: None, tracking: false }
+        PoolBuilder { device: Box::new(device), limit: None, trim_after: None, tracking: false }
     }
 }
 
@@ -52,6 +48,16 @@ impl PoolBuilder {
         self
     }
 
+    /// Returns free pages once they have gone unused for `idle`, or at most half as long again,
+    /// whether or not the rest of the pool is busy. Off by default.
+    ///
+    /// A thread does this, and a forked child gets its own. On a GPU each return waits for the
+    /// device, which must not happen while a stream that the pool has never seen is being captured.
+    pub fn trim_after(mut self, idle: Duration) -> Self {
+        self.trim_after = Some(idle);
+        self
+    }
+
     /// Whether each block remembers where it was allocated, for [`Pool::report`]. This takes
     /// microseconds for each block.
     pub fn tracking(mut self, tracking: bool) -> Self {
@@ -64,32 +70,11 @@ impl PoolBuilder {
     /// # Errors
     /// `Capturing` or `System` if the device cannot finish its queued work or return pages.
     pub fn build(self) -> Result<Pool> {
-        let Self { mut device, limit, tracking } = self;
+        let Self { device, limit, trim_after, tracking } = self;
         // Any stream may get the memory, so earlier work on it has to be over.
         device.stream().map_or(Ok(()), |stream| stream.synchronize())?;
-        let pages = Pages::new(&mut device, limit.unwrap_or(usize::MAX))?;
-        let (data, alignment) = (device.data(), device.alignment());
-        let state = State {
-            index: Index::new(data.position(), alignment.outward(0..pages.ceiling).end),
-            pages,
-            counts: Default::default(),
-            lanes: Default::default(),
-            tails: BTreeMap::new(),
-            captured: Vec::new(),
-            ledger: Default::default(),
-            poisoned_to: 0,
-        };
-        let always_slow = tracking || poison::ENABLED || device.stream().is_some();
-        Ok(Pool::over(Arc::new(Shared {
-            slow: AtomicBool::new(always_slow),
-            always_slow,
-            tracking,
-            gap: poison::gap(&device, limit.is_some()),
-            data,
-            base: data.position(),
-            alignment,
-            state: Mutex::new(state),
-            device,
-        })))
+        let core = Arc::new(Core::new(device, limit.unwrap_or(usize::MAX), tracking)?);
+        let timer = trim_after.filter(|_| core.paged).map(|idle| Timer::start(&core, idle));
+        Ok(Pool::over(core, timer.transpose()?))
     }
 }

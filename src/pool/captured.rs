@@ -3,9 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Pool;
-use super::block::Freed;
-use super::handle::Shared;
+use super::handle::Pool;
+use super::heap::{Freed, Heap};
 use crate::device::Stream;
 
 /// The blocks that a captured graph still uses. Keep this beside the graph, and drop it after the
@@ -21,7 +20,7 @@ use crate::device::Stream;
 /// ```
 #[must_use = "dropping this frees the graph's memory"]
 pub struct Captured {
-    shared: Arc<Shared>,
+    heap: Arc<Heap>,
     blocks: Vec<Freed>,
 }
 
@@ -36,9 +35,12 @@ impl Pool {
 
     /// `None` stands for every stream.
     pub(crate) fn take_captured_of(&self, stream: Option<&Stream>) -> Captured {
-        let wanted = |block: &mut Freed| stream.is_none_or(|stream| block.was_used_on(stream));
-        let blocks = self.shared.state.lock().captured.extract_if(.., wanted).collect();
-        Captured { shared: self.shared.clone(), blocks }
+        let wanted = |block: &mut Freed| {
+            let streams = block.extra.streams.as_ref();
+            stream.is_none_or(|stream| streams.is_some_and(|streams| streams.contains(stream)))
+        };
+        let blocks = self.core.first.state.lock().captured.extract_if(.., wanted).collect();
+        Captured { heap: self.core.first.clone(), blocks }
     }
 }
 
@@ -48,10 +50,10 @@ impl Drop for Captured {
             return;
         }
         // A graph can be replayed on any stream.
-        match self.shared.device.synchronize() {
-            Ok(()) => self.blocks.drain(..).for_each(|block| self.shared.free(block)),
+        match self.heap.device.device.synchronize() {
+            Ok(()) => self.blocks.drain(..).for_each(|block| self.heap.free_captured(block)),
             Err(error) => {
-                self.shared.state.lock().captured.append(&mut self.blocks);
+                self.heap.state.lock().captured.append(&mut self.blocks);
                 tracing::warn!(%error, "captured blocks stay live until they are taken again");
             }
         }

@@ -1,11 +1,28 @@
 //! Blocks that grow in place.
+//!
+//! On a device with pages, such a block lies in no heap. It has addresses set aside: first the
+//! pages that it uses, then a *tail* of held ones that the pool may take, then vacant ones.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::block::Pooled;
-use super::state::State;
+use super::heap::Settle;
+use super::pages::Tail;
+use super::place::Need;
+use super::refusal::Refusal;
+use super::shared::{Core, Locked};
+use super::transit::Transit;
 use crate::block::{Backing, BlockOf, Owner, Sealed, Writable};
+use crate::device::pages::HUGE_PAGE;
 use crate::error::{Result, Size, error};
+use crate::sync::Backoff;
 
-/// A pool block that changes its length without moving, such as a KV cache.
+/// How many places of dropped blocks are remembered.
+const MAX_HINTS: usize = 1 << 16;
+
+/// A pool block that changes its length without moving.
 ///
 /// It has addresses for its maximum from the start. Only its current length is live, takes memory
 /// and counts against the limit. On a device that cannot return pages, the maximum counts.
@@ -26,10 +43,12 @@ use crate::error::{Result, Size, error};
 pub type GrowableBlock = BlockOf<Growable>;
 
 /// The owner of a [`GrowableBlock`].
-#[derive(Debug)]
 pub struct Growable {
     pub(super) pooled: Pooled,
+    pub(super) core: Arc<Core>,
     pub(super) max_len: usize,
+    /// The block's addresses.
+    pub(super) range: Range<usize>,
 }
 
 impl Sealed for Growable {
@@ -41,6 +60,36 @@ impl Sealed for Growable {
 
 impl Owner for Growable {}
 impl Writable for Growable {}
+
+impl Core {
+    /// Sets addresses aside. Any pages that they hold become the block's tail.
+    pub(super) fn set_aside(&self, need: &Need<'_>) -> Result<(Locked<'_>, Range<usize>), Refusal> {
+        self.wake(self.lock());
+        for thorough in [false, true] {
+            if thorough {
+                self.first.settle(Settle::Wait)?;
+                self.merge_addresses(need)?;
+            }
+            let mut all = self.lock();
+            let (range, held) = if let Some(node) = all.take_held(need) {
+                (all.heaps[0].index.range(node), Some(node))
+            } else if let Some(site) =
+                if thorough { all.search_site(need, false) } else { all.find_site_to_grow(need) }
+            {
+                let [lead, _] = all.take_site(&site, 0);
+                (site.block, lead)
+            } else {
+                continue;
+            };
+            if let Some(pages) = held.map(|node| all.heaps[0].index.disown(node)) {
+                all.books.pages.tails.insert(range.start, Tail { pages, age: 0 });
+            }
+            all.books.pages.set_aside += range.len();
+            return Ok((all, range));
+        }
+        Err(self.lock().no_addresses())
+    }
+}
 
 impl GrowableBlock {
     /// The length that the block can reach.
@@ -59,36 +108,112 @@ impl GrowableBlock {
             let (len, max) = (Size(len), Size(self.max_len()));
             return Err(error!(InvalidInput, "cannot grow a block to {len}: its maximum is {max}"));
         }
-        if len == self.len {
-            return Ok(());
+        let (from, Growable { pooled, core, range, .. }) = (self.owner.len(), &mut self.owner);
+        let used = [from, len].map(|len| core.page.outward(range.start..range.start + len).end);
+        let more = len.saturating_sub(from);
+        let mut all = match core.paged && used[0] != used[1] {
+            true => core.persist(more, || core.move_end(range.start, used, more))?,
+            false => core.lock(),
+        };
+        all.allow(0, more);
+        let heap = &mut *all.heaps[0];
+        heap.counts.headroom = heap.counts.headroom + from - len;
+        if let Some(extra) = &mut pooled.extra {
+            extra.len = len;
+            extra.entry.inspect(|&entry| heap.ledger.resize(entry, len));
         }
-        let shared = self.owner.pooled.shared.clone();
-        let resized = shared.change(|state| {
-            state.resize(&self.owner.pooled, len)?;
-            (self.len, self.owner.pooled.len) = (len, len);
-            Ok(())
-        });
-        resized.inspect_err(|error| shared.note_failure(error))
+        core.first.device.poison(|| range.clone(), from, len);
+        self.len = len;
+        all.finish();
+
+        // A huge page that has just been completed was first touched as small ones.
+        let completed = HUGE_PAGE.round_down(used[0])..HUGE_PAGE.round_down(used[1]);
+        if (range.start..used[0]).contains(&completed.start)
+            && !completed.is_empty()
+            && let Some(extension) = core.device().extension()
+        {
+            extension.consolidate(completed.start..completed.start + HUGE_PAGE.get());
+        }
+        Ok(())
     }
 }
 
-impl State {
-    fn resize(&mut self, block: &Pooled, len: usize) -> Result<()> {
-        let (device, claim) = (&*block.shared.device, self.index.range(block.node));
-        let used = claim.start..claim.start + len;
-        // Whatever stood in the way, it may have been memory that waits on a stream.
-        if len > block.len && self.back(device, used.clone()) != Ok(true) {
-            self.lanes.reclaim(&mut self.index, true)?;
-            if !self.back(device, used.clone())? {
-                return Err(self.over_limit(device, len - block.len));
+impl Core {
+    /// Moves the end of the pages that the block at `start` uses, for `more` live bytes.
+    fn move_end(
+        &self,
+        start: usize,
+        [from, to]: [usize; 2],
+        more: usize,
+    ) -> Result<Locked<'_>, Refusal> {
+        let mut transit = Transit::new(self);
+        let mut all = self.lock();
+        if all.books.pages.shedding.contains(&start) {
+            return Err(Refusal::Busy);
+        }
+        if more > 0 {
+            all.check_limit(more)?;
+        }
+        let mut held = all.books.pages.tails.remove(&start).map_or(from, |tail| tail.pages.end);
+        let mut result = Ok(());
+        if to > held {
+            transit.begin(&mut all.books.pages, held - from);
+            let short = transit.take_room(&mut all.books.pages, to - held);
+            drop(all);
+            result = (|| {
+                if short > 0 {
+                    self.first.settle(Settle::Wait)?;
+                    transit.gather(to - held)?;
+                }
+                Ok(transit.commit(held..to, true).map(|()| held = to)?)
+            })();
+            all = self.lock();
+            transit.end(&mut all.books.pages);
+        }
+        let pages = if result.is_ok() { to } else { from }..held;
+        if !pages.is_empty() {
+            all.books.pages.tails.insert(start, Tail { pages, age: 0 });
+        }
+        result.map(|()| all)
+    }
+}
+
+impl Growable {
+    /// What the pool counts as live. A tensor may have shortened the block's own length.
+    fn len(&self) -> usize {
+        self.pooled.extra.as_ref().map_or(0, |extra| extra.len)
+    }
+}
+
+impl Drop for Growable {
+    /// The held pages join the heap, and `pooled` then frees them as it would any block's.
+    fn drop(&mut self) {
+        let (core, Range { start, end }) = (&self.core, self.range.clone());
+        if !core.paged || start == end {
+            return;
+        }
+        let (mut all, mut backoff) = (core.lock(), Backoff::default());
+        while all.books.pages.shedding.contains(&start) {
+            drop(all);
+            backoff.pause();
+            all = core.lock();
+        }
+        let (used, pages) =
+            (core.page.outward(start..start + self.len()).end, &mut all.books.pages);
+        let held = pages.tails.remove(&start).map_or(used, |tail| tail.pages.end);
+        pages.set_aside -= end - start;
+        pages.vacant.insert(held..end);
+        if held > start {
+            if held < end && pages.vacated.len() < MAX_HINTS {
+                pages.vacated.insert((end - start, held));
             }
+            self.pooled.node = all.heaps[0].index.adopt(start..held);
         }
-        self.tails.insert(claim.start, used.end..claim.end);
-        self.counts.resized(block.len, len);
-        self.poison(block.shared.data, block.node, block.len, len);
-        if let Some(entry) = block.extra.as_ref().and_then(|extra| extra.entry) {
-            self.ledger.resize(entry, len);
-        }
-        Ok(())
+    }
+}
+
+impl fmt::Debug for Growable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Growable").field("max_len", &self.max_len).finish()
     }
 }

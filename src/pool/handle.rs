@@ -1,17 +1,18 @@
-//! The pool's handle and its fast path.
+//! The pool's handle.
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
-
-use super::block::Pooled;
-use super::state::State;
-use super::{GrowableBlock, PoolBlock, PoolStats, PoolTensor, Recording, Report, Request};
-use crate::align::Alignment;
-use crate::block::BlockOf;
-use crate::device::{Data, Device, poison};
+use super::block::{PoolBlock, PoolTensor, Pooled};
+use super::growable::GrowableBlock;
+use super::heap::Recording;
+use super::idle::Timer;
+use super::issued::Issued;
+use super::report::Report;
+use super::request::Request;
+use super::shared::Core;
+use super::stats::PoolStats;
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::tensor::{Allocator, Element};
 
@@ -30,37 +31,29 @@ use crate::tensor::{Allocator, Element};
 /// let tensor = pool.zeros::<f32>(&[10 << 20])?;
 /// drop(tensor);
 /// pool.trim()?;
-/// # #[cfg(unix)]
 /// assert_eq!(pool.stats().held_bytes(), 0);
 /// # Ok::<(), device_arena::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Pool {
-    pub(super) shared: Arc<Shared>,
-    _leak_check: Arc<LeakCheck>,
+    pub(super) core: Arc<Core>,
+    pub(super) handles: Arc<Handles>,
 }
 
 static_assertions::assert_impl_all!(Pool: Send, Sync);
 
-/// What the handles and the blocks share.
-pub(super) struct Shared {
-    /// Whether blocks need more than the fast path gives: a stream, or a line in the ledger.
-    pub slow: AtomicBool,
-    /// What `slow` is when nothing is being recorded.
-    pub always_slow: bool,
-    pub tracking: bool,
-    /// See [`poison::gap`].
-    pub gap: usize,
-    pub data: Data,
-    pub base: usize,
-    pub alignment: Alignment,
-    pub state: Mutex<State>,
-    pub device: Box<dyn Device>,
+/// What goes with the last `Pool`.
+pub(super) struct Handles {
+    core: Arc<Core>,
+    /// The blocks that were turned into raw pointers.
+    pub raw: Issued,
+    _timer: Option<Timer>,
 }
 
 impl Pool {
-    pub(super) fn over(shared: Arc<Shared>) -> Self {
-        Self { _leak_check: Arc::new(LeakCheck(shared.clone())), shared }
+    pub(super) fn over(core: Arc<Core>, timer: Option<Timer>) -> Self {
+        let handles = Handles { core: core.clone(), raw: Issued::default(), _timer: timer };
+        Self { core, handles: Arc::new(handles) }
     }
 
     /// A block of `len` bytes, at the device's alignment and on its stream. Its contents are
@@ -69,30 +62,21 @@ impl Pool {
     /// # Errors
     /// `OutOfMemory` beyond the [limit](super::PoolBuilder::limit), the capacity or the system's
     /// memory. `Overflow` if `len` cannot be rounded. `Capturing` or `System` from a driver.
+    #[inline]
     pub fn alloc(&self, len: usize) -> Result<PoolBlock> {
-        let shared = &self.shared;
-        if !shared.slow.load(Ordering::Relaxed)
-            && let Some(size @ 1..) = shared.alignment.round_up(len)
-        {
-            let mut state = shared.state.lock();
-            if let Some((node, offset)) = state.take_held(len, size) {
-                let owner = Pooled { shared: shared.clone(), len, node, extra: None };
-                // SAFETY: the range is held, and stays taken until the owner is dropped.
-                return Ok(unsafe { BlockOf::new(shared.base + offset, len, owner) });
-            }
-        }
-        self.request().alloc(len)
+        self.core.alloc_quickly(len, None).map_or_else(|| self.request().alloc_slowly(len), Ok)
     }
 
     /// A row-major tensor whose contents are left-overs.
     ///
     /// # Errors
     /// As [`Request::empty`].
+    #[inline]
     pub fn empty<T: Element>(&self, dims: &[usize]) -> Result<PoolTensor<T>> {
         self.request().empty(dims)
     }
 
-    /// A row-major tensor of zeros.
+    /// A row-major tensor of zeros. If it is large, pages that were never touched stay so.
     ///
     /// # Errors
     /// As [`Request::zeros`].
@@ -111,11 +95,11 @@ impl Pool {
     /// Starts a request with an alignment, a stream or a label.
     #[inline]
     pub fn request(&self) -> Request<'_> {
-        Request::new(&self.shared)
+        Request::new(&self.core)
     }
 
     /// Returns to the system every page that no live block touches, wherever it lies. On a GPU,
-    /// waits for queued work first.
+    /// waits for queued work first. A [`KvCache`](crate::KvCache) keeps its cached prefixes.
     ///
     /// # Errors
     /// As [`Device::release`].
@@ -129,39 +113,90 @@ impl Pool {
     /// # Errors
     /// As [`Device::release`].
     pub fn trim_to(&self, keep: usize) -> Result<()> {
-        self.shared.change(|state| state.trim(&self.shared.device, keep))
+        self.core.trim(keep)
     }
 
     /// The [limit](super::PoolBuilder::limit), if there is one.
     pub fn limit(&self) -> Option<usize> {
-        Some(self.shared.state.lock().pages.limit).filter(|&bytes| bytes < usize::MAX)
+        Some(self.core.books.lock().pages.limit).filter(|&bytes| bytes < usize::MAX)
+    }
+
+    /// Moves the limit, and returns free pages until the pool is within it. `usize::MAX` lifts it.
+    ///
+    /// ```
+    /// use device_arena::{CpuDevice, Pool};
+    ///
+    /// let pool = Pool::builder(CpuDevice::new()?).limit(64 << 20).build()?;
+    /// let kept = pool.alloc(8 << 20)?;
+    /// drop(pool.alloc(48 << 20)?);
+    /// pool.set_limit(16 << 20)?;
+    /// assert_eq!((pool.stats().held_bytes(), pool.available()), (16 << 20, 8 << 20));
+    /// assert_eq!(pool.set_limit(4 << 20).unwrap_err().live(), Some(8 << 20));
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `OutOfMemory` if live blocks need more, or as [`Device::release`]. The limit is then as it
+    /// was.
+    pub fn set_limit(&self, bytes: usize) -> Result<()> {
+        self.core.set_limit(bytes)
+    }
+
+    /// A length that [`alloc`](Self::alloc) would serve now, if the system has the memory: what the
+    /// limit leaves, in whole pages, or the longest free range if that is less.
+    ///
+    /// This takes time for each free range of a page or more.
+    pub fn available(&self) -> usize {
+        self.core.available()
+    }
+
+    /// Sets the one hook that is called before a request fails for lack of memory. If it returns
+    /// true, the request is tried again.
+    ///
+    /// It runs on the request's thread with no lock held, so it may drop blocks, allocate or move
+    /// the limit. It is called again only if a block was freed or the limit moved meanwhile, and never for its
+    /// own requests. It is dropped with the last `Pool`, so it should not own one.
+    ///
+    /// ```
+    /// use std::sync::Mutex;
+    /// use device_arena::{CpuDevice, Pool};
+    ///
+    /// let pool = Pool::builder(CpuDevice::new()?).limit(64 << 20).build()?;
+    /// let cache = Mutex::new(vec![pool.alloc(30 << 20)?, pool.alloc(30 << 20)?]);
+    /// pool.on_out_of_memory(move |_error| cache.lock().unwrap().pop().is_some());
+    /// pool.alloc(60 << 20)?;
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    pub fn on_out_of_memory(&self, hook: impl Fn(&Error) -> bool + Send + Sync + 'static) {
+        let _replaced = self.core.helpers.lock().hook.replace(Arc::new(hook));
     }
 
     /// The current figures.
     pub fn stats(&self) -> PoolStats {
-        let state = self.shared.state.lock();
-        PoolStats {
-            counts: state.counts,
-            held_bytes: state.pages.bytes(),
-            held_peak: state.pages.peak,
-        }
+        self.core.lock().stats()
     }
 
     /// The live blocks, grouped by [label](Request::label) and, with
     /// [tracking](super::PoolBuilder::tracking), by where they were allocated.
     pub fn report(&self) -> Report {
-        self.shared.report()
+        report(&self.core)
     }
 
-    /// The device.
+    /// The device. Its `commit` warms pages of the pool, and fails where the limit has no room.
     pub fn device(&self) -> &dyn Device {
-        &*self.shared.device
+        &*self.core
+    }
+
+    /// Panics unless the pool's invariants hold. For this crate's model tests, and no promise.
+    #[doc(hidden)]
+    pub fn check(&self) {
+        self.core.lock().check();
     }
 
     /// Starts `next`, if there is one, and gives the recording that was running.
     pub(crate) fn swap_recording(&self, next: Option<Recording>) -> Option<Recording> {
-        let mut state = self.shared.state.lock();
-        self.shared.slow.store(self.shared.always_slow || next.is_some(), Ordering::Relaxed);
+        let mut state = self.core.first.state.lock();
+        self.core.open_fast_path(next.is_none());
         std::mem::replace(&mut state.ledger.recording, next)
     }
 }
@@ -174,58 +209,35 @@ impl Allocator for Pool {
         self.alloc(len)
     }
 
+    #[inline]
     fn empty<T: Element>(&self, dims: &[usize]) -> Result<PoolTensor<T>> {
         self.empty(dims)
     }
-}
 
-impl Shared {
-    /// Runs `work` under the lock. Events wait until it is released, so that a subscriber can ask
-    /// the pool for its figures.
-    pub fn change<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
-        let mut state = self.state.lock();
-        let from = state.pages.bytes();
-        let result = work(&mut state);
-        let (to, returned) = (state.pages.bytes(), std::mem::take(&mut state.pages.returned));
-        drop(state);
-        if returned > 0 {
-            tracing::debug!(device = %self.device.id(), returned, held = to, "pool trimmed");
-        }
-        if to + returned > from {
-            tracing::debug!(device = %self.device.id(), from, to, "pool grew");
-        }
-        result
-    }
-
-    pub fn note_failure(&self, error: &Error) {
-        self.state.lock().counts.failures += 1;
-        tracing::warn!(%error, "pool allocation failed");
-    }
-
-    fn report(&self) -> Report {
-        let state = self.state.lock();
-        let groups = state.ledger.live(state.counts.live_blocks(), state.counts.live_bytes);
-        // Resolving backtraces takes long.
-        drop(state);
-        Report::new(groups)
+    fn zeros<T: Element>(&self, dims: &[usize]) -> Result<PoolTensor<T>> {
+        self.zeros(dims)
     }
 }
 
-impl Drop for Shared {
+fn report(core: &Core) -> Report {
+    let all = core.lock();
+    let stats = all.stats();
+    let groups = all.heaps[0].ledger.live(stats.live_blocks, stats.live_bytes);
+    // Resolving backtraces takes long.
+    drop(all);
+    Report::new(groups)
+}
+
+impl Drop for Handles {
     fn drop(&mut self) {
-        poison::allow(self.data, 0..self.state.get_mut().poisoned_to);
-    }
-}
-
-/// Dropped with the last handle.
-struct LeakCheck(Arc<Shared>);
-
-impl Drop for LeakCheck {
-    fn drop(&mut self) {
-        let shared = &self.0;
-        if shared.state.lock().counts.live_blocks() > 0 {
-            tracing::warn!(device = %shared.device.id(), report = %shared.report(), "pool dropped with live blocks");
+        // Blocks that the hook owns are no leak.
+        let hook = self.core.helpers.lock().hook.take();
+        drop(hook);
+        if self.core.lock().stats().live_blocks > 0 {
+            let (device, core) = (self.core.id(), &self.core);
+            tracing::warn!(%device, report = %report(core), "pool dropped with live blocks");
         }
+        self.raw.leak();
     }
 }
 

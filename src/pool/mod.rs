@@ -1,27 +1,89 @@
 //! The pool: blocks that are freed in any order, from any thread, under a limit.
 //!
 //! Most programs need only what the crate's root re-exports. The rest is options and results.
+//!
+//! # How it works
+//!
+//! ```text
+//!   thread      thread      Pool::alloc takes one heap's lock, and a range from its index.
+//!     │           │         Dropping a block gives the range back to the heap that it came from.
+//!  ┌──▼───┐   ┌───▼──┐
+//!  │ heap │   │ heap │      growable blocks     KV caches
+//!  └──▲───┘   └───▲──┘            ▲                 ▲
+//!     └───────────┴───────┬───────┴─────────────────┘      whole pages, on the slow path
+//!                   ┌─────▼─────┐
+//!                   │   pages   │    the held bytes, the limit, the vacant addresses
+//!                   └─────┬─────┘
+//!                      transit       commits and releases, with no lock held
+//!                         ▼
+//!                       Device
+//! ```
+//!
+//! Every address has one owner at a time, so there is no table of pages to keep in step.
+//!
+//! | word | meaning |
+//! | --- | --- |
+//! | *held* | Backed by memory. The limit bounds the held bytes. |
+//! | *live* | Handed out in a block. |
+//! | *free* | Held, and not live. |
+//! | *vacant* | Addresses that nobody owns. They are never held. |
+//! | *heap* | Held pages under one lock. A pool starts with one, and adds more as threads meet. |
+//! | *set aside* | Addresses of a growable block or a KV cache, which it backs as it needs them. |
+//! | *room* | The limit less the held bytes. |
+//! | *trade* | To release free pages, and so make room for others at addresses that fit. |
+//! | *transit* | One thread's work on pages between two turns at the locks. |
+//! | *lane* | A heap's ranges that were freed on one stream, and that only it may use for now. |
+//! | *tenant* | A KV cache, which gives up what it only caches before a request fails. |
 
-mod block;
-mod builder;
-mod captured;
-mod growable;
-mod handle;
-mod index;
-mod lanes;
-mod ledger;
-mod memory;
+// In order: each uses only those before it.
+mod backtraces;
 mod report;
-mod request;
-mod state;
 mod stats;
 
-pub use block::{BlockDevice, PoolBlock, PoolTensor, Pooled};
+mod index;
+
+mod heap;
+mod pages;
+
+mod shared;
+
+mod refusal;
+mod seats;
+
+mod place;
+mod transit;
+
+mod idle;
+mod limit;
+mod serve;
+
+mod block;
+mod lent;
+
+mod block_device;
+mod growable;
+mod issued;
+
+mod request;
+
+mod handle;
+
+mod builder;
+mod captured;
+mod raw;
+
+#[cfg(all(test, loom))]
+mod loom_tests;
+
+pub use block::{PoolBlock, PoolTensor, Pooled};
+pub use block_device::BlockDevice;
 pub use builder::PoolBuilder;
 pub use captured::Captured;
 pub use growable::{Growable, GrowableBlock};
 pub use handle::Pool;
-pub(crate) use ledger::Recording;
+pub(crate) use heap::Recording;
+#[cfg(any(feature = "capi", feature = "onnxruntime"))]
+pub(crate) use issued::Issued;
 pub(crate) use report::Sighting;
 pub use report::{Report, ReportGroup};
 pub use request::Request;

@@ -47,8 +47,16 @@ pub struct ReportGroup {
 
 impl Report {
     pub(crate) fn new(sightings: Vec<Sighting>) -> Self {
+        // Blocks from one place share a backtrace, so each is resolved once.
+        let mut places = BTreeMap::<_, Sighting>::new();
+        for sighting in sightings {
+            let place = (sighting.label.clone(), sighting.backtrace.as_ref().map(Arc::as_ptr));
+            let (blocks, bytes) = (sighting.blocks, sighting.bytes);
+            let total = places.entry(place).or_insert(Sighting { blocks: 0, bytes: 0, ..sighting });
+            (total.blocks, total.bytes) = (total.blocks + blocks, total.bytes + bytes);
+        }
         let mut totals = BTreeMap::<_, (usize, usize)>::new();
-        for Sighting { label, backtrace, blocks, bytes } in sightings {
+        for Sighting { label, backtrace, blocks, bytes } in places.into_values() {
             let total =
                 totals.entry((label, backtrace.map(|frames| users_frames(&frames)))).or_default();
             *total = (total.0 + blocks, total.1 + bytes);

@@ -1,17 +1,20 @@
-//! A request with options: the pool's general path.
+//! A request with options, and making a block of the range that it gets.
 
 use std::backtrace::Backtrace;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::block::{Extra, Pooled};
-use super::handle::Shared;
-use super::index::NodeId;
-use super::state::Need;
-use super::{Growable, GrowableBlock, PoolBlock, PoolTensor};
+use super::block::{PoolBlock, PoolTensor, Pooled};
+use super::growable::{Growable, GrowableBlock};
+use super::heap::Extra;
+use super::index::{Grid, NodeId};
+use super::place::Need;
+use super::serve::Means;
+use super::shared::{Core, Locked};
 use crate::align::Alignment;
 use crate::block::BlockOf;
-use crate::device::{Stream, Streams};
+use crate::device::{Stream, Streams, poison};
 use crate::error::{Result, error};
 use crate::shape::Shape;
 use crate::tensor::{Dyn, Element, TensorOf, check_nested};
@@ -29,16 +32,17 @@ use crate::tensor::{Dyn, Element, TensorOf, check_nested};
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Request<'a> {
-    shared: &'a Arc<Shared>,
+    core: &'a Arc<Core>,
     alignment: Alignment,
     stream: Option<&'a Stream>,
     label: Option<&'a str>,
+    means: Means,
 }
 
 impl<'a> Request<'a> {
     #[inline]
-    pub(super) fn new(shared: &'a Arc<Shared>) -> Self {
-        Self { shared, alignment: shared.alignment, stream: None, label: None }
+    pub(super) fn new(core: &'a Arc<Core>) -> Self {
+        Self { core, alignment: core.alignment, stream: None, label: None, means: Means::Trade }
     }
 
     /// Raises the alignment, which starts as the device's.
@@ -51,6 +55,7 @@ impl<'a> Request<'a> {
     ///
     /// Once freed, its memory serves this stream at once, and others when the device has passed
     /// the free.
+    #[inline]
     pub fn stream(mut self, stream: &'a Stream) -> Self {
         self.stream = Some(stream);
         self
@@ -62,31 +67,42 @@ impl<'a> Request<'a> {
         self
     }
 
+    /// Serves the block even if the limit has no room. The excess shows in the held bytes, and no
+    /// ordinary request succeeds until the pool is under its limit again.
+    #[cfg_attr(not(feature = "onnxruntime"), allow(dead_code))]
+    pub(crate) fn beyond_limit(mut self) -> Self {
+        self.means = Means::Exceed;
+        self
+    }
+
     /// A block of `len` bytes whose contents are left-overs.
     ///
     /// # Errors
     /// As [`Pool::alloc`](super::Pool::alloc), and `InvalidInput` for a stream of another device.
+    #[inline]
     pub fn alloc(self, len: usize) -> Result<PoolBlock> {
-        let (position, owner) = self.serve(len, None)?;
-        // SAFETY: the range is held, and stays taken until the owner is dropped.
-        Ok(unsafe { BlockOf::new(position, len, owner) })
+        let plain = self.label.is_none() && self.alignment == self.core.alignment;
+        let quick = if plain { self.core.alloc_quickly(len, self.stream) } else { None };
+        quick.map_or_else(|| self.alloc_slowly(len), Ok)
     }
 
     /// A row-major tensor whose contents are left-overs.
     ///
     /// # Errors
     /// As [`Shape::new`] and [`alloc`](Self::alloc).
+    #[inline]
     pub fn empty<T: Element>(self, dims: &[usize]) -> Result<PoolTensor<T>> {
-        self.tensor(Shape::new(T::DTYPE, dims)?)?.typed()
+        let shape = Shape::new(T::DTYPE, dims)?;
+        Ok(TensorOf::new(self.alignment(T::DTYPE.alignment()).alloc(shape.byte_len())?, shape))
     }
 
-    /// A row-major tensor of zeros.
+    /// A row-major tensor of zeros. If it is large, pages that were never touched stay so.
     ///
     /// # Errors
     /// As [`empty`](Self::empty) and [`TensorOf::zero`].
     pub fn zeros<T: Element>(self, dims: &[usize]) -> Result<PoolTensor<T>> {
         let mut tensor = self.empty(dims)?;
-        tensor.zero()?;
+        tensor.block.zero_sparingly_if_large()?;
         Ok(tensor)
     }
 
@@ -105,64 +121,139 @@ impl<'a> Request<'a> {
     /// # Errors
     /// As [`alloc`](Self::alloc). `OutOfMemory` here means that addresses ran out.
     pub fn growable(self, max_len: usize) -> Result<GrowableBlock> {
-        let (position, pooled) = self.serve(0, Some(max_len))?;
-        // SAFETY: the block is empty.
-        Ok(unsafe { BlockOf::new(position, 0, Growable { pooled, max_len }) })
-    }
-
-    #[inline(never)]
-    fn serve(self, len: usize, claim: Option<usize>) -> Result<(usize, Pooled)> {
-        self.try_serve(len, claim).inspect_err(|error| self.shared.note_failure(error))
-    }
-
-    fn try_serve(self, len: usize, claim: Option<usize>) -> Result<(usize, Pooled)> {
-        let Self { shared, alignment, stream, label } = self;
-        let device = &*shared.device;
-        if let Some(stream) = stream {
-            Stream::check(device.stream(), stream)?;
-            device.note_stream(stream);
-        }
-        let stream = stream.or(device.stream());
-        let backtrace = shared.tracking.then(|| Arc::new(Backtrace::force_capture()));
-
-        // A claim shares no page, so that what it does not use can always be returned.
-        let unit = claim
-            .and_then(|_| device.page_size())
-            .map_or(shared.alignment, |page| page.max(shared.alignment));
-        let reach = claim.unwrap_or(len);
-        let overflow = || {
-            error!(
-                Overflow,
-                "{}: cannot allocate {reach} bytes at alignment {alignment}: the size overflows",
-                device.id()
-            )
+        let core = self.core;
+        let (need, backtrace) =
+            self.prepare(max_len, core.page.max(self.alignment), core.page, true)?;
+        let (mut all, node, range) = match max_len {
+            0 => (core.lock(), NodeId::NONE, self.nowhere()),
+            _ if core.paged => {
+                let (all, range) = core.persist(max_len, || core.set_aside(&need))?;
+                (all, NodeId::NONE, range)
+            }
+            _ => {
+                let (all, node) = core.persist(max_len, || core.serve(&need, self.means))?;
+                let range = all.heaps[0].index.range(node);
+                (all, node, range)
+            }
         };
-        let size = unit.round_up(reach.saturating_add(shared.gap)).ok_or_else(overflow)?;
-        let anywhere = alignment.round_up(shared.base).ok_or_else(overflow)? - shared.base;
+        all.note_end(if max_len > 0 { range.start + max_len } else { 0 });
+        core.first.device.poison(|| range.clone(), 0, 0);
+        let pooled = self.admit(&mut all, &need, (node, 0), backtrace, true);
+        let position = core.first.base + range.start;
+        let owner = Growable { pooled, core: core.clone(), max_len, range };
+        all.finish();
+        // SAFETY: the block is empty.
+        Ok(unsafe { BlockOf::new(position, 0, owner) })
+    }
 
-        let need = Need { len, reach, size, alignment: alignment.max(unit), stream };
-        let greater = (alignment > shared.alignment).then_some(alignment);
+    #[cold]
+    #[inline(never)]
+    pub(super) fn alloc_slowly(self, len: usize) -> Result<PoolBlock> {
+        let core = self.core;
+        let (need, backtrace) = self.prepare(len, self.alignment, core.alignment, false)?;
+        let (mut all, node) = match len {
+            0 => (core.lock(), NodeId::NONE),
+            _ => core.persist(len, || core.serve(&need, self.means))?,
+        };
+        let range = if len > 0 { all.heaps[need.home].index.range(node) } else { self.nowhere() };
+        all.note_end(if len > 0 { range.start + len } else { 0 });
+        core.first.device.poison(|| range.clone(), 0, len);
+        // The owner is made first, so that a subscriber that panics leaks nothing.
+        let owner = self.admit(&mut all, &need, (node, len), backtrace, len == 0);
+        all.finish();
+        // SAFETY: the range is held, and stays taken until the owner is dropped.
+        Ok(unsafe { BlockOf::new(core.first.base + range.start, len, owner) })
+    }
 
-        // The owner is made inside, so that a subscriber that panics leaks nothing.
-        shared.change(|state| {
-            let (node, offset) = if reach == 0 {
-                state.counts.allocated(0, 0);
-                (NodeId::NONE, anywhere)
-            } else {
-                let (node, offset) = state.take(device, &need)?;
-                if claim.is_some() {
-                    state.tails.insert(offset, offset..offset + size);
-                }
-                state.poison(shared.data, node, 0, len);
-                (node, offset)
-            };
-            let entry = state.ledger.open(len, greater, label, backtrace);
-            let plain = entry.is_none() && stream.is_none() && claim.is_none() && reach > 0;
-            let extra = (!plain).then(|| {
-                Box::new(Extra { streams: stream.map(Streams::new), entry, set_aside: false })
-            });
-            Ok((shared.base + offset, Pooled { shared: shared.clone(), len, node, extra }))
-        })
+    /// Checks the request. The block starts at `alignment`, and takes a multiple of `unit`.
+    fn prepare(
+        self,
+        len: usize,
+        alignment: Alignment,
+        unit: Alignment,
+        growable: bool,
+    ) -> Result<(Need<'a>, Option<Arc<Backtrace>>)> {
+        let (core, device) = (self.core, self.core.device());
+        let check = || {
+            if let Some(stream) = self.stream {
+                Stream::check(device.stream(), stream)?;
+                device.note_stream(stream);
+            }
+            let size = unit.round_up(len.saturating_add(core.gap));
+            size.filter(|_| alignment.round_up(core.first.base).is_some()).ok_or_else(|| {
+                let id = device.id();
+                error!(
+                    Overflow,
+                    "{id}: cannot allocate {len} bytes at alignment {alignment}: the size overflows"
+                )
+            })
+        };
+        let size = check().inspect_err(|error| core.note_failure(error))?;
+        // Only the first heap has a ledger.
+        let noted = self.label.is_some() || core.fast_size(1).is_none();
+        let home = if noted || growable { 0 } else { core.home() };
+        let (grid, stream) = (Grid::aligned(core.first.base, alignment), self.stream);
+        let need = Need { len, size, grid, stream: stream.or(core.stream.as_ref()), home };
+        Ok((need, core.tracking.then(super::backtraces::capture)))
+    }
+
+    /// An aligned place for a block that takes no room.
+    fn nowhere(self) -> Range<usize> {
+        let offset = self.alignment.padding(self.core.first.base);
+        offset..offset
+    }
+
+    /// Counts a block of `len` bytes in `node` as live, and makes its owner.
+    fn admit(
+        self,
+        all: &mut Locked<'_>,
+        need: &Need<'_>,
+        (node, len): (NodeId, usize),
+        backtrace: Option<Arc<Backtrace>>,
+        special: bool,
+    ) -> Pooled {
+        all.allow(need.home, len);
+        let state = &mut *all.heaps[need.home];
+        state.counts.allocated(len);
+        let greater = Some(self.alignment).filter(|&alignment| alignment > self.core.alignment);
+        let entry = state.ledger.open(len, greater, self.label, backtrace);
+        let streams = need.stream.map(Streams::new);
+        let extra = if special || entry.is_some() || streams.is_some() || poison::ENABLED {
+            Some(Box::new(Extra { len, streams, entry, set_aside: false }))
+        } else {
+            state.index.set_block_len(node, len);
+            None
+        };
+        let heap = self.core.heaps[need.home].get().expect("the heap is locked");
+        // SAFETY: the heap has just counted the block, and the caller has taken the node for it.
+        unsafe { Pooled::new(heap, node, extra) }
+    }
+}
+
+impl Core {
+    /// The fast path: held memory, the device's alignment, one lock and no record.
+    #[inline(always)]
+    pub(super) fn alloc_quickly(&self, len: usize, stream: Option<&Stream>) -> Option<PoolBlock> {
+        let size = self.fast_size(len)?;
+        if let Some(stream) = stream.or(self.stream.as_ref()) {
+            return self.alloc_on(stream, len, size);
+        }
+        let heap = self.home_heap();
+        let mut state = heap.state.try_lock().or_else(|| self.wait_for(heap))?;
+        let (node, offset) = state.take(len, size)?;
+        drop(state);
+        // SAFETY: the heap has counted the block. Its range is held, and stays taken until the
+        // owner is dropped.
+        Some(unsafe { BlockOf::new(heap.base + offset, len, Pooled::new(heap, node, None)) })
+    }
+
+    /// Only a stream that the slow path has checked has a lane.
+    #[inline(never)]
+    fn alloc_on(&self, stream: &Stream, len: usize, size: usize) -> Option<PoolBlock> {
+        let heap = &self.first;
+        let (node, offset, extra) = heap.state.lock().take_on(stream, len, size)?;
+        // SAFETY: as in `alloc_quickly`.
+        Some(unsafe { BlockOf::new(heap.base + offset, len, Pooled::new(heap, node, Some(extra))) })
     }
 }
 

@@ -2,41 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Counts {
-    pub live_bytes: usize,
-    live_peak: usize,
-    high_water: usize,
-    allocations: u64,
-    frees: u64,
-    pub failures: u64,
-}
-
-impl Counts {
-    #[inline]
-    pub fn allocated(&mut self, len: usize, end: usize) {
-        self.resized(0, len);
-        self.high_water = self.high_water.max(end);
-        self.allocations += 1;
-    }
-
-    #[inline]
-    pub fn resized(&mut self, from: usize, to: usize) {
-        self.live_bytes = self.live_bytes - from + to;
-        self.live_peak = self.live_peak.max(self.live_bytes);
-    }
-
-    #[inline]
-    pub fn freed(&mut self, len: usize) {
-        self.live_bytes -= len;
-        self.frees += 1;
-    }
-
-    pub fn live_blocks(&self) -> usize {
-        (self.allocations - self.frees) as usize
-    }
-}
-
 /// A pool's figures at one moment. Peaks and counts run from when it was built.
 ///
 /// ```
@@ -49,20 +14,25 @@ impl Counts {
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PoolStats {
-    pub(super) counts: Counts,
+    pub(super) live_bytes: usize,
+    pub(super) live_peak: usize,
     pub(super) held_bytes: usize,
     pub(super) held_peak: usize,
+    pub(super) high_water: usize,
+    pub(super) live_blocks: usize,
+    pub(super) allocations: u64,
+    pub(super) failures: u64,
 }
 
 impl PoolStats {
     /// The sum of the live blocks' lengths.
     pub fn live_bytes(&self) -> usize {
-        self.counts.live_bytes
+        self.live_bytes
     }
 
     /// The greatest [`live_bytes`](Self::live_bytes).
     pub fn live_peak(&self) -> usize {
-        self.counts.live_peak
+        self.live_peak
     }
 
     /// The bytes that are backed by memory: what the limit bounds.
@@ -77,21 +47,21 @@ impl PoolStats {
 
     /// The highest offset at which a block has ended.
     pub fn high_water(&self) -> usize {
-        self.counts.high_water
+        self.high_water
     }
 
     /// The number of live blocks.
     pub fn live_blocks(&self) -> usize {
-        self.counts.live_blocks()
+        self.live_blocks
     }
 
     /// The number of blocks served.
     pub fn allocations(&self) -> u64 {
-        self.counts.allocations
+        self.allocations
     }
 
     /// The number of requests refused.
     pub fn failures(&self) -> u64 {
-        self.counts.failures
+        self.failures
     }
 }

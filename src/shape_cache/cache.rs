@@ -15,7 +15,7 @@ use crate::device::Device;
 use crate::error::{ErrorKind, Result, error};
 use crate::pool::{Pool, PoolBlock, Report, Sighting};
 use crate::shape::Shape;
-use crate::sync::delay_fork;
+use crate::sync::ForkDelay;
 
 /// 1 MiB of device memory at usual ranks.
 const DEFAULT_BOUND: usize = 4096;
@@ -153,7 +153,7 @@ impl ShapeCache {
 
     /// Runs `change` as the only writer.
     fn write<R>(&self, change: impl FnOnce(&mut Writer) -> R) -> R {
-        let _delay = delay_fork();
+        let _delay = ForkDelay::new();
         change(&mut self.writer.lock())
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A child has only the thread that forked, so whatever another thread had begun would stay
 //! unfinished there for ever. Before a fork, the forking thread therefore waits for the work that
-//! has asked it to ([`delay_fork`]), and then takes every [`Lock`](super::Lock) of the process.
+//! has asked it to ([`ForkDelay`]), and then takes every [`Lock`](super::Lock) of the process.
 //! Parent and child each unlock them afterwards.
 
 #[cfg(all(unix, not(all(test, loom))))]
@@ -80,25 +80,33 @@ mod with {
         });
     }
 
-    /// Makes a fork wait until the result is dropped. Calls nest. The outermost waits for a fork
-    /// that has begun, so its thread must have no lock.
-    pub(crate) fn delay_fork() -> impl Sized {
-        if DEPTH.replace(DEPTH.get() + 1) == 0 {
-            let mut backoff = Backoff::default();
-            DELAYING.fetch_add(1, SeqCst);
-            while FORKING.load(SeqCst) > 0 {
-                DELAYING.fetch_sub(1, SeqCst);
-                while FORKING.load(SeqCst) > 0 {
-                    backoff.pause();
-                }
+    /// Makes a fork wait for as long as it lives.
+    pub(crate) struct ForkDelay(PhantomData<*mut ()>);
+
+    impl ForkDelay {
+        /// They nest. The outermost waits for a fork that has begun, so its thread must have no lock.
+        pub fn new() -> Self {
+            if DEPTH.replace(DEPTH.get() + 1) == 0 {
+                let mut backoff = Backoff::default();
                 DELAYING.fetch_add(1, SeqCst);
+                while FORKING.load(SeqCst) > 0 {
+                    DELAYING.fetch_sub(1, SeqCst);
+                    while FORKING.load(SeqCst) > 0 {
+                        backoff.pause();
+                    }
+                    DELAYING.fetch_add(1, SeqCst);
+                }
             }
+            Self(PhantomData)
         }
-        scopeguard::guard(PhantomData::<*mut ()>, |_| {
+    }
+
+    impl Drop for ForkDelay {
+        fn drop(&mut self) {
             if DEPTH.replace(DEPTH.get() - 1) == 1 {
                 DELAYING.fetch_sub(1, SeqCst);
             }
-        })
+        }
     }
 
     /// # Safety
@@ -156,7 +164,11 @@ mod without {
 
     pub(crate) fn after_fork(_: impl Fn(bool) -> bool + Send + Sync + 'static) {}
 
-    pub(crate) fn delay_fork() -> impl Sized {
-        std::marker::PhantomData::<*mut ()>
+    pub(crate) struct ForkDelay;
+
+    impl ForkDelay {
+        pub fn new() -> Self {
+            Self
+        }
     }
 }

@@ -8,9 +8,9 @@
 use std::time::Duration;
 
 #[cfg(all(test, loom))]
-pub(crate) use loom::sync::atomic;
+use loom::sync::atomic;
 #[cfg(not(all(test, loom)))]
-pub(crate) use std::sync::atomic;
+use std::sync::atomic;
 
 use atomic::AtomicUsize;
 use atomic::Ordering::{Acquire, Relaxed, Release};

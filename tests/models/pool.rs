@@ -1,6 +1,8 @@
 //! Pool operations against a shadow map of the live ranges.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arbitrary::{Result, Unstructured};
 use device_arena::{
@@ -31,6 +33,8 @@ impl Live {
 struct Shadow {
     pool: Pool,
     limit: usize,
+    /// How often the hook was called.
+    refusals: Arc<AtomicUsize>,
     /// By offset. Each block is filled with its mark.
     live: BTreeMap<usize, (u8, Live)>,
 }
@@ -82,12 +86,26 @@ impl Shadow {
         (mark, live)
     }
 
+    fn move_limit(&mut self, limit: usize) {
+        let needed = match self.pool.device().page_size() {
+            Some(page) => self.touched(page.get()),
+            None => self.live.last_key_value().map_or(0, |(at, (_, live))| at + live.reach()),
+        };
+        match self.pool.set_limit(limit) {
+            Ok(()) => self.limit = limit,
+            // Without pages, the padding of the last block may count.
+            Err(_) => assert!(self.pool.device().alignment().round_up(needed).unwrap() > limit),
+        }
+        assert!(needed <= self.limit && self.pool.limit() == Some(self.limit));
+    }
+
     fn step(&mut self, input: &mut Unstructured) -> Result<()> {
         let len = input.int_in_range(0..=60_000)? >> input.int_in_range(0..=8)?;
         let (mark, unit) = (input.int_in_range(1..=255)?, self.pool.device().alignment().get());
         let page = self.pool.device().page_size().map(Alignment::get);
+        let (hooked, held_peak) = (self.refusals.load(Relaxed), self.pool.stats().held_peak());
         let chosen = self.live.keys().nth(input.int_in_range(0..=self.live.len())?).copied();
-        match (input.int_in_range(0..=15)?, chosen) {
+        match (input.int_in_range(0..=18)?, chosen) {
             (0..=4, Some(at)) => drop(self.remove(at)),
             (5..=7, Some(at)) => {
                 let (mark, mut live) = self.remove(at);
@@ -123,6 +141,20 @@ impl Shadow {
                 Err(_) => self.check_refusal(len, unit),
             },
             (10, _) => assert!(self.pool.alloc(input.arbitrary::<usize>()? | 1 << 40).is_err()),
+            (16, _) => self.move_limit(input.int_in_range(0..=200_000)?),
+            (17, _) => {
+                let available = self.pool.available();
+                if let Some(page) = page {
+                    assert_eq!(available, (self.limit - self.touched(page)) / page * page);
+                }
+                drop(self.pool.alloc(available).unwrap());
+            }
+            (18, _) => {
+                let start = input.int_in_range(0..=200_000)?;
+                if let Err(error) = self.pool.device().commit(start..start + len) {
+                    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+                }
+            }
             (choice, _) => {
                 let alignment =
                     if choice == 11 { unit.max(1 << input.int_in_range(0..=15)?) } else { unit };
@@ -134,6 +166,8 @@ impl Shadow {
                     }
                     Err(error) => {
                         assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+                        assert_eq!(error.requested(), Some(len));
+                        assert_eq!(self.refusals.load(Relaxed), hooked + 1);
                         self.check_refusal(len, alignment);
                     }
                 }
@@ -142,7 +176,9 @@ impl Shadow {
         let stats = self.pool.stats();
         let live: usize = self.live.values_mut().map(|(_, live)| live.block().len()).sum();
         assert_eq!((stats.live_bytes(), stats.live_blocks()), (live, self.live.len()));
-        assert!(live <= stats.held_bytes() && stats.held_peak() <= self.limit);
+        assert!(live <= stats.held_bytes() && stats.held_bytes() <= self.limit);
+        assert!(stats.held_peak() <= held_peak.max(self.limit));
+        self.pool.check();
         Ok(())
     }
 }
@@ -157,7 +193,11 @@ pub fn check(input: &mut Unstructured) -> Result<()> {
         false => Box::new(WrappedDevice::from_vec(vec![0; 150_001]).with_alignment(alignment)),
     };
     let pool = Pool::builder(device).limit(limit).build().unwrap();
-    let mut shadow = Shadow { pool, limit, live: BTreeMap::new() };
+    let refusals = Arc::new(AtomicUsize::new(0));
+    let counter = refusals.clone();
+    // Having freed nothing, it is not called twice for one request, whatever it says.
+    pool.on_out_of_memory(move |_| counter.fetch_add(1, Relaxed).is_multiple_of(2));
+    let mut shadow = Shadow { pool, limit, refusals, live: BTreeMap::new() };
     for _ in 0..(input.len() / 8).min(400) {
         shadow.step(input)?;
     }
@@ -165,9 +205,9 @@ pub fn check(input: &mut Unstructured) -> Result<()> {
         shadow.remove(at);
     }
     // Everything has merged again.
-    let device = shadow.pool.device();
+    let (device, limit) = (shadow.pool.device(), shadow.limit);
     let all =
         device.page_size().map_or(limit.min(device.capacity()), |page| page.round_down(limit));
-    assert_eq!(shadow.pool.alloc(all).unwrap().offset(), 0);
+    assert_eq!(shadow.pool.alloc(all).unwrap().len(), all);
     Ok(())
 }

@@ -13,7 +13,7 @@ impl NodeId {
     /// no test before a write.
     pub const NONE: Self = Self(0);
     pub(super) const TOP: Self = Self(1);
-    const END: Self = Self(2);
+    pub(super) const END: Self = Self(2);
 }
 
 /// A list of free ranges.
@@ -22,17 +22,19 @@ pub struct ListId(pub(super) u32);
 
 /// The list of the ranges that anyone may use, to which the top belongs.
 pub const COMMON: ListId = ListId(0);
-const TAKEN: ListId = ListId(u32::MAX);
+pub(super) const TAKEN: ListId = ListId(u32::MAX);
+pub(super) const GAP: ListId = ListId(u32::MAX - 1);
 
 /// A range ends where the one above starts.
 #[derive(Clone, Copy)]
 #[repr(align(32))]
 pub(super) struct Node {
-    offset: usize,
+    pub offset: usize,
     pub below: NodeId,
-    above: NodeId,
-    /// Neighbours in the class. `next` also chains the spare nodes.
-    previous: NodeId,
+    pub above: NodeId,
+    /// Neighbours in the class. `next` also chains the spare nodes, and in a taken node the two
+    /// hold the length of its block.
+    pub previous: NodeId,
     pub next: NodeId,
     pub list: ListId,
     pub class: u32,
@@ -40,9 +42,22 @@ pub(super) struct Node {
 
 static_assertions::assert_eq_size!(Node, [u8; 32]);
 
+impl Node {
+    #[inline(always)]
+    pub fn block_len(&self) -> usize {
+        self.previous.0 as usize | (self.next.0 as usize) << 32
+    }
+
+    #[inline(always)]
+    pub fn set_block_len(&mut self, len: usize) {
+        (self.previous, self.next) = (NodeId(len as u32), NodeId((len >> 32) as u32));
+    }
+}
+
 /// Nodes are reached through a slice, whose address and length then stay in registers.
 pub(super) trait Nodes {
     fn node(&self, id: NodeId) -> &Node;
+    fn node_mut(&mut self, id: NodeId) -> &mut Node;
     fn range(&self, id: NodeId) -> Range<usize>;
 }
 
@@ -50,6 +65,11 @@ impl Nodes for [Node] {
     #[inline(always)]
     fn node(&self, id: NodeId) -> &Node {
         &self[id.0 as usize]
+    }
+
+    #[inline(always)]
+    fn node_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self[id.0 as usize]
     }
 
     #[inline(always)]
@@ -70,10 +90,10 @@ const BLANK: Node = {
 };
 
 impl Chain {
-    pub fn new(size: usize) -> Self {
+    pub fn new() -> Self {
         let bottom = Node { above: NodeId::TOP, ..BLANK };
         let top = Node { above: NodeId::END, list: COMMON, ..BLANK };
-        Self { nodes: vec![bottom, top, Node { offset: size, ..BLANK }], spare: NodeId::NONE }
+        Self { nodes: vec![bottom, top, Node { list: GAP, ..BLANK }], spare: NodeId::NONE }
     }
 
     /// Whether one range can be split.
@@ -82,18 +102,33 @@ impl Chain {
         self.spare != NodeId::NONE
     }
 
-    /// Makes sure that there are nodes for many splits. False if the ids have run out.
-    pub fn stock(&mut self) -> bool {
+    /// Makes sure that two ranges can be split.
+    pub fn stock(&mut self) {
         const BATCH: u32 = 256;
         if self.has_spare() && self.nodes.node(self.spare).next != NodeId::NONE {
-            return true;
+            return;
         }
         let first = self.nodes.len() as u32;
-        let Some(end) = first.checked_add(BATCH) else { return false };
+        let end = first.checked_add(BATCH).expect("a pool refuses requests before its ids run out");
         let next = |id| if id + 1 < end { NodeId(id + 1) } else { self.spare };
         self.nodes.extend((first..end).map(|id| Node { next: next(id), ..BLANK }));
         self.spare = NodeId(first);
-        true
+    }
+
+    /// Makes a taken node of the first `size` bytes of one that is in no list.
+    pub fn split(&mut self, id: NodeId, size: usize) -> NodeId {
+        self.stock();
+        cut_front(&mut self.nodes, &mut self.spare, id, size)
+    }
+
+    /// Makes the range above `low` a part of it. Neither is in a list.
+    pub fn fuse(&mut self, low: NodeId) {
+        let high = self.nodes.node(low).above;
+        let above = self.nodes.node(high).above;
+        self.nodes.node_mut(low).above = above;
+        self.nodes.node_mut(above).below = low;
+        let next = std::mem::replace(&mut self.spare, high);
+        *self.nodes.node_mut(high) = Node { next, ..BLANK };
     }
 
     #[inline(always)]
@@ -112,15 +147,15 @@ pub(super) struct Edit<'a> {
 
 impl Edit<'_> {
     #[inline(always)]
-    fn at(&mut self, id: NodeId) -> &mut Node {
-        &mut self.nodes[id.0 as usize]
+    pub fn at(&mut self, id: NodeId) -> &mut Node {
+        self.nodes.node_mut(id)
     }
 
     /// Takes the first `size` bytes of a free range. The rest stays in the list.
     #[inline(always)]
     pub fn take(&mut self, id: NodeId, size: usize) -> NodeId {
         if id == NodeId::TOP {
-            return self.cut_front(id, size);
+            return cut_front(self.nodes, self.spare, id, size);
         }
         let range = self.nodes.range(id);
         let rest = range.end - range.start - size;
@@ -129,7 +164,7 @@ impl Edit<'_> {
             return id;
         }
         self.relink(id, rest);
-        self.cut_front(id, size)
+        cut_front(self.nodes, self.spare, id, size)
     }
 
     /// Frees a taken range into the list, merged with its neighbours there.
@@ -196,26 +231,23 @@ impl Edit<'_> {
         let older = std::mem::replace(&mut self.classes.newest, id);
         let size = std::mem::replace(&mut self.classes.newest_size, size);
         if older != NodeId::NONE {
-            let class = class_of(size);
-            let next = self.classes.push(class, older);
-            let node = self.at(older);
-            (node.previous, node.next, node.class) = (NodeId::NONE, next, class as u32);
-            self.at(next).previous = older;
+            self.file(older, class_of(size));
         }
     }
 
-    /// Makes a taken node of the first `size` bytes of another.
     #[inline(always)]
-    fn cut_front(&mut self, id: NodeId, size: usize) -> NodeId {
-        let front = *self.spare;
-        let rest = self.at(id);
-        let (offset, below) = (rest.offset, rest.below);
-        (rest.offset, rest.below) = (offset + size, front);
-        let node = self.at(front);
-        (node.offset, node.below, node.above) = (offset, below, id);
-        *self.spare = node.next;
-        self.at(below).above = front;
-        front
+    fn file(&mut self, id: NodeId, class: usize) {
+        let next = self.classes.push(class, id);
+        let node = self.at(id);
+        (node.previous, node.next, node.class) = (NodeId::NONE, next, class as u32);
+        self.at(next).previous = id;
+    }
+
+    /// Files a range of the list under a class that is not above its own.
+    pub fn refile(&mut self, id: NodeId, class: usize) {
+        self.unlink(id);
+        self.at(id).list = self.list;
+        self.file(id, class);
     }
 
     /// A spare node counts as taken, ready for its next use.
@@ -223,4 +255,19 @@ impl Edit<'_> {
     fn discard(&mut self, id: NodeId) {
         self.at(id).next = std::mem::replace(self.spare, id);
     }
+}
+
+/// Makes a taken node of the first `size` bytes of another.
+#[inline(always)]
+fn cut_front(nodes: &mut [Node], spare: &mut NodeId, id: NodeId, size: usize) -> NodeId {
+    let front = *spare;
+    debug_assert_ne!(front, NodeId::NONE);
+    let rest = nodes.node_mut(id);
+    let (offset, below) = (rest.offset, rest.below);
+    (rest.offset, rest.below) = (offset + size, front);
+    let node = nodes.node_mut(front);
+    (node.offset, node.below, node.above) = (offset, below, id);
+    *spare = node.next;
+    nodes.node_mut(below).above = front;
+    front
 }

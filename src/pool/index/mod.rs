@@ -1,15 +1,24 @@
 //! The free-range index: which offsets are taken, and a fit among the rest in constant time.
 //!
-//! Every range, taken or free, is a node in a chain ordered by offset, which ends in the *top*:
-//! all the offsets above the last taken range. A free range is also in one *list*, filed by size
-//! class. Lists keep apart ranges that different streams may use; neighbours merge only within
-//! one list.
+//! ```text
+//! 0 │ taken │ free │ taken │    gap    │ free │ taken │  top  │ end
+//! ```
+//!
+//! Every range is a node in a chain ordered by offset. A *gap* stands for addresses that the index
+//! has not been given, so every free range is backed by memory. The *top* is the free range below
+//! the end; it may be empty, and is used last. Any other free range is filed by size class in one
+//! *list*. Lists keep apart ranges that not everyone may use, and neighbours merge only within one.
 
 #![forbid(unsafe_code)]
 
 mod chain;
+mod check;
 mod classes;
-mod ranges;
+mod fit;
+mod gaps;
+mod grid;
 
 pub(super) use chain::{COMMON, ListId, NodeId};
-pub(super) use ranges::{Index, Spot};
+pub(super) use fit::{Index, Spot};
+pub(super) use gaps::Idle;
+pub(super) use grid::Grid;

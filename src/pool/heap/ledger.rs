@@ -7,14 +7,14 @@ use std::backtrace::Backtrace;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::report::Sighting;
 use crate::align::Alignment;
+use crate::pool::report::Sighting;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct EntryId(u64);
+pub(in crate::pool) struct EntryId(u64);
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(in crate::pool) struct Ledger {
     entries: HashMap<EntryId, Sighting>,
     issued: u64,
     pub recording: Option<Recording>,
@@ -62,6 +62,22 @@ impl Ledger {
         Some(id)
     }
 
+    /// For an entry that stands for many blocks.
+    pub fn recount(&mut self, id: EntryId, blocks: isize, bytes: isize) {
+        self.entries.entry(id).and_modify(|entry| {
+            entry.blocks = entry.blocks.wrapping_add_signed(blocks);
+            entry.bytes = entry.bytes.wrapping_add_signed(bytes);
+        });
+    }
+
+    /// Opens such an entry, with no block yet. It is never recorded.
+    pub fn open_group(&mut self, label: &str) -> EntryId {
+        self.issued += 1;
+        let entry = Sighting { label: Some(label.into()), backtrace: None, blocks: 0, bytes: 0 };
+        self.entries.insert(EntryId(self.issued), entry);
+        EntryId(self.issued)
+    }
+
     /// A recording keeps the greatest length, so that a plan made from it never moves the block.
     pub fn resize(&mut self, id: EntryId, len: usize) {
         self.entries.entry(id).and_modify(|entry| entry.bytes = len);
@@ -81,10 +97,10 @@ impl Ledger {
 
     /// Every entry, and one more for the rest of a pool's `blocks` and `bytes`.
     pub fn live(&self, blocks: usize, bytes: usize) -> Vec<Sighting> {
-        let blocks = blocks - self.entries.len();
+        let blocks = blocks - self.entries.values().map(|entry| entry.blocks).sum::<usize>();
         let bytes = bytes - self.entries.values().map(|entry| entry.bytes).sum::<usize>();
         let rest = (blocks > 0).then_some(Sighting { label: None, backtrace: None, blocks, bytes });
-        self.entries.values().cloned().chain(rest).collect()
+        self.entries.values().filter(|entry| entry.blocks > 0).cloned().chain(rest).collect()
     }
 }
 

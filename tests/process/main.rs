@@ -4,11 +4,16 @@
 
 #![cfg(target_os = "linux")]
 
+mod fork;
+mod guest;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::process::Command;
 
-use device_arena::{Arena, CpuDevice, DType, Device, ErrorKind, Pool, Shape, ShapeCache};
+use device_arena::{
+    Arena, CpuDevice, DType, Device, ErrorKind, Pool, PoolBlock, Shape, ShapeCache,
+};
 
 const MIB: usize = 1 << 20;
 
@@ -72,13 +77,13 @@ fn alone(setup: &str, test: fn()) {
         return test();
     }
     let output = Command::new("sh")
-        .args(["-c", &format!(r#"{setup} && exec "$0" --exact "$1""#)])
+        .args(["-c", &format!(r#"{setup} && exec "$0" --include-ignored --exact "$1""#)])
         .arg(std::env::current_exe().unwrap())
         .arg(std::thread::current().name().unwrap())
         .env("DEVICE_ARENA_TEST_ALONE", "1")
         .output()
         .unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
+    let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && report.contains(" 1 passed"), "{report}");
 }
 
@@ -87,6 +92,12 @@ fn resident() -> usize {
     let kib =
         rollup.lines().find_map(|line| line.strip_prefix("Anonymous:")?.trim().strip_suffix(" kB"));
     kib.unwrap().parse::<usize>().unwrap() * 1024
+}
+
+fn written(pool: &Pool, len: usize) -> PoolBlock {
+    let mut block = pool.alloc(len).unwrap();
+    block.as_mut_slice().unwrap().fill(1);
+    block
 }
 
 /// Whether the kernel may make a huge page at `address`.
@@ -169,7 +180,7 @@ fn after_one_huge_request_trim_brings_resident_memory_back() {
     alone("true", || {
         let pool = Pool::new(CpuDevice::new().unwrap()).unwrap();
         let before = resident();
-        let huge = pool.zeros::<u8>(&[200 * MIB]).unwrap();
+        let huge = written(&pool, 200 * MIB);
         let _small_above_it = pool.zeros::<u8>(&[1000]).unwrap();
         assert!(resident() >= before + 200 * MIB);
         drop(huge);

@@ -1,0 +1,87 @@
+//! Returning a block to its heap.
+
+use std::ptr::NonNull;
+
+use super::Settle;
+use super::lanes::{Extra, Fence};
+use super::state::{Freed, Heap};
+use crate::device::Streams;
+use crate::pool::index::{COMMON, NodeId};
+
+impl Heap {
+    /// Frees a block that has nothing but its range.
+    ///
+    /// # Safety
+    /// The block is an owner of `this`, and is not used again. (The heap may be gone afterwards,
+    /// which is why this takes no reference.)
+    #[inline(always)]
+    pub unsafe fn free_plain(this: NonNull<Self>, node: NodeId) {
+        // SAFETY: the block keeps the heap alive until the lock is released.
+        let mut guard = unsafe { this.as_ref() }.state.lock();
+        let state = &mut *guard;
+        state.counts.headroom += state.index.block_len(node);
+        state.index.free(node, COMMON);
+        let last = state.lose_owner();
+        drop(guard);
+        drop(last);
+    }
+
+    /// Frees any block, or sets it aside if a graph may still use it.
+    ///
+    /// # Safety
+    /// As [`Heap::free_plain`].
+    #[inline(never)]
+    pub unsafe fn free(this: NonNull<Self>, node: NodeId, extra: Box<Extra>) {
+        // SAFETY: the caller's promise.
+        unsafe { Self::give_back(this, Freed { node, extra }, true) }
+    }
+
+    /// Frees a block that was set aside.
+    pub fn free_captured(&self, freed: Freed) {
+        // SAFETY: the heap outlives the borrow.
+        unsafe { Self::give_back(self.into(), freed, false) }
+    }
+
+    #[inline(always)]
+    unsafe fn give_back(this: NonNull<Self>, Freed { node, mut extra }: Freed, owned: bool) {
+        // The driver is asked before the lock is taken.
+        let (mut set_aside, mut fences) = (std::mem::take(&mut extra.set_aside), Vec::new());
+        if let Some(Streams { own, others }) = &mut extra.streams {
+            let others = others.get_mut();
+            set_aside |= own.raw().is_capturing();
+            if !others.is_empty() {
+                set_aside |= others.iter().any(|stream| stream.raw().is_capturing());
+                if !set_aside {
+                    fences = others.drain(..).chain([own.clone()]).map(Fence::now).collect();
+                }
+            }
+        }
+
+        // SAFETY: the caller keeps the heap alive until the lock is released.
+        let heap = unsafe { this.as_ref() };
+        let mut guard = heap.state.lock();
+        let state = &mut *guard;
+        state.counts.kept = state.counts.kept + usize::from(set_aside) - usize::from(!owned);
+        let mut unwanted = None;
+        if set_aside {
+            state.captured.push(Freed { node, extra });
+        } else {
+            state.counts.headroom += extra.len;
+            if let Some(entry) = extra.entry.take() {
+                state.ledger.close(entry);
+            }
+            if node != NodeId::NONE {
+                heap.device.poison(|| state.index.range(node), extra.len, 0);
+            }
+            unwanted = state.lanes.free(&mut state.index, node, extra, fences);
+        }
+        let crowded = if state.lanes.is_crowded() { state.itself.clone() } else { None };
+        let last = if owned { state.lose_owner() } else { None };
+        drop(guard);
+        if let Some(heap) = crowded {
+            // What fails now is tried again, and reported, when memory is short.
+            let _ = heap.settle(Settle::Poll);
+        }
+        drop((unwanted, last));
+    }
+}

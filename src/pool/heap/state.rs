@@ -1,0 +1,136 @@
+//! A heap, and taking a block from it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::counts::Counts;
+use super::lanes::{Extra, Lanes};
+use super::ledger::Ledger;
+use crate::device::{Data, Device, Stream, poison};
+use crate::pool::index::{COMMON, Index, ListId, NodeId};
+use crate::sync::Lock;
+
+/// The pool's device. It goes with the last heap.
+pub struct SharedDevice {
+    pub device: Box<dyn Device>,
+    /// Under AddressSanitizer, no byte from this offset on is poisoned.
+    poisoned_to: AtomicUsize,
+}
+
+impl SharedDevice {
+    pub fn new(device: Box<dyn Device>) -> Arc<Self> {
+        Arc::new(Self { device, poisoned_to: AtomicUsize::new(0) })
+    }
+
+    /// Tells AddressSanitizer that the block at the start of `range` has changed its length.
+    #[inline]
+    pub fn poison(&self, range: impl FnOnce() -> Range<usize>, from: usize, to: usize) {
+        /// Poison costs an eighth of the bytes that it covers, and a range can be vast.
+        const GUARD: usize = 64 << 10;
+        if poison::ENABLED {
+            let (Range { start, end }, data) = (range(), self.device.data());
+            let end = end.min(self.device.capacity()).min(start + from.max(to) + GUARD);
+            self.poisoned_to.fetch_max(end, Relaxed);
+            poison::forbid(data, start + to..end);
+            poison::allow(data, start + from.min(to)..start + to);
+        }
+    }
+}
+
+impl Drop for SharedDevice {
+    fn drop(&mut self) {
+        poison::allow(self.device.data(), 0..*self.poisoned_to.get_mut());
+    }
+}
+
+pub struct Heap {
+    pub state: Lock<State>,
+    /// The device's `data`, and its position.
+    pub data: Data,
+    pub base: usize,
+    pub device: Arc<SharedDevice>,
+}
+
+pub struct State {
+    pub counts: Counts,
+    pub index: Index,
+    pub lanes: Lanes,
+    /// Only the pool's first heap writes in it.
+    pub ledger: Ledger,
+    /// Blocks that were dropped while a graph that uses them was being captured.
+    pub captured: Vec<Freed>,
+    /// With `trim_after`, the lists of ranges that were free at the last tick, and at the last two.
+    pub resting: Option<[ListId; 2]>,
+    /// The thread that stays when threads meet here, or 0.
+    pub resident: usize,
+    /// The heap itself, until its owners are gone. Blocks therefore need no `Arc` of their own.
+    pub itself: Option<Arc<Heap>>,
+}
+
+/// A dropped block that the heap has yet to take back.
+pub struct Freed {
+    pub node: NodeId,
+    pub extra: Box<Extra>,
+}
+
+impl Heap {
+    /// An empty heap, with the pool as its one owner.
+    pub fn new(device: &Arc<SharedDevice>) -> Arc<Self> {
+        let state = Lock::new(State {
+            counts: Counts { owners: 1, ..Counts::default() },
+            index: Index::new(),
+            lanes: Lanes::default(),
+            ledger: Ledger::default(),
+            captured: Vec::new(),
+            resting: None,
+            resident: 0,
+            itself: None,
+        });
+        let data = device.device.data();
+        let heap = Arc::new(Self { state, data, base: data.position(), device: device.clone() });
+        heap.state.lock().itself = Some(heap.clone());
+        heap
+    }
+}
+
+impl State {
+    /// The fast path: a block of `len` bytes in a range of `size`, if that sets no record.
+    #[inline(always)]
+    pub fn take(&mut self, len: usize, size: usize) -> Option<(NodeId, usize)> {
+        if len > self.counts.headroom {
+            return None;
+        }
+        let taken = self.index.take_closest(COMMON, (len, size), self.counts.reach)?;
+        self.counts.allocated(len);
+        Some(taken)
+    }
+
+    /// The same for a stream that has freed a block here before.
+    #[inline(always)]
+    pub fn take_on(
+        &mut self,
+        stream: &Stream,
+        len: usize,
+        size: usize,
+    ) -> Option<(NodeId, usize, Box<Extra>)> {
+        let Self { counts, index, lanes, .. } = self;
+        let lane =
+            lanes.of(stream).filter(|lane| !lane.spare.is_empty() && len <= counts.headroom)?;
+        let (node, offset) = index
+            .take_closest(lane.lists[0], (len, size), counts.reach)
+            .or_else(|| lane.take_elsewhere(index, (len, size), counts.reach))?;
+        counts.allocated(len);
+        let mut extra = lane.spare.pop()?;
+        extra.len = len;
+        Some((node, offset, extra))
+    }
+
+    /// Takes one owner away. The result is to be dropped once the lock is released.
+    #[inline(always)]
+    #[must_use]
+    pub fn lose_owner(&mut self) -> Option<Arc<Heap>> {
+        self.counts.owners -= 1;
+        if self.counts.owners == 0 { self.itself.take() } else { None }
+    }
+}

@@ -1,0 +1,88 @@
+//! A child that is forked beside busy threads.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use device_arena::{CpuDevice, Pool};
+
+use crate::{MIB, alone, written};
+
+/// Whether `work` returns in a forked child, and within twenty seconds.
+fn works_in_a_child(work: impl FnOnce()) -> bool {
+    let mut status = 0;
+    // SAFETY: the child leaves without running destructors.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(20);
+            libc::_exit(catch_unwind(AssertUnwindSafe(work)).is_err().into());
+        }
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+    }
+    status == 0
+}
+
+#[test]
+fn a_child_allocates_and_frees_whatever_other_threads_were_doing() {
+    alone("true", || {
+        let pool = Pool::builder(CpuDevice::new().unwrap()).limit(16 * MIB).build().unwrap();
+        let (stop, mut inherited) = (AtomicBool::new(false), Some(written(&pool, 1000)));
+        let chores: [&(dyn Fn() + Sync); 4] = [
+            &|| drop(pool.alloc(300)),
+            &|| drop(pool.request().label("named").alloc(5000)),
+            &|| (drop(pool.growable(MIB).unwrap().resize(MIB)), pool.trim().unwrap()).1,
+            &|| drop(Pool::new(CpuDevice::new().unwrap())),
+        ];
+        let all_worked = std::thread::scope(|threads| {
+            for chore in chores {
+                threads.spawn(|| {
+                    while !stop.load(Relaxed) {
+                        chore()
+                    }
+                });
+            }
+            let all_worked = (0..100).all(|_| {
+                works_in_a_child(|| {
+                    drop((inherited.take(), written(&pool, 12 * MIB)));
+                    chores.iter().for_each(|chore| chore());
+                    assert!(pool.alloc(16 * MIB + 1).is_err() && pool.set_limit(4 * MIB).is_ok());
+                    pool.check();
+                })
+            });
+            stop.store(true, Relaxed);
+            all_worked
+        });
+        assert!(all_worked);
+    });
+}
+
+#[test]
+fn idle_pages_go_back_in_a_child_too() {
+    alone("true", || {
+        let builder = Pool::builder(CpuDevice::new().unwrap());
+        let pool = builder.trim_after(Duration::from_millis(20)).build().unwrap();
+        assert!(works_in_a_child(|| {
+            drop(written(&pool, 8 * MIB));
+            while pool.stats().held_bytes() > 0 {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        }));
+    });
+}
+
+#[test]
+fn a_pool_has_a_thread_only_for_trim_after_and_only_while_it_lives() {
+    alone("true", || {
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let (before, builder) = (threads(), || Pool::builder(CpuDevice::new().unwrap()));
+        let pools = [builder(), builder().trim_after(Duration::MAX)].map(|it| it.build().unwrap());
+        assert_eq!(threads(), before + 1);
+        drop(pools);
+        let has_ended = |_| {
+            std::thread::sleep(Duration::from_millis(5));
+            threads() == before
+        };
+        assert!((0..4000).any(has_ended));
+    });
+}
