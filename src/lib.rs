@@ -5,7 +5,8 @@
 //! | allocator | for | frees |
 //! | --- | --- | --- |
 //! | [`Arena`] | one request at a time | all at once, or a scope at a time |
-//! | [`Pool`] | threads, overlapping requests, KV caches, a hard limit | each block when it is dropped |
+//! | [`Pool`] | threads, overlapping requests, a hard limit | each block when it is dropped |
+//! | [`KvCache`] | a language model's keys and values, under a pool's limit | a block when no sequence has it, and its prefix gives way |
 //! | [`PlannedArena`] | a sequence that repeats, in the least memory | each block as its [`Plan`] says |
 //!
 //! Each hands out aligned [blocks](BlockOf), which a [`Shape`] turns into [tensors](TensorOf).
@@ -68,6 +69,8 @@ mod arena;
 
 pub mod pool;
 
+pub mod kv_cache;
+
 pub mod shape_cache;
 
 pub mod trace;
@@ -87,6 +90,7 @@ pub use device::{CudaDevice, PinnedDevice};
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "safetensors")]
 pub use interop::{Checkpoint, CheckpointTensor};
+pub use kv_cache::{KvCache, Sequence};
 pub use plan::{Plan, PlannedArena, PlannedBlock, Planner};
 pub use pool::{GrowableBlock, Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};

@@ -15,7 +15,6 @@ use super::refusal::Refusal;
 use super::shared::{Core, Locked};
 use super::transit::Transit;
 use crate::block::{Backing, BlockOf, Owner, Sealed, Writable};
-use crate::device::pages::HUGE_PAGE;
 use crate::error::{Result, Size, error};
 use crate::sync::Backoff;
 
@@ -125,15 +124,7 @@ impl GrowableBlock {
         core.first.device.poison(|| range.clone(), from, len);
         self.len = len;
         all.finish();
-
-        // A huge page that has just been completed was first touched as small ones.
-        let completed = HUGE_PAGE.round_down(used[0])..HUGE_PAGE.round_down(used[1]);
-        if (range.start..used[0]).contains(&completed.start)
-            && !completed.is_empty()
-            && let Some(extension) = core.device().extension()
-        {
-            extension.consolidate(completed.start..completed.start + HUGE_PAGE.get());
-        }
+        core.consolidate(range.start, used[0]..used[1]);
         Ok(())
     }
 }

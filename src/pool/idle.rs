@@ -79,7 +79,7 @@ impl Core {
     fn tick(&self) -> Result<()> {
         self.first.settle(Settle::Poll)?;
         Transit::new(self).trim(Victims::Rested, usize::MAX)?;
-        for tenant in self.tenants() {
+        for tenant in self.tenants(None) {
             tenant.give_up(Unused::Rested, usize::MAX)?;
         }
         for tail in self.books.lock().pages.tails.values_mut() {

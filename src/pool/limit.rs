@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::heap::Settle;
 use super::index::{COMMON, Grid};
 use super::refusal::Refusal;
-use super::shared::{Core, Locked, Unused};
+use super::shared::{Core, Locked, Tenant, Unused};
 use super::transit::{Transit, Victims};
 use crate::error::{Result, Size, error};
 
@@ -20,7 +20,7 @@ impl Core {
         };
         let trim = || {
             self.first.settle(Settle::Wait)?;
-            for tenant in self.tenants() {
+            for tenant in self.tenants(None) {
                 tenant.give_up(Unused::Free, excess())?;
             }
             if self.paged { Transit::new(self).trim(Victims::Any, excess()) } else { Ok(()) }
@@ -37,7 +37,7 @@ impl Core {
             }
             if self.paged { self.move_limit(limit) } else { self.move_ceiling(limit) }
         };
-        let result = self.with_tenants(usize::MAX, attempt, |refusal| {
+        let result = self.with_tenants(None, usize::MAX, attempt, |refusal| {
             let why = match refusal {
                 Refusal::Device(error) => return Err(error),
                 Refusal::Hopeless => "",
@@ -104,15 +104,15 @@ impl Core {
         Ok(())
     }
 
-    /// The bytes under the limit that no live block touches.
-    pub(super) fn untouched(&self) -> usize {
-        let cached: usize = self.tenants().iter().map(|it| it.idle_bytes(usize::MAX)).sum();
+    /// The bytes under the limit that neither a live block touches, nor the tenant `except` has.
+    pub(super) fn untouched(&self, except: Option<&dyn Tenant>) -> usize {
+        let cached: usize = self.tenants(except).iter().map(|it| it.idle_bytes(usize::MAX)).sum();
         self.lock().untouched(cached)
     }
 
     /// The longest block that could be served now.
     pub(super) fn available(&self) -> usize {
-        let room = if self.paged { self.page.round_down(self.untouched()) } else { usize::MAX };
+        let room = if self.paged { self.page.round_down(self.untouched(None)) } else { usize::MAX };
         let all = self.lock();
         let pages = &all.books.pages;
         let usable = |range: Range<usize>| match self.paged {

@@ -71,6 +71,7 @@ mod handle;
 mod builder;
 mod captured;
 mod raw;
+mod slab;
 
 #[cfg(all(test, loom))]
 mod loom_tests;
@@ -84,7 +85,10 @@ pub use handle::Pool;
 pub(crate) use heap::Recording;
 #[cfg(any(feature = "capi", feature = "onnxruntime"))]
 pub(crate) use issued::Issued;
+pub(crate) use refusal::Refusal;
 pub(crate) use report::Sighting;
 pub use report::{Report, ReportGroup};
 pub use request::Request;
+pub(crate) use shared::{Tenant, Unused};
+pub(crate) use slab::Slab;
 pub use stats::PoolStats;

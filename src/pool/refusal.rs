@@ -3,8 +3,9 @@
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
+use std::sync::Arc;
 
-use super::shared::{Core, Locked, Unused};
+use super::shared::{Core, Locked, Tenant, Unused};
 use crate::error::{Error, ErrorKind, Result, Size, error};
 use crate::sync::{self, Backoff};
 
@@ -37,17 +38,28 @@ impl Core {
         len: usize,
         attempt: impl FnMut() -> Result<T, Refusal>,
     ) -> Result<T> {
+        self.persist_for(None, len, attempt)
+    }
+
+    /// The same for a request of `tenant`, which is not asked to give way to itself.
+    pub(super) fn persist_for<T>(
+        &self,
+        tenant: Option<&dyn Tenant>,
+        len: usize,
+        attempt: impl FnMut() -> Result<T, Refusal>,
+    ) -> Result<T> {
         let mut asked = None;
-        let result = self.with_tenants(len, attempt, |refusal| {
+        let result = self.with_tenants(tenant, len, attempt, |refusal| {
             let error = self.lock().explain(refusal, len);
             if self.ask_hook(&error, &mut asked) { Ok(()) } else { Err(error) }
         });
         result.inspect_err(|error| self.note_failure(error))
     }
 
-    /// Repeats `attempt` while tenants give way to it, or `refused` has no error.
+    /// Repeats `attempt` while tenants but `except` give way to it, or `refused` has no error.
     pub(super) fn with_tenants<T>(
         &self,
+        except: Option<&dyn Tenant>,
         len: usize,
         mut attempt: impl FnMut() -> Result<T, Refusal>,
         mut refused: impl FnMut(Refusal) -> Result<()>,
@@ -62,7 +74,7 @@ impl Core {
                 }
                 Err(refusal) => refusal,
             };
-            match self.ask_tenants(&refusal, len)? {
+            match self.ask_tenants(except, &refusal, len)? {
                 Some(true) => looked_again = false,
                 // A tenant may have given way to another thread since the attempt.
                 Some(false) if !looked_again => looked_again = true,
@@ -72,14 +84,21 @@ impl Core {
     }
 
     /// Whether a tenant freed anything. `None` if there is none that could help.
-    fn ask_tenants(&self, refusal: &Refusal, len: usize) -> Result<Option<bool>> {
-        let tenants = Some(self.tenants()).filter(|tenants| !tenants.is_empty());
-        let Some(tenants) = tenants else { return Ok(None) };
+    fn ask_tenants(
+        &self,
+        except: Option<&dyn Tenant>,
+        refusal: &Refusal,
+        len: usize,
+    ) -> Result<Option<bool>> {
+        let tenants = self.tenants(except);
+        if tenants.is_empty() {
+            return Ok(None);
+        }
         let bytes = match refusal {
             // A cache is not emptied for a request that would fail anyway.
             &Refusal::Limit { short } if self.paged => {
                 let mut idle = 0;
-                let suffices = |tenant: &std::sync::Arc<dyn super::shared::Tenant>| {
+                let suffices = |tenant: &Arc<dyn Tenant>| {
                     idle += tenant.idle_bytes(short - idle);
                     idle >= short
                 };

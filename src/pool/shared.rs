@@ -147,8 +147,9 @@ impl Core {
         Locked { core: self, books, heaps: self.heaps().map(|heap| heap.state.lock()).collect() }
     }
 
-    pub(super) fn tenants(&self) -> Vec<Arc<dyn Tenant>> {
-        self.helpers.lock().tenants.iter().filter_map(Weak::upgrade).collect()
+    pub(super) fn tenants(&self, except: Option<&dyn Tenant>) -> Vec<Arc<dyn Tenant>> {
+        let wanted = |it: &&Weak<_>| except.is_none_or(|own| !std::ptr::addr_eq(it.as_ptr(), own));
+        self.helpers.lock().tenants.iter().filter(wanted).filter_map(Weak::upgrade).collect()
     }
 }
 

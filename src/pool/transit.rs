@@ -7,7 +7,8 @@ use super::index::{COMMON, Idle, ListId, Spot};
 use super::pages::Pages;
 use super::refusal::Refusal;
 use super::shared::{Core, Locked};
-use crate::error::{ErrorKind, Result};
+use crate::device::pages::HUGE_PAGE;
+use crate::error::{Error, ErrorKind, Result};
 use crate::sync::{ForkDelay, let_others_in};
 
 /// How many ranges are handled in one turn at the locks.
@@ -135,6 +136,26 @@ impl<'a> Transit<'a> {
         result.map(|()| all)
     }
 
+    /// Releases pages at addresses that stay the caller's. The error is as [`Core::release`]'s.
+    ///
+    /// # Safety
+    /// As [`Core::release`].
+    pub unsafe fn release_own(&mut self, pages: Range<usize>) -> Result<(), (Error, bool)> {
+        if pages.is_empty() {
+            return Ok(());
+        }
+        self.begin(&mut self.core.books.lock().pages, pages.len());
+        // SAFETY: the caller's promise.
+        let released = unsafe { self.core.release(pages.clone()) };
+        let books = &mut self.core.books.lock().pages;
+        if !matches!(released, Err((_, true))) {
+            books.held -= pages.len();
+            books.released += pages.len();
+        }
+        self.end(books);
+        released
+    }
+
     /// Commits `range`, which the caller has taken and has gathered the room for. If the system
     /// has no memory and `trade` allows, gives it the pool's free pages and asks again.
     pub fn commit(&mut self, range: Range<usize>, trade: bool) -> Result<()> {
@@ -183,12 +204,25 @@ impl Drop for Transit<'_> {
 }
 
 impl Core {
+    /// After `pages` were added to what is held from `start` on: if they complete a huge page that
+    /// was first touched as small ones, has the device make it one.
+    pub(super) fn consolidate(&self, start: usize, pages: Range<usize>) {
+        let first = HUGE_PAGE.round_down(pages.start);
+        let huge = first..first + HUGE_PAGE.get();
+        if (start..pages.start).contains(&huge.start)
+            && huge.end <= pages.end
+            && let Some(extension) = self.device().extension()
+        {
+            extension.consolidate(huge);
+        }
+    }
+
     /// Returns pages to the system. An error says too whether they are all still held; if not,
     /// none of them counts as held.
     ///
     /// # Safety
     /// Nothing uses the pages until they are committed again.
-    pub(super) unsafe fn release(&self, range: Range<usize>) -> Result<(), (crate::Error, bool)> {
+    pub(super) unsafe fn release(&self, range: Range<usize>) -> Result<(), (Error, bool)> {
         let range = range.start..range.end.min(self.device().capacity());
         // SAFETY: the caller's promise.
         let released = unsafe { self.device().release(range.clone()) };

@@ -11,5 +11,6 @@ mod state;
 
 pub(super) use fences::Settle;
 pub(super) use lanes::Extra;
+pub(super) use ledger::EntryId;
 pub(crate) use ledger::Recording;
 pub(super) use state::{Freed, Heap, SharedDevice, State};

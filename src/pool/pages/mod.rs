@@ -8,3 +8,4 @@ mod budget;
 mod vacant;
 
 pub(super) use budget::{Pages, Tail};
+pub(super) use vacant::Vacant;

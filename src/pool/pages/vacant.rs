@@ -25,6 +25,11 @@ impl Vacant {
         self.by_len.range((len, 0)..).map(|&(len, start)| start..start + len)
     }
 
+    /// The ranges in order.
+    pub fn iter(&self) -> impl Iterator<Item = Range<usize>> {
+        self.ends.iter().map(|(&start, &end)| start..end)
+    }
+
     pub fn longest(&self) -> Range<usize> {
         self.at_least(0).next_back().unwrap_or_default()
     }

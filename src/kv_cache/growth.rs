@@ -1,0 +1,121 @@
+//! Growing sequences, all or nothing, and asking what would fit.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+
+use super::sequence::Sequence;
+use super::store::Store;
+use crate::error::Result;
+
+impl Sequence {
+    /// Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs,
+    /// unless the cache is [`zeroed`](super::KvCacheBuilder::zeroed).
+    ///
+    /// # Errors
+    /// `OutOfMemory` if that is more than [`room`](Self::room); `Capturing` or `System`.
+    #[inline]
+    pub fn grow(&mut self, tokens: usize) -> Result<()> {
+        // The table falls short of `len` only after a cut, and no block of it is then known to be own.
+        if *self.own_from.get_mut() < self.table.len()
+            && tokens <= self.table.len() * self.block_tokens() - self.len
+        {
+            self.len += tokens;
+            return Ok(());
+        }
+        self.grow_slowly(tokens)
+    }
+
+    #[cold]
+    fn grow_slowly(&mut self, tokens: usize) -> Result<()> {
+        let store = self.member.store.clone();
+        grow(&store, &mut [(self, tokens)])
+    }
+
+    /// The most tokens that [`grow`](Self::grow) would add now.
+    pub fn room(&self) -> usize {
+        let (store, block_tokens) = (self.store(), self.block_tokens());
+        let (_, copy) = demand(store, [(self, 1)].into_iter());
+        let blocks = store.available().checked_sub(copy.len());
+        blocks.map_or(0, |blocks| {
+            ((self.table.len() + blocks) * block_tokens).saturating_sub(self.len)
+        })
+    }
+
+    /// The last block, if new tokens would go into it and others may have it too.
+    fn doubtful_tail(&self) -> Option<u32> {
+        let partly_filled = self.len < self.table.len() * self.block_tokens();
+        let doubtful = partly_filled && self.own_from.load(Relaxed) >= self.table.len();
+        self.table.last().copied().filter(|_| doubtful)
+    }
+}
+
+impl Store {
+    /// The blocks that sequences could take now.
+    pub(super) fn available(&self) -> usize {
+        let stats = self.blocks.lock().stats();
+        stats.spare_blocks() + stats.idle_blocks() + self.slab.room(self)
+    }
+
+    /// `count` blocks, of which the first are copies of `sources`, which the caller's sequences have.
+    pub(super) fn acquire_copies(&self, count: usize, sources: &[u32]) -> Result<Vec<u32>> {
+        if !sources.is_empty() {
+            self.refuse_capture()?;
+        }
+        let (new, all) = (self.acquire(count)?, 0..self.layout.block_bytes());
+        for (&target, &source) in new.iter().zip(sources) {
+            // SAFETY: the new block is nobody's yet, and nobody writes the shared one.
+            let (mut to, from) =
+                unsafe { (self.part_mut(target, all.clone()), self.part(source, all.clone())) };
+            to.copy_from(&from)
+                .inspect_err(|_| self.change(|blocks| blocks.release(&new, false)))?;
+        }
+        Ok(new)
+    }
+}
+
+/// The blocks that a batch takes in order to grow; and, by their places in the batch, the sequences
+/// that copy their last block, each with that block.
+pub(super) fn demand<'a>(
+    store: &Store,
+    batch: impl Iterator<Item = (&'a Sequence, usize)>,
+) -> (usize, SmallVec<[(u32, usize); 4]>) {
+    let (mut count, mut tails) = (0usize, SmallVec::<[_; 4]>::new());
+    for (at, (sequence, tokens)) in batch.enumerate().filter(|(_, (_, tokens))| *tokens > 0) {
+        let blocks = sequence.len.saturating_add(tokens).div_ceil(store.layout.block_tokens);
+        count = count.saturating_add(blocks - sequence.table.len());
+        tails.extend(sequence.doubtful_tail().map(|block| (block, at)));
+    }
+    let mut copies = SmallVec::new();
+    if !tails.is_empty() {
+        // If all who share a block are in the batch, the last of them keeps it.
+        tails.sort_unstable();
+        let blocks = store.blocks.lock();
+        for writers in tails.chunk_by(|a, b| a.0 == b.0) {
+            copies.extend_from_slice(&writers[..blocks.copies(writers[0].0, writers.len())]);
+        }
+    }
+    (count.saturating_add(copies.len()), copies)
+}
+
+/// Grows every sequence, all of which are in `store`, or none.
+pub(super) fn grow(store: &Store, batch: &mut [(&mut Sequence, usize)]) -> Result<()> {
+    let (count, copies) = demand(store, batch.iter().map(|(it, tokens)| (&**it, *tokens)));
+    let sources: SmallVec<[u32; 4]> = copies.iter().map(|&(block, _)| block).collect();
+    let new = if count > 0 { store.acquire_copies(count, &sources)? } else { Vec::new() };
+    let mut new = new.into_iter();
+    for (&(shared, at), copy) in copies.iter().zip(&mut new) {
+        let sequence = &mut *batch[at].0;
+        sequence.table.pop();
+        sequence.table.push(copy);
+        store.change(|blocks| blocks.release(&[shared], sequence.returning));
+    }
+    for (sequence, tokens) in batch.iter_mut().filter(|(_, tokens)| *tokens > 0) {
+        let (block_tokens, own_from) = (store.layout.block_tokens, sequence.own_from.get_mut());
+        *own_from = (sequence.len / block_tokens).min(*own_from);
+        sequence.len += *tokens;
+        let more = sequence.len.div_ceil(block_tokens) - sequence.table.len();
+        sequence.table.extend(new.by_ref().take(more));
+    }
+    Ok(())
+}
