@@ -96,3 +96,32 @@ fn a_tiny_bound_holds_beside_many_entries_in_use() {
         assert!(cache.stats().entries() <= bound.max(1));
     }
 }
+
+#[test]
+#[cfg(unix)]
+fn a_child_forked_beside_hits_and_misses_can_use_the_cache() {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+    let cache = ShapeCache::builder(&cpu_pool(MIB)).bound(8).build();
+    let done = AtomicBool::new(false);
+    // SAFETY: the child uses only the cache, and ends without running the parent's destructors.
+    let child_status = |_| unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            libc::alarm(10);
+            let cached = cache.intern(&Shape::new(DType::U8, &[1]).unwrap());
+            libc::_exit(i32::from(cached.and(cache.clear()).is_err()));
+        }
+        libc::waitpid(child, &mut status, 0);
+        status
+    };
+    let failure = std::thread::scope(|threads| {
+        threads.spawn(|| {
+            (0..).take_while(|_| !done.load(Relaxed)).for_each(|n| drop(intern(&cache, n / 8)))
+        });
+        let failure = (0..50).map(child_status).find(|&status| status != 0);
+        done.store(true, Relaxed);
+        failure
+    });
+    assert_eq!(failure, None);
+}

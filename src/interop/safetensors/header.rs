@@ -157,12 +157,11 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for EntriesVisitor<T> {
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
                 map.next_value::<IgnoredAny>()?;
-            } else if entries.contains_key(&name) {
+                continue;
+            }
+            let named = |cause| M::Error::custom(format!("tensor {name:?}: {cause}"));
+            if entries.insert(name.clone(), map.next_value().map_err(named)?).is_some() {
                 return Err(M::Error::custom(format!("tensor {name:?} is listed twice")));
-            } else {
-                let named = |cause| M::Error::custom(format!("tensor {name:?}: {cause}"));
-                let value = map.next_value().map_err(named)?;
-                entries.insert(name, value);
             }
         }
         Ok(Entries(entries))
