@@ -5,19 +5,20 @@
 
 use std::alloc::Layout;
 use std::hint::black_box;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use allocator_api2::alloc::{AllocError, Allocator};
 
 use crate::align::Alignment;
 use crate::arena::Arena;
 use crate::device::Device;
+use crate::pool::Pool;
 
 fn alignment(layout: Layout) -> Alignment {
     Alignment::from_log2(layout.align().ilog2())
 }
 
-/// An arena or a scope holds collections until it is reset or ends. Memory that a collection
+/// An arena or a scope keeps a collection's memory until it is reset or ends. What a collection
 /// outgrows is not reused before then, so give it its capacity at the start.
 ///
 /// ```
@@ -53,5 +54,41 @@ unsafe impl<D: Device> Allocator for &Arena<D> {
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
         // SAFETY: the caller gives back a block of this size.
         unsafe { start.write_bytes(0, layout.size()) }
+    }
+}
+
+/// A pool's collections count against its limit, and free their blocks when they are dropped.
+///
+/// ```
+/// use allocator_api2::vec::Vec;
+/// use device_arena::{CpuDevice, Pool};
+///
+/// let pool = Pool::builder(CpuDevice::new()?).limit(1 << 20).build()?;
+/// let mut tokens = Vec::<u32, _>::with_capacity_in(100, pool.clone());
+/// assert_eq!(pool.stats().live_bytes(), 400);
+/// assert!(tokens.try_reserve(1 << 20).is_err());
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+// SAFETY: the pool and its clones keep each block, apart from all others, until it is given back.
+unsafe impl Allocator for Pool {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        let start = if layout.size() == 0 {
+            NonNull::new(ptr::without_provenance_mut(layout.align()))
+        } else {
+            let block = self.request().alignment(alignment(layout)).alloc(layout.size());
+            block.and_then(|block| self.block_into_raw(block)).ok()
+        };
+        Ok(NonNull::slice_from_raw_parts(start.ok_or(AllocError)?, layout.size()))
+    }
+
+    unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
+        if layout.size() > 0 {
+            // SAFETY: the caller gives back a block of this size, and the zeros initialise it.
+            let block = unsafe {
+                start.write_bytes(0, layout.size());
+                self.block_from_raw(start)
+            };
+            debug_assert!(block.is_ok(), "the block is this pool's");
+        }
     }
 }

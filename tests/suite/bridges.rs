@@ -91,3 +91,26 @@ fn a_vec_lives_in_a_scope_and_leaves_only_zeros() {
     let foreign = Arena::new(foreign);
     assert!(Vec::<u8, _>::new_in(&foreign).try_reserve(1).is_err() && foreign.used_bytes() == 0);
 }
+
+#[test]
+#[cfg(feature = "allocator-api2")]
+fn a_vec_in_a_pool_keeps_to_its_limit_and_frees_its_blocks() {
+    use allocator_api2::alloc::{Allocator, Layout};
+
+    let pool = crate::cpu_pool(crate::MIB);
+    let mut values = allocator_api2::vec::Vec::new_in(pool.clone());
+    (0..1000u32).for_each(|n| values.push(n));
+    assert!(values.try_reserve(crate::MIB).is_err() && values.iter().copied().eq(0..1000));
+    assert_eq!(pool.stats().live_bytes(), values.capacity() * 4);
+    std::thread::spawn(move || drop(values)).join().unwrap();
+
+    for size in [0, 1] {
+        let layout = Layout::from_size_align(size, 4096).unwrap();
+        let start = pool.allocate(layout).unwrap().cast::<u8>();
+        assert_eq!((start.addr().get() % 4096, pool.stats().live_bytes()), (0, size));
+        // SAFETY: the pool has just given out this block.
+        unsafe { pool.deallocate(start, layout) };
+    }
+    assert_eq!(pool.stats().live_bytes(), 0);
+    assert!(pool.alloc(8192).unwrap().as_slice().unwrap().iter().all(|&byte| byte == 0));
+}
