@@ -55,6 +55,18 @@
 
 #define DA_C64 2533274790395904
 
+// In a sequence's table, in place of a block that has been forgotten.
+#define DA_NO_BLOCK 4294967295
+
+#define DA_VERSION_MAJOR 0
+
+#define DA_VERSION_MINOR 1
+
+#define DA_VERSION_PATCH 0
+
+// This header's version as one number that only grows: 1.2.3 is 1002003.
+#define DA_VERSION ((((DA_VERSION_MAJOR * 1000) + DA_VERSION_MINOR) * 1000) + DA_VERSION_PATCH)
+
 // What a call came to. Later versions may add codes.
 typedef enum {
   DA_OK = 0,
@@ -84,8 +96,16 @@ typedef struct da_arena da_arena;
 // A range of memory that never moves. For one thread at a time.
 typedef struct da_device da_device;
 
+// The keys and values of a language model's sequences, in shared blocks under a pool's limit. Any
+// number of threads may use it at once.
+typedef struct da_kv_cache da_kv_cache;
+
 // Serves blocks that are freed in any order. Any number of threads may use it at once.
 typedef struct da_pool da_pool;
+
+// The keys and values of one request's tokens. Any number of threads may read it at once, through
+// the functions that take it as const.
+typedef struct da_sequence da_sequence;
 
 // One reference to a cached descriptor, whose addresses are valid until it is destroyed.
 typedef struct da_shape da_shape;
@@ -108,11 +128,54 @@ typedef struct {
 
 typedef struct {
   size_t struct_size;
+  // Raises the device's alignment.
+  size_t alignment;
+  // As for da_pool_alloc_on.
+  void *stream;
+  // Names the block in reports and recordings. It is UTF-8, and is copied.
+  const char *label;
+  // If this is not 0, the block is filled with zeros, and so is whatever da_pool_resize adds.
+  uint64_t zeroed;
+  // If this is not 0, da_pool_resize can take the block to this size. It gets the addresses at
+  // once, but only its current size counts against the limit, on a device that can return pages.
+  size_t max_size;
+} da_block_options;
+
+typedef struct {
+  size_t struct_size;
   // The most that the device can grow to. Not for wrapped memory.
   size_t capacity;
   // The least alignment of every block; 256 by default. Not for pinned memory.
   size_t alignment;
 } da_device_options;
+
+typedef struct {
+  size_t struct_size;
+  // The tokens in a block; 16 by default. FlashAttention wants a multiple of 256.
+  size_t block_tokens;
+  // The most blocks that the cache may have, cached prefixes included. Set it if the pool has no
+  // limit, or the cache will keep every prefix.
+  size_t max_blocks;
+  // If this is not 0, each new block is filled with zeros.
+  uint64_t zeroed;
+  // The cudaStream_t that the blocks belong to. It must outlive the pool and the cache.
+  void *stream;
+} da_kv_options;
+
+typedef struct {
+  size_t struct_size;
+  // The blocks that sequences use. Only these are live bytes of the pool.
+  size_t live_blocks;
+  // The blocks that are kept only for later lookups.
+  size_t idle_blocks;
+  // The blocks that have memory and no contents.
+  size_t spare_blocks;
+  // The tokens of all prompts that were looked up, and those of them that were found.
+  uint64_t prompt_tokens;
+  uint64_t hit_tokens;
+  // The cached blocks that were given up for memory.
+  uint64_t evictions;
+} da_kv_stats;
 
 // A block that is live from time `lower` until just before `upper`.
 typedef struct {
@@ -149,6 +212,21 @@ typedef struct {
 
 typedef struct {
   size_t struct_size;
+  // Bounds the held bytes. By default there is no limit.
+  size_t limit;
+  // A thread returns the free pages that have gone unused for this long. Off by default.
+  uint64_t trim_after_ms;
+  // If this is not 0, da_pool_report says where each block was allocated. That takes
+  // microseconds for each block.
+  uint64_t tracking;
+} da_pool_options;
+
+// Gets the bytes that were asked for and the error's message. Returns 0 to let the request fail,
+// or anything else to have it tried again.
+typedef int (*da_out_of_memory_hook)(void *context, size_t requested, const char *message);
+
+typedef struct {
+  size_t struct_size;
   // The sum of the live blocks' sizes, and its peak.
   size_t live_bytes;
   size_t live_peak;
@@ -174,6 +252,9 @@ da_status da_arena_create(da_device *device, size_t limit, da_arena **arena);
 // A block at `alignment` or the device's, whichever is greater. Its contents are left-overs.
 da_status da_arena_alloc(da_arena *arena, size_t size, size_t alignment, void **block);
 
+// As da_arena_alloc, but filled with zeros.
+da_status da_arena_alloc_zeroed(da_arena *arena, size_t size, size_t alignment, void **block);
+
 // The present point. It is good until the arena is reset or rewound to an earlier one.
 da_status da_arena_mark(da_arena *arena, da_mark *mark);
 
@@ -186,11 +267,51 @@ da_status da_arena_reset(da_arena *arena);
 // Returns to the system the pages after the first `keep` bytes that no block touches.
 da_status da_arena_trim(da_arena *arena, size_t keep);
 
+// Moves the limit, and returns the pages beyond it; 0 lifts it. If more is in use, the status is
+// DA_OUT_OF_MEMORY and the limit stays.
+da_status da_arena_set_limit(da_arena *arena, size_t limit);
+
 // The current figures.
 da_status da_arena_get_stats(const da_arena *arena, da_arena_stats *stats);
 
 // Destroys the arena, its blocks and its device.
 da_status da_arena_destroy(da_arena *arena);
+
+// A block at `alignment` or the device's, whichever is greater. Its contents are left-overs.
+// A size of 0 counts as 1, so that the block has an address of its own.
+da_status da_pool_alloc(const da_pool *pool, size_t size, size_t alignment, void **block);
+
+// As da_pool_alloc, for use on `stream`: a cudaStream_t, or null for the default stream. Once
+// freed, the memory serves that stream at once, and others when the GPU has passed the free.
+//
+// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
+// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
+// caches and their shapes.
+da_status da_pool_alloc_on(const da_pool *pool,
+                           size_t size,
+                           size_t alignment,
+                           void *stream,
+                           void **block);
+
+// As da_pool_alloc, with more to choose. `options` may be null.
+da_status da_pool_alloc_with(const da_pool *pool,
+                             size_t size,
+                             const da_block_options *options,
+                             void **block);
+
+// Changes the size of a block that was made with a `max_size`. It does not move, and the bytes that
+// stay are unchanged. After an error it is as it was. No other thread may pass the block to the
+// pool meanwhile.
+da_status da_pool_resize(const da_pool *pool, void *block, size_t size);
+
+// Prepares a block for work on another stream, which then waits for the block's earlier work.
+// The memory is not reused until that stream too has passed the free. The stream must live as
+// long as for da_pool_alloc_on.
+da_status da_pool_use_on(const da_pool *pool, void *block, void *stream);
+
+// Frees a block, in order on its stream. Null, a block that is already free and an address that
+// this pool did not issue are errors that change nothing.
+da_status da_pool_free(const da_pool *pool, void *block);
 
 // Opens "cpu", "cuda:N" or "pinned:N". `options` may be null. Pinned memory is allocated at
 // once, 64 MiB by default.
@@ -219,6 +340,83 @@ da_status da_device_size(da_device *device, size_t *size);
 // Destroys the handle, and the device unless an arena or a pool has taken it.
 da_status da_device_destroy(da_device *device);
 
+// A cache in which each token has `token_bytes` in each of `planes`. A plane is one layer's keys,
+// or its values. `options` may be null.
+da_status da_kv_cache_create(const da_pool *pool,
+                             size_t planes,
+                             size_t token_bytes,
+                             const da_kv_options *options,
+                             da_kv_cache **cache);
+
+// A sequence with the longest cached prefix of the `len` tokens of `prompt`: whole blocks, and
+// never the last token, which is left to compute. If `len` is 0, `prompt` may be null.
+//
+// Name spaces share nothing, so give one to each tenant or adapter. A name is UTF-8; null is "".
+da_status da_kv_cache_lookup(const da_kv_cache *cache,
+                             const char *name_space,
+                             const uint32_t *prompt,
+                             size_t len,
+                             da_sequence **sequence);
+
+// Grows each of `count` distinct sequences by its number of `tokens`, or none of them.
+da_status da_kv_cache_grow(const da_kv_cache *cache,
+                           da_sequence *const *sequences,
+                           const size_t *tokens,
+                           size_t count);
+
+// The blocks that da_kv_cache_grow would take. It fits exactly if that is at most what
+// da_kv_cache_available_blocks gives.
+da_status da_kv_cache_blocks_needed(const da_kv_cache *cache,
+                                    da_sequence *const *sequences,
+                                    const size_t *tokens,
+                                    size_t count,
+                                    size_t *blocks);
+
+// The blocks that sequences could take now: spare ones, idle ones, and those that the pool's limit
+// leaves memory for.
+da_status da_kv_cache_available_blocks(const da_kv_cache *cache, size_t *blocks);
+
+// Describes a batch for a paged-attention kernel, which will write each sequence's last `tokens`:
+// those that it has just grown by. The three arrays are on the host, and an error leaves them alone.
+//
+// - `tables` has `count` rows of `width` block numbers. Padding and forgotten blocks repeat a live
+//   block of the batch, so a kernel may read them but must mask them.
+// - `lengths` has `count` entries.
+// - `slots` has as many as the sum of `tokens`. Each is a new token's block times the tokens in a
+//   block, plus its place there.
+da_status da_kv_cache_describe(const da_kv_cache *cache,
+                               da_sequence *const *sequences,
+                               const size_t *tokens,
+                               size_t count,
+                               int32_t *tables,
+                               size_t width,
+                               int32_t *lengths,
+                               int64_t *slots);
+
+// Where a kernel finds `plane` of block 0. Token t of block n is n times the block stride, plus t
+// times the token's bytes, further on. It never changes.
+da_status da_kv_cache_plane(const da_kv_cache *cache, size_t plane, void **base);
+
+// The bytes from one block to the next.
+da_status da_kv_cache_block_stride(const da_kv_cache *cache, size_t *stride);
+
+// Prepares the whole cache for work on another stream, as da_pool_use_on does a block. The stream
+// must outlive the pool and the cache.
+da_status da_kv_cache_use_on(const da_kv_cache *cache, void *stream);
+
+// Forgets the prefixes of one name space; null is "". Its sequences keep their blocks, but can
+// publish no more.
+da_status da_kv_cache_clear_name_space(const da_kv_cache *cache, const char *name_space);
+
+// The same for every name space. da_pool_trim then returns their memory.
+da_status da_kv_cache_clear(const da_kv_cache *cache);
+
+// The current figures.
+da_status da_kv_cache_get_stats(const da_kv_cache *cache, da_kv_stats *stats);
+
+// Destroys the handle. The cache goes once no sequence needs it.
+da_status da_kv_cache_destroy(da_kv_cache *cache);
+
 // Writes to `offsets` a place for each of up to 4,000,000 blocks, so that no two that are live
 // together overlap. Errors name a block by its index. `options` may be null.
 da_status da_plan(const da_lifetime *blocks,
@@ -231,30 +429,27 @@ da_status da_plan(const da_lifetime *blocks,
 // bytes; 0 means none.
 da_status da_pool_create(da_device *device, size_t limit, da_pool **pool);
 
-// A block at `alignment` or the device's, whichever is greater. Its contents are left-overs.
-// A size of 0 counts as 1, so that the block has an address of its own.
-da_status da_pool_alloc(const da_pool *pool, size_t size, size_t alignment, void **block);
+// As da_pool_create, with more to choose. `options` may be null.
+da_status da_pool_create_with(da_device *device, const da_pool_options *options, da_pool **pool);
 
-// As da_pool_alloc, for use on `stream`: a cudaStream_t, or null for the default stream. Once
-// freed, the memory serves that stream at once, and others when the GPU has passed the free.
+// Moves the limit, and returns free pages until the pool is within it; 0 lifts it. If live blocks
+// need more, the status is DA_OUT_OF_MEMORY and the limit stays.
+da_status da_pool_set_limit(const da_pool *pool, size_t limit);
+
+// The limit, or 0 if there is none.
+da_status da_pool_get_limit(const da_pool *pool, size_t *limit);
+
+// A size that da_pool_alloc would serve now, if the system has the memory.
+da_status da_pool_available(const da_pool *pool, size_t *size);
+
+// Sets the one hook that is called before a request fails for lack of memory; null removes it.
 //
-// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
-// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
-// caches and their shapes.
-da_status da_pool_alloc_on(const da_pool *pool,
-                           size_t size,
-                           size_t alignment,
-                           void *stream,
-                           void **block);
-
-// Prepares a block for work on another stream, which then waits for the block's earlier work.
-// The memory is not reused until that stream too has passed the free. The stream must live as
-// long as for da_pool_alloc_on.
-da_status da_pool_use_on(const da_pool *pool, void *block, void *stream);
-
-// Frees a block, in order on its stream. Null, a block that is already free and an address that
-// this pool did not issue are errors that change nothing.
-da_status da_pool_free(const da_pool *pool, void *block);
+// It runs on the request's thread with no lock held, so it may free, allocate or move the limit.
+// It is called again only if a block was freed or the limit moved meanwhile, and never for its own
+// requests. It must not throw, nor use the block or the sequences that the request is for.
+// `context` may be null; it must last until the hook is replaced or the pool is destroyed, and
+// the requests that had begun by then have ended.
+da_status da_pool_on_out_of_memory(const da_pool *pool, da_out_of_memory_hook hook, void *context);
 
 // Waits for the GPU, and frees the blocks that were freed during graph capture. Until then they
 // stay live for the graphs' replays.
@@ -266,8 +461,57 @@ da_status da_pool_trim(const da_pool *pool, size_t keep);
 // The current figures.
 da_status da_pool_get_stats(const da_pool *pool, da_pool_stats *stats);
 
-// Destroys the pool and its blocks. The device goes once no shape cache or shape needs it.
+// Destroys the pool and its blocks. The device goes once no cache, shape or sequence needs it.
 da_status da_pool_destroy(da_pool *pool);
+
+// The number of tokens, forgotten ones included.
+da_status da_sequence_len(const da_sequence *sequence, size_t *len);
+
+// The first position that has not been forgotten.
+da_status da_sequence_start(const da_sequence *sequence, size_t *start);
+
+// The number of each block, in order. The array is valid until the sequence is next passed to a
+// function that may change it.
+da_status da_sequence_table(const da_sequence *sequence, const uint32_t **table, size_t *len);
+
+// Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs, unless
+// the cache is zeroed.
+da_status da_sequence_grow(da_sequence *sequence, size_t tokens);
+
+// The most tokens that da_sequence_grow would add now.
+da_status da_sequence_room(const da_sequence *sequence, size_t *tokens);
+
+// A second sequence with the same tokens. It shares every block until one of them writes it.
+da_status da_sequence_fork(const da_sequence *sequence, da_sequence **second);
+
+// Drops the tokens from position `len` on.
+da_status da_sequence_truncate(da_sequence *sequence, size_t len);
+
+// Forgets the tokens before `position`, as a sliding window does. Positions stay as they are.
+da_status da_sequence_forget_before(da_sequence *sequence, size_t position);
+
+// Lets later lookups find the whole blocks among the first `len` positions, whose `tokens` these
+// are. Their keys and values must have been written. Those blocks are read-only from now on, and
+// outlive the sequence.
+da_status da_sequence_publish(da_sequence *sequence, const uint32_t *tokens, size_t len);
+
+// Where one token's bytes in one plane are, to read. The later tokens of its block follow it. The
+// address is valid until the sequence is next passed to a function that may change it.
+da_status da_sequence_token(const da_sequence *sequence,
+                            size_t plane,
+                            size_t position,
+                            const void **token);
+
+// The same, to write. If its block is shared, the sequence gets a copy first. The address may be
+// written until the sequence is forked, published, cut, moved or destroyed.
+da_status da_sequence_token_mut(da_sequence *sequence, size_t plane, size_t position, void **token);
+
+// Copies the sequence into `cache`, which has the same sizes and may be on another device, and
+// frees it where it was. After an error it is as it was.
+da_status da_sequence_move_to(da_sequence *sequence, const da_kv_cache *cache);
+
+// Destroys the sequence, and frees the blocks that it alone has.
+da_status da_sequence_destroy(da_sequence *sequence);
 
 // A cache whose device copies come from `pool`. It keeps up to `bound` shapes that are not in use;
 // 0 means 4096.
@@ -313,6 +557,25 @@ da_status da_shape_cache_destroy(da_shape_cache *cache);
 
 // The message of this thread's last failed call, or "". Valid until its next failed call.
 const char *da_last_error(void);
+
+// The live blocks, a line for each label, largest first. Give the text to da_text_destroy.
+da_status da_pool_report(const da_pool *pool, char **text);
+
+// Starts to record the blocks served from now on, and discards any recording in progress.
+da_status da_pool_start_recording(const da_pool *pool);
+
+// Ends the recording, and gives its trace as the CSV that the device-arena command reads. A block
+// that is still live lasts to the end. Give the text to da_text_destroy.
+da_status da_pool_finish_recording(const da_pool *pool, char **text);
+
+// Destroys a report or a trace, whose length must not have been changed.
+da_status da_text_destroy(char *text);
+
+// Reads a size as the device-arena command does: "4096", "1.5 GB" or "8GiB".
+da_status da_parse_size(const char *text, size_t *size);
+
+// The DA_VERSION of the library that is loaded. It serves programs built with that or less.
+uint32_t da_version(void);
 
 #ifdef __cplusplus
 }  // extern "C"

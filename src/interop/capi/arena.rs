@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::boundary::{self, Growing, cleared, create, destroy, given, pointer};
+use super::boundary::{self, Growing, address, cleared, create, destroy, given};
 use super::device::da_device;
 use super::status::{da_status, guarded};
 use crate::align::Alignment;
@@ -69,8 +69,27 @@ pub extern "C" fn da_arena_alloc(
     guarded(|| {
         let result = cleared(block, "block")?;
         let alignment = boundary::alignment(alignment)?.unwrap_or(Alignment::ONE);
-        let block = given(arena, "arena")?.arena.alloc_aligned(size, alignment)?;
-        *result = pointer(given(block.data().address(), "the address")?);
+        *result = address(given(arena, "arena")?.arena.alloc_aligned(size, alignment)?.data())?;
+        Ok(())
+    })
+}
+
+/// As da_arena_alloc, but filled with zeros.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_arena_alloc_zeroed(
+    arena: Option<&mut da_arena>,
+    size: usize,
+    alignment: usize,
+    block: Option<&mut MaybeUninit<*mut c_void>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(block, "block")?;
+        let alignment = boundary::alignment(alignment)?.unwrap_or(Alignment::ONE);
+        let arena = &mut given(arena, "arena")?.arena;
+        let cursor = arena.cursor();
+        let mut block = arena.alloc_aligned(size, alignment)?;
+        let zeroed = block.zero().and_then(|()| address(block.data()));
+        *result = zeroed.inspect_err(|_| arena.rewind(cursor))?;
         Ok(())
     })
 }
@@ -125,6 +144,13 @@ pub extern "C" fn da_arena_reset(arena: Option<&mut da_arena>) -> da_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn da_arena_trim(arena: Option<&mut da_arena>, keep: usize) -> da_status {
     guarded(|| given(arena, "arena")?.arena.trim_to(keep))
+}
+
+/// Moves the limit, and returns the pages beyond it; 0 lifts it. If more is in use, the status is
+/// DA_OUT_OF_MEMORY and the limit stays.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_arena_set_limit(arena: Option<&mut da_arena>, limit: usize) -> da_status {
+    guarded(|| given(arena, "arena")?.arena.set_limit(boundary::limit(limit)))
 }
 
 /// The current figures.

@@ -5,14 +5,15 @@
 
 use std::any::TypeId;
 use std::collections::BTreeMap;
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
-use std::ptr;
-
-use parking_lot::Mutex;
+use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
 
 use crate::align::Alignment;
+use crate::device::Data;
 use crate::error::{Result, error};
+use crate::sync::Lock;
 
 pub(super) fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
     argument.ok_or_else(|| error!(InvalidInput, "`{name}` is null"))
@@ -29,14 +30,48 @@ pub(super) fn cleared<'a, T>(
 /// # Safety
 /// `start` is null, or points to `len` values that stay unchanged for `'a`.
 pub(super) unsafe fn array<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T]> {
-    if len == 0 {
-        return Ok(&[]);
-    }
-    let start = given(ptr::NonNull::new(start.cast_mut()), name)?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { span(start.cast_mut(), len, name)?.as_ref() })
+}
+
+/// # Safety
+/// `start` is null, or points to room for `len` values that nothing else uses for `'a`.
+pub(super) unsafe fn room<'a, T>(
+    start: *mut T,
+    len: usize,
+    name: &str,
+) -> Result<&'a mut [MaybeUninit<T>]> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { span(start.cast(), len, name)?.as_mut() })
+}
+
+/// An empty array may be null.
+fn span<T>(start: *mut T, len: usize, name: &str) -> Result<NonNull<[T]>> {
+    let start = if len > 0 { given(NonNull::new(start), name)? } else { NonNull::dangling() };
     std::alloc::Layout::array::<T>(len)
         .map_err(|_| error!(Overflow, "`{name}` cannot be {len} long"))?;
+    Ok(NonNull::slice_from_raw_parts(start, len))
+}
+
+/// `None` for null.
+///
+/// # Safety
+/// `start` is null, or a C string that stays unchanged for `'a`.
+pub(super) unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<Option<&'a str>> {
     // SAFETY: the caller's promise.
-    Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), len) })
+    let text = (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) }.to_str());
+    text.transpose().map_err(|cause| error!(InvalidInput, "`{name}` is not UTF-8: {cause}"))
+}
+
+/// Stores a call's result, which is not a pointer.
+pub(super) fn give<T>(place: Option<&mut MaybeUninit<T>>, name: &str, value: T) -> Result<()> {
+    given(place, name)?.write(value);
+    Ok(())
+}
+
+/// 0 stands for no limit.
+pub(super) fn limit(bytes: usize) -> usize {
+    if bytes > 0 { bytes } else { usize::MAX }
 }
 
 /// 0 stands for the default.
@@ -48,20 +83,21 @@ pub(super) fn pointer(address: u64) -> *mut c_void {
     ptr::with_exposed_provenance_mut(address as usize)
 }
 
+pub(super) fn address(data: Data) -> Result<*mut c_void> {
+    given(data.address(), "the address").map(pointer)
+}
+
 /// Every live handle, so that destroying one twice is an error. The addresses are inverted, or a
 /// leak checker would take this for a use of them.
-static HANDLES: Mutex<BTreeMap<usize, TypeId>> = Mutex::new(BTreeMap::new());
+static HANDLES: LazyLock<Lock<BTreeMap<usize, TypeId>>> = LazyLock::new(Lock::default);
 
-pub(super) fn create<T: 'static>(value: T) -> *mut T {
-    let handle = Box::into_raw(Box::new(value));
+pub(super) fn register<T: 'static>(handle: *mut T) -> *mut T {
     HANDLES.lock().insert(!handle.addr(), TypeId::of::<T>());
     handle
 }
 
-/// # Safety
-/// If `handle` is live, no other thread is using it.
-pub(super) unsafe fn destroy<T: 'static>(handle: *mut T, name: &str) -> Result<()> {
-    given(ptr::NonNull::new(handle), name)?;
+pub(super) fn unregister<T: 'static>(handle: *mut T, name: &str) -> Result<()> {
+    given(NonNull::new(handle), name)?;
     let mut handles = HANDLES.lock();
     if handles.get(&!handle.addr()) != Some(&TypeId::of::<T>()) {
         return Err(error!(
@@ -70,7 +106,17 @@ pub(super) unsafe fn destroy<T: 'static>(handle: *mut T, name: &str) -> Result<(
         ));
     }
     handles.remove(&!handle.addr());
-    drop(handles);
+    Ok(())
+}
+
+pub(super) fn create<T: 'static>(value: T) -> *mut T {
+    register(Box::into_raw(Box::new(value)))
+}
+
+/// # Safety
+/// If `handle` is live, no other thread is using it.
+pub(super) unsafe fn destroy<T: 'static>(handle: *mut T, name: &str) -> Result<()> {
+    unregister(handle, name)?;
     // SAFETY: `create` made it from a box of this type, and it has not been destroyed.
     drop(unsafe { Box::from_raw(handle) });
     Ok(())
@@ -79,9 +125,9 @@ pub(super) unsafe fn destroy<T: 'static>(handle: *mut T, name: &str) -> Result<(
 /// A struct that starts with its own size, so that later versions can add fields at its end.
 ///
 /// # Safety
-/// The type is `repr(C)` and all integers, the first a `usize`, with no padding.
+/// The type is `repr(C)` and all integers or raw pointers, the first a `usize`, with no padding.
 pub(super) unsafe trait Growing: Copy + Default {
-    /// The size in 0.1.0, which every caller knows. It never changes.
+    /// The size at its first release, which every caller knows. It never changes.
     const FIRST_SIZE: usize;
 
     /// # Safety
@@ -117,6 +163,15 @@ pub(super) unsafe trait Growing: Copy + Default {
             ptr::from_mut(&mut value).cast::<u8>().copy_from(known.as_ptr(), known.len());
         }
         Ok(value)
+    }
+
+    /// The same for options, where null means the defaults.
+    ///
+    /// # Safety
+    /// As [`Growing::size`].
+    unsafe fn read_options(start: *const Self) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        if start.is_null() { Ok(Self::default()) } else { unsafe { Self::read(start, "options") } }
     }
 
     /// Fills the fields after the first, as far as the caller knows them. Those that we do not

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use super::boundary::{Growing, alignment, cleared, create, destroy, given, pointer};
+use super::boundary::{Growing, address, alignment, cleared, create, destroy, give, given};
 use super::status::{da_status, guarded};
 use crate::align::Alignment;
 use crate::device::{CpuDevice, Device, DeviceId, DeviceKind, WrappedDevice, open};
@@ -51,10 +51,8 @@ unsafe fn describe(
 ) -> Result<(DeviceId, Option<usize>, Alignment)> {
     given(NonNull::new(name.cast_mut()), "name")?;
     // SAFETY: the caller's promise.
-    let (name, options) = unsafe {
-        let options = (!options.is_null()).then(|| da_device_options::read(options, "options"));
-        (CStr::from_ptr(name), options.transpose()?.unwrap_or_default())
-    };
+    let (name, options) =
+        unsafe { (CStr::from_ptr(name), da_device_options::read_options(options)?) };
     let id: DeviceId = name.to_string_lossy().parse()?;
     if id.kind() == DeviceKind::OpenCl {
         return Err(error!(
@@ -179,7 +177,7 @@ pub extern "C" fn da_device_data(
 ) -> da_status {
     guarded(|| {
         let result = cleared(data, "data")?;
-        *result = pointer(given(given(device, "device")?.get()?.data().address(), "the address")?);
+        *result = address(given(device, "device")?.get()?.data())?;
         Ok(())
     })
 }
@@ -190,10 +188,7 @@ pub extern "C" fn da_device_size(
     device: Option<&mut da_device>,
     size: Option<&mut MaybeUninit<usize>>,
 ) -> da_status {
-    guarded(|| {
-        given(size, "size")?.write(given(device, "device")?.get()?.size());
-        Ok(())
-    })
+    guarded(|| give(size, "size", given(device, "device")?.get()?.size()))
 }
 
 /// Destroys the handle, and the device unless an arena or a pool has taken it.

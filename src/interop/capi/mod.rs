@@ -6,11 +6,16 @@
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 mod arena;
+mod blocks;
 mod boundary;
 mod device;
 mod dtypes;
+mod kv_cache;
 mod plan;
 mod pool;
+mod sequences;
 mod shapes;
 mod status;
 mod streams;
+mod text;
+mod version;

@@ -1,20 +1,53 @@
-//! Pools, whose blocks are freed by address.
+//! Pools, and their limits.
 
-use std::ffi::c_void;
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::time::Duration;
 
-use super::boundary::{self, Growing, cleared, create, destroy, given, pointer};
+use super::blocks::ResizableBlocks;
+use super::boundary::{self, Growing, cleared, create, destroy, give, given, pointer};
 use super::device::da_device;
 use super::status::{da_status, guarded};
 use super::streams::Known;
-use crate::interop::issued::Issued;
-use crate::pool::Pool;
+use crate::pool::{Issued, Pool};
 
 /// Serves blocks that are freed in any order. Any number of threads may use it at once.
 pub struct da_pool {
+    pub(super) issued: Issued,
+    pub(super) resizable: ResizableBlocks,
+    pub(super) streams: Known,
     pub(super) pool: Pool,
-    issued: Issued,
-    streams: Known,
+}
+
+impl Drop for da_pool {
+    /// A cache can keep the pool alive, but the hook's context may go with the handle.
+    fn drop(&mut self) {
+        self.pool.on_out_of_memory(|_| false);
+    }
+}
+
+/// Gets the bytes that were asked for and the error's message. Returns 0 to let the request fail,
+/// or anything else to have it tried again.
+pub type da_out_of_memory_hook = Option<
+    unsafe extern "C" fn(context: *mut c_void, requested: usize, message: *const c_char) -> c_int,
+>;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct da_pool_options {
+    pub struct_size: usize,
+    /// Bounds the held bytes. By default there is no limit.
+    pub limit: usize,
+    /// A thread returns the free pages that have gone unused for this long. Off by default.
+    pub trim_after_ms: u64,
+    /// If this is not 0, da_pool_report says where each block was allocated. That takes
+    /// microseconds for each block.
+    pub tracking: u64,
+}
+
+// SAFETY: four 64-bit integers.
+unsafe impl Growing for da_pool_options {
+    const FIRST_SIZE: usize = 32;
 }
 
 #[repr(C)]
@@ -48,80 +81,85 @@ pub extern "C" fn da_pool_create(
     limit: usize,
     pool: Option<&mut MaybeUninit<*mut da_pool>>,
 ) -> da_status {
+    let options =
+        da_pool_options { struct_size: size_of::<da_pool_options>(), limit, ..Default::default() };
+    // SAFETY: the options are whole.
+    unsafe { da_pool_create_with(device, &options, pool) }
+}
+
+/// As da_pool_create, with more to choose. `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_create_with(
+    device: Option<&mut da_device>,
+    options: *const da_pool_options,
+    pool: Option<&mut MaybeUninit<*mut da_pool>>,
+) -> da_status {
     guarded(|| {
         let result = cleared(pool, "pool")?;
-        let builder = Pool::builder(given(device, "device")?.take()?);
-        let pool = if limit > 0 { builder.limit(limit) } else { builder }.build()?;
-        *result = create(da_pool { pool, issued: Issued::default(), streams: Known::default() });
+        // SAFETY: the header's contract.
+        let options = unsafe { da_pool_options::read_options(options)? };
+        let mut builder = Pool::builder(given(device, "device")?.take()?)
+            .limit(boundary::limit(options.limit))
+            .tracking(options.tracking != 0);
+        if options.trim_after_ms > 0 {
+            builder = builder.trim_after(Duration::from_millis(options.trim_after_ms));
+        }
+        let (issued, resizable, streams) = Default::default();
+        *result = create(da_pool { issued, resizable, streams, pool: builder.build()? });
         Ok(())
     })
 }
 
-/// A block at `alignment` or the device's, whichever is greater. Its contents are left-overs.
-/// A size of 0 counts as 1, so that the block has an address of its own.
+/// Moves the limit, and returns free pages until the pool is within it; 0 lifts it. If live blocks
+/// need more, the status is DA_OUT_OF_MEMORY and the limit stays.
 #[unsafe(no_mangle)]
-pub extern "C" fn da_pool_alloc(
-    pool: Option<&da_pool>,
-    size: usize,
-    alignment: usize,
-    block: Option<&mut MaybeUninit<*mut c_void>>,
-) -> da_status {
-    // SAFETY: there is no stream.
-    unsafe { da_pool_alloc_on(pool, size, alignment, std::ptr::null_mut(), block) }
+pub extern "C" fn da_pool_set_limit(pool: Option<&da_pool>, limit: usize) -> da_status {
+    guarded(|| given(pool, "pool")?.pool.set_limit(boundary::limit(limit)))
 }
 
-/// As da_pool_alloc, for use on `stream`: a cudaStream_t, or null for the default stream. Once
-/// freed, the memory serves that stream at once, and others when the GPU has passed the free.
+/// The limit, or 0 if there is none.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_get_limit(
+    pool: Option<&da_pool>,
+    limit: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| give(limit, "limit", given(pool, "pool")?.pool.limit().unwrap_or(0)))
+}
+
+/// A size that da_pool_alloc would serve now, if the system has the memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_available(
+    pool: Option<&da_pool>,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| give(size, "size", given(pool, "pool")?.pool.available()))
+}
+
+/// Sets the one hook that is called before a request fails for lack of memory; null removes it.
 ///
-/// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
-/// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
-/// caches and their shapes.
+/// It runs on the request's thread with no lock held, so it may free, allocate or move the limit.
+/// It is called again only if a block was freed or the limit moved meanwhile, and never for its own
+/// requests. It must not throw, nor use the block or the sequences that the request is for.
+/// `context` may be null; it must last until the hook is replaced or the pool is destroyed, and
+/// the requests that had begun by then have ended.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn da_pool_alloc_on(
+pub unsafe extern "C" fn da_pool_on_out_of_memory(
     pool: Option<&da_pool>,
-    size: usize,
-    alignment: usize,
-    stream: *mut c_void,
-    block: Option<&mut MaybeUninit<*mut c_void>>,
+    hook: da_out_of_memory_hook,
+    context: *mut c_void,
 ) -> da_status {
+    let context = context.expose_provenance() as u64;
     guarded(|| {
-        let result = cleared(block, "block")?;
-        let da_pool { pool, issued, streams } = given(pool, "pool")?;
-        let alignment = boundary::alignment(alignment)?.unwrap_or(crate::Alignment::ONE);
-        // SAFETY: this function's contract.
-        let stream = unsafe { streams.get(pool.device(), stream)? };
-        let request = stream
-            .iter()
-            .fold(pool.request().alignment(alignment), |request, stream| request.stream(stream));
-        *result = pointer(issued.keep(request.alloc(size.max(1))?)?);
+        given(pool, "pool")?.pool.on_out_of_memory(move |error| {
+            let message = CString::new(error.to_string()).unwrap_or_default();
+            let requested = error.requested().unwrap_or(0);
+            // SAFETY: this function's contract.
+            hook.is_some_and(|hook| unsafe {
+                hook(pointer(context), requested, message.as_ptr()) != 0
+            })
+        });
         Ok(())
     })
-}
-
-/// Prepares a block for work on another stream, which then waits for the block's earlier work.
-/// The memory is not reused until that stream too has passed the free. The stream must live as
-/// long as for da_pool_alloc_on.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn da_pool_use_on(
-    pool: Option<&da_pool>,
-    block: *mut c_void,
-    stream: *mut c_void,
-) -> da_status {
-    guarded(|| {
-        let da_pool { pool, issued, streams } = given(pool, "pool")?;
-        // SAFETY: this function's contract.
-        let stream = unsafe { streams.get(pool.device(), stream)? };
-        issued.with(block.addr() as u64, |block| {
-            stream.as_ref().or(pool.device().stream()).map_or(Ok(()), |stream| block.use_on(stream))
-        })?
-    })
-}
-
-/// Frees a block, in order on its stream. Null, a block that is already free and an address that
-/// this pool did not issue are errors that change nothing.
-#[unsafe(no_mangle)]
-pub extern "C" fn da_pool_free(pool: Option<&da_pool>, block: *mut c_void) -> da_status {
-    guarded(|| given(pool, "pool")?.issued.take(block.addr() as u64).map(drop))
 }
 
 /// Waits for the GPU, and frees the blocks that were freed during graph capture. Until then they
@@ -139,7 +177,9 @@ pub extern "C" fn da_pool_release_captured(pool: Option<&da_pool>) -> da_status 
 pub extern "C" fn da_pool_trim(pool: Option<&da_pool>, keep: usize) -> da_status {
     guarded(|| {
         let da_pool { pool, streams, .. } = given(pool, "pool")?;
-        streams.forget();
+        if pool.device().stream().is_some() {
+            streams.forget();
+        }
         pool.trim_to(keep)
     })
 }
@@ -168,7 +208,7 @@ pub unsafe extern "C" fn da_pool_get_stats(
     })
 }
 
-/// Destroys the pool and its blocks. The device goes once no shape cache or shape needs it.
+/// Destroys the pool and its blocks. The device goes once no cache, shape or sequence needs it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_destroy(pool: *mut da_pool) -> da_status {
     // SAFETY: the header's contract.

@@ -1,0 +1,199 @@
+//! A pool's blocks, which are freed by address.
+
+use std::ffi::{c_char, c_void};
+use std::mem::MaybeUninit;
+
+use foldhash::HashMap;
+
+use super::boundary::{self, Growing, address, cleared, given, pointer};
+use super::pool::da_pool;
+use super::status::{da_status, guarded};
+use crate::align::Alignment;
+use crate::block::BlockView;
+use crate::error::{Result, error};
+use crate::pool::GrowableBlock;
+use crate::sync::Lock;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct da_block_options {
+    pub struct_size: usize,
+    /// Raises the device's alignment.
+    pub alignment: usize,
+    /// As for da_pool_alloc_on.
+    pub stream: *mut c_void,
+    /// Names the block in reports and recordings. It is UTF-8, and is copied.
+    pub label: *const c_char,
+    /// If this is not 0, the block is filled with zeros, and so is whatever da_pool_resize adds.
+    pub zeroed: u64,
+    /// If this is not 0, da_pool_resize can take the block to this size. It gets the addresses at
+    /// once, but only its current size counts against the limit, on a device that can return pages.
+    pub max_size: usize,
+}
+
+// SAFETY: six 64-bit integers and pointers.
+unsafe impl Growing for da_block_options {
+    const FIRST_SIZE: usize = 48;
+}
+
+/// The blocks that have a `max_size`, by address.
+pub(super) type ResizableBlocks = Lock<HashMap<usize, Resizable>>;
+
+pub(super) struct Resizable {
+    block: GrowableBlock,
+    zeroed: bool,
+}
+
+impl Resizable {
+    fn resize(&mut self, size: usize) -> Result<()> {
+        let old = self.block.len();
+        self.block.resize(size)?;
+        if self.zeroed
+            && size > old
+            && let Err(error) = self.block.view_mut().narrow(old..size)?.zero_sparingly_if_large()
+        {
+            return self.block.resize(old).and(Err(error));
+        }
+        Ok(())
+    }
+}
+
+impl da_pool {
+    /// # Safety
+    /// The options' stream and label are null or valid.
+    #[inline]
+    unsafe fn alloc(&self, size: usize, options: da_block_options) -> Result<*mut c_void> {
+        let alignment = boundary::alignment(options.alignment)?.unwrap_or(Alignment::ONE);
+        // SAFETY: the caller's promise.
+        let (stream, label) = unsafe {
+            (
+                self.streams.get(self.pool.device(), options.stream)?,
+                boundary::text(options.label, "label")?,
+            )
+        };
+        let request = self.pool.request().alignment(alignment);
+        let request = stream.as_ref().map_or(request, |stream| request.stream(stream));
+        let request = label.map_or(request, |label| request.label(label));
+        let zeroed = options.zeroed != 0;
+        if options.max_size > 0 {
+            let mut new = Resizable { block: request.growable(options.max_size)?, zeroed };
+            new.resize(size)?;
+            let start = address(new.block.data())?;
+            self.resizable.lock().insert(start.addr(), new);
+            return Ok(start);
+        }
+        let mut block = request.alloc(size.max(1))?;
+        if zeroed {
+            block.zero_sparingly_if_large()?;
+        }
+        self.issued.keep(block).map(pointer)
+    }
+}
+
+/// A block at `alignment` or the device's, whichever is greater. Its contents are left-overs.
+/// A size of 0 counts as 1, so that the block has an address of its own.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_alloc(
+    pool: Option<&da_pool>,
+    size: usize,
+    alignment: usize,
+    block: Option<&mut MaybeUninit<*mut c_void>>,
+) -> da_status {
+    // SAFETY: there is no stream.
+    unsafe { da_pool_alloc_on(pool, size, alignment, std::ptr::null_mut(), block) }
+}
+
+/// As da_pool_alloc, for use on `stream`: a cudaStream_t, or null for the default stream. Once
+/// freed, the memory serves that stream at once, and others when the GPU has passed the free.
+///
+/// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
+/// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
+/// caches and their shapes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_alloc_on(
+    pool: Option<&da_pool>,
+    size: usize,
+    alignment: usize,
+    stream: *mut c_void,
+    block: Option<&mut MaybeUninit<*mut c_void>>,
+) -> da_status {
+    let options = da_block_options { alignment, stream, ..Default::default() };
+    guarded(|| {
+        let result = cleared(block, "block")?;
+        // SAFETY: this function's contract.
+        *result = unsafe { given(pool, "pool")?.alloc(size, options)? };
+        Ok(())
+    })
+}
+
+/// As da_pool_alloc, with more to choose. `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_alloc_with(
+    pool: Option<&da_pool>,
+    size: usize,
+    options: *const da_block_options,
+    block: Option<&mut MaybeUninit<*mut c_void>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(block, "block")?;
+        // SAFETY: the header's contract.
+        *result =
+            unsafe { given(pool, "pool")?.alloc(size, da_block_options::read_options(options)?)? };
+        Ok(())
+    })
+}
+
+/// Changes the size of a block that was made with a `max_size`. It does not move, and the bytes that
+/// stay are unchanged. After an error it is as it was. No other thread may pass the block to the
+/// pool meanwhile.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_resize(
+    pool: Option<&da_pool>,
+    block: *mut c_void,
+    size: usize,
+) -> da_status {
+    guarded(|| {
+        let blocks = &given(pool, "pool")?.resizable;
+        // Growing may call the hook, which may free other blocks, so the table is not locked.
+        let mut taken = blocks.lock().remove(&block.addr()).ok_or_else(|| {
+            error!(InvalidInput, "no live block with a `max_size` starts at {block:p}")
+        })?;
+        let result = taken.resize(size);
+        blocks.lock().insert(block.addr(), taken);
+        result
+    })
+}
+
+/// Prepares a block for work on another stream, which then waits for the block's earlier work.
+/// The memory is not reused until that stream too has passed the free. The stream must live as
+/// long as for da_pool_alloc_on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_use_on(
+    pool: Option<&da_pool>,
+    block: *mut c_void,
+    stream: *mut c_void,
+) -> da_status {
+    guarded(|| {
+        let da_pool { pool, issued, resizable, streams } = given(pool, "pool")?;
+        // SAFETY: this function's contract.
+        let stream = unsafe { streams.get(pool.device(), stream)? };
+        let stream = stream.as_ref().or(pool.device().stream());
+        let prepare = |block: BlockView<'_>| stream.map_or(Ok(()), |stream| block.use_on(stream));
+        issued.with(block.addr() as u64, |block| prepare(block.view())).or_else(|unknown| {
+            resizable.lock().get(&block.addr()).map(|it| prepare(it.block.view())).ok_or(unknown)
+        })?
+    })
+}
+
+/// Frees a block, in order on its stream. Null, a block that is already free and an address that
+/// this pool did not issue are errors that change nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_free(pool: Option<&da_pool>, block: *mut c_void) -> da_status {
+    guarded(|| {
+        let da_pool { issued, resizable, .. } = given(pool, "pool")?;
+        issued.take(block.addr() as u64).map(drop).or_else(|unknown| {
+            let taken = resizable.lock().remove(&block.addr());
+            taken.map(drop).ok_or(unknown)
+        })
+    })
+}

@@ -1,0 +1,161 @@
+//! The sequences of a KV cache.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use super::boundary::{address, array, cleared, create, destroy, give, given};
+use super::kv_cache::da_kv_cache;
+use super::status::{da_status, guarded};
+use crate::kv_cache::Sequence;
+
+/// The keys and values of one request's tokens. Any number of threads may read it at once, through
+/// the functions that take it as const.
+pub struct da_sequence(pub(super) Sequence);
+
+/// In a sequence's table, in place of a block that has been forgotten.
+pub const DA_NO_BLOCK: u32 = 0xFFFF_FFFF;
+
+static_assertions::const_assert_eq!(DA_NO_BLOCK, Sequence::NO_BLOCK);
+
+/// The number of tokens, forgotten ones included.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_len(
+    sequence: Option<&da_sequence>,
+    len: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| give(len, "len", given(sequence, "sequence")?.0.len()))
+}
+
+/// The first position that has not been forgotten.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_start(
+    sequence: Option<&da_sequence>,
+    start: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| give(start, "start", given(sequence, "sequence")?.0.start()))
+}
+
+/// The number of each block, in order. The array is valid until the sequence is next passed to a
+/// function that may change it.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_table(
+    sequence: Option<&da_sequence>,
+    table: Option<&mut MaybeUninit<*const u32>>,
+    len: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| {
+        let result = given(table, "table")?.write(ptr::null());
+        let blocks = given(sequence, "sequence")?.0.table();
+        give(len, "len", blocks.len()).map(|()| *result = blocks.as_ptr())
+    })
+}
+
+/// Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs, unless
+/// the cache is zeroed.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_grow(sequence: Option<&mut da_sequence>, tokens: usize) -> da_status {
+    guarded(|| given(sequence, "sequence")?.0.grow(tokens))
+}
+
+/// The most tokens that da_sequence_grow would add now.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_room(
+    sequence: Option<&da_sequence>,
+    tokens: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| give(tokens, "tokens", given(sequence, "sequence")?.0.room()))
+}
+
+/// A second sequence with the same tokens. It shares every block until one of them writes it.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_fork(
+    sequence: Option<&da_sequence>,
+    second: Option<&mut MaybeUninit<*mut da_sequence>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(second, "second")?;
+        *result = create(da_sequence(given(sequence, "sequence")?.0.fork()));
+        Ok(())
+    })
+}
+
+/// Drops the tokens from position `len` on.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_truncate(
+    sequence: Option<&mut da_sequence>,
+    len: usize,
+) -> da_status {
+    guarded(|| given(sequence, "sequence").map(|sequence| sequence.0.truncate(len)))
+}
+
+/// Forgets the tokens before `position`, as a sliding window does. Positions stay as they are.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_forget_before(
+    sequence: Option<&mut da_sequence>,
+    position: usize,
+) -> da_status {
+    guarded(|| given(sequence, "sequence").map(|sequence| sequence.0.forget_before(position)))
+}
+
+/// Lets later lookups find the whole blocks among the first `len` positions, whose `tokens` these
+/// are. Their keys and values must have been written. Those blocks are read-only from now on, and
+/// outlive the sequence.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_sequence_publish(
+    sequence: Option<&mut da_sequence>,
+    tokens: *const u32,
+    len: usize,
+) -> da_status {
+    // SAFETY: the header's contract.
+    guarded(|| given(sequence, "sequence")?.0.publish(unsafe { array(tokens, len, "tokens")? }))
+}
+
+/// Where one token's bytes in one plane are, to read. The later tokens of its block follow it. The
+/// address is valid until the sequence is next passed to a function that may change it.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_token(
+    sequence: Option<&da_sequence>,
+    plane: usize,
+    position: usize,
+    token: Option<&mut MaybeUninit<*const c_void>>,
+) -> da_status {
+    guarded(|| {
+        let result = given(token, "token")?.write(ptr::null());
+        *result = address(given(sequence, "sequence")?.0.token(plane, position)?.data())?;
+        Ok(())
+    })
+}
+
+/// The same, to write. If its block is shared, the sequence gets a copy first. The address may be
+/// written until the sequence is forked, published, cut, moved or destroyed.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_token_mut(
+    sequence: Option<&mut da_sequence>,
+    plane: usize,
+    position: usize,
+    token: Option<&mut MaybeUninit<*mut c_void>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(token, "token")?;
+        *result = address(given(sequence, "sequence")?.0.token_mut(plane, position)?.data())?;
+        Ok(())
+    })
+}
+
+/// Copies the sequence into `cache`, which has the same sizes and may be on another device, and
+/// frees it where it was. After an error it is as it was.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_move_to(
+    sequence: Option<&mut da_sequence>,
+    cache: Option<&da_kv_cache>,
+) -> da_status {
+    guarded(|| given(sequence, "sequence")?.0.move_to(&given(cache, "cache")?.cache))
+}
+
+/// Destroys the sequence, and frees the blocks that it alone has.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_sequence_destroy(sequence: *mut da_sequence) -> da_status {
+    // SAFETY: the header's contract.
+    guarded(|| unsafe { destroy(sequence, "sequence") })
+}

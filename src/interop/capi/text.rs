@@ -1,0 +1,81 @@
+//! What crosses as text: reports, recordings and sizes.
+
+use std::ffi::{CString, c_char};
+use std::mem::MaybeUninit;
+
+use bytesize::ByteSize;
+
+use super::boundary::{self, cleared, give, given, register, unregister};
+use super::pool::da_pool;
+use super::status::{da_status, guarded};
+use crate::error::{Result, error};
+
+fn create(bytes: impl Into<Vec<u8>>) -> Result<*mut c_char> {
+    let text = CString::new(bytes).map_err(|cause| error!(InvalidInput, "{cause}"))?;
+    Ok(register(text.into_raw()))
+}
+
+/// The live blocks, a line for each label, largest first. Give the text to da_text_destroy.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_report(
+    pool: Option<&da_pool>,
+    text: Option<&mut MaybeUninit<*mut c_char>>,
+) -> da_status {
+    guarded(|| {
+        let result = cleared(text, "text")?;
+        *result = create(given(pool, "pool")?.pool.report().to_string())?;
+        Ok(())
+    })
+}
+
+/// Starts to record the blocks served from now on, and discards any recording in progress.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_start_recording(pool: Option<&da_pool>) -> da_status {
+    guarded(|| given(pool, "pool").map(|pool| pool.pool.start_recording()))
+}
+
+/// Ends the recording, and gives its trace as the CSV that the device-arena command reads. A block
+/// that is still live lasts to the end. Give the text to da_text_destroy.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_finish_recording(
+    pool: Option<&da_pool>,
+    text: Option<&mut MaybeUninit<*mut c_char>>,
+) -> da_status {
+    guarded(|| {
+        let (result, mut csv) = (cleared(text, "text")?, Vec::new());
+        given(pool, "pool")?.pool.finish_recording()?.write(&mut csv)?;
+        *result = create(csv)?;
+        Ok(())
+    })
+}
+
+/// Destroys a report or a trace, whose length must not have been changed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_text_destroy(text: *mut c_char) -> da_status {
+    guarded(|| {
+        unregister(text, "text")?;
+        // SAFETY: `create` made it, it has not been destroyed, and its length is as it was.
+        drop(unsafe { CString::from_raw(text) });
+        Ok(())
+    })
+}
+
+/// Reads a size as the device-arena command does: "4096", "1.5 GB" or "8GiB".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_parse_size(
+    text: *const c_char,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| {
+        // SAFETY: the header's contract.
+        let text = given(unsafe { boundary::text(text, "text")? }, "text")?;
+        match text.parse() {
+            // The parser saturates.
+            Ok(ByteSize(bytes)) if bytes < u64::MAX => give(size, "size", bytes as usize),
+            _ => Err(error!(
+                InvalidInput,
+                "{text:?} is not a size below 16EiB, such as 4096 or 8GiB"
+            )),
+        }
+    })
+}

@@ -1,0 +1,25 @@
+//! The version, for the preprocessor and at run time.
+
+pub const DA_VERSION_MAJOR: u32 = 0;
+pub const DA_VERSION_MINOR: u32 = 1;
+pub const DA_VERSION_PATCH: u32 = 0;
+
+/// This header's version as one number that only grows: 1.2.3 is 1002003.
+pub const DA_VERSION: u32 = (DA_VERSION_MAJOR * 1000 + DA_VERSION_MINOR) * 1000 + DA_VERSION_PATCH;
+
+/// The DA_VERSION of the library that is loaded. It serves programs built with that or less.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_version() -> u32 {
+    DA_VERSION
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_header_has_the_crates_version() {
+        let header = format!("{DA_VERSION_MAJOR}.{DA_VERSION_MINOR}.{DA_VERSION_PATCH}");
+        assert_eq!(header, env!("CARGO_PKG_VERSION"));
+    }
+}

@@ -1,0 +1,234 @@
+// The KV cache, as an engine in C would use it.
+#include "expect.h"
+
+enum { PLANES = 4, TOKEN_BYTES = 4096, BLOCK_TOKENS = 16, LIMIT = 4 << 20, PROMPT = 40 };
+enum { STRIDE = PLANES * TOKEN_BYTES * BLOCK_TOKENS, BLOCKS = LIMIT / STRIDE };
+
+static uint32_t prompt[PROMPT];
+
+static da_kv_cache *new_cache(da_pool **pool) {
+    const da_kv_options options = {.struct_size = sizeof options, .zeroed = 1};
+    da_device *device;
+    da_kv_cache *cache;
+    OK(da_device_open("cpu", NULL, &device));
+    OK(da_pool_create(device, LIMIT, pool));
+    OK(da_device_destroy(device));
+    OK(da_kv_cache_create(*pool, PLANES, TOKEN_BYTES, &options, &cache));
+    return cache;
+}
+
+static void destroy(da_kv_cache *cache, da_pool *pool) {
+    OK(da_pool_destroy(pool));
+    OK(da_kv_cache_destroy(cache));
+}
+
+static da_kv_stats stats_of(const da_kv_cache *cache) {
+    da_kv_stats stats = {.struct_size = sizeof stats};
+    OK(da_kv_cache_get_stats(cache, &stats));
+    return stats;
+}
+
+static size_t len_of(const da_sequence *sequence) {
+    size_t len;
+    OK(da_sequence_len(sequence, &len));
+    return len;
+}
+
+static uint32_t block_of(const da_sequence *sequence, size_t index) {
+    const uint32_t *table;
+    size_t len;
+    OK(da_sequence_table(sequence, &table, &len));
+    EXPECT(index < len);
+    return table[index];
+}
+
+static void put(da_sequence *sequence, size_t position, int value) {
+    void *token;
+    OK(da_sequence_token_mut(sequence, PLANES - 1, position, &token));
+    memset(token, value, TOKEN_BYTES);
+}
+
+static int get(const da_sequence *sequence, size_t position) {
+    const void *token;
+    OK(da_sequence_token(sequence, PLANES - 1, position, &token));
+    return ((const unsigned char *)token)[TOKEN_BYTES - 1];
+}
+
+// A sequence whose tokens hold their positions plus 1.
+static da_sequence *prefilled(const da_kv_cache *cache, const char *name_space) {
+    da_sequence *sequence;
+    OK(da_kv_cache_lookup(cache, name_space, prompt, PROMPT, &sequence));
+    const size_t found = len_of(sequence);
+    OK(da_sequence_grow(sequence, PROMPT - found));
+    for (size_t at = found; at < PROMPT; at++) put(sequence, at, (int)at + 1);
+    return sequence;
+}
+
+static size_t hits(const da_kv_cache *cache, const char *name_space) {
+    da_sequence *sequence;
+    OK(da_kv_cache_lookup(cache, name_space, prompt, PROMPT, &sequence));
+    const size_t len = len_of(sequence);
+    EXPECT(len == 0 || get(sequence, len - 1) == (int)len);
+    OK(da_sequence_destroy(sequence));
+    return len;
+}
+
+static void publish(const da_kv_cache *cache, const char *name_space) {
+    da_sequence *sequence = prefilled(cache, name_space);
+    OK(da_sequence_publish(sequence, prompt, PROMPT));
+    OK(da_sequence_destroy(sequence));
+}
+
+static void prefixes_are_found_in_their_name_space_until_they_give_way(void) {
+    da_pool *pool;
+    da_kv_cache *cache = new_cache(&pool);
+    void *all;
+    publish(cache, NULL);
+    EXPECT(hits(cache, "") == 32 && hits(cache, "adapter") == 0);
+    const da_kv_stats stats = stats_of(cache);
+    EXPECT(stats.live_blocks == 0 && stats.idle_blocks == 2 && stats.spare_blocks == 1);
+    EXPECT(stats.prompt_tokens == 3 * PROMPT && stats.hit_tokens == 32);
+
+    publish(cache, "adapter");
+    OK(da_kv_cache_clear_name_space(cache, NULL));
+    EXPECT(hits(cache, NULL) == 0 && hits(cache, "adapter") == 32);
+    OK(da_kv_cache_clear(cache));
+    EXPECT(hits(cache, "adapter") == 0);
+
+    publish(cache, NULL);
+    OK(da_pool_alloc(pool, LIMIT, 0, &all));
+    EXPECT(hits(cache, NULL) == 0 && stats_of(cache).evictions == 2);
+    destroy(cache, pool);
+}
+
+static void a_fork_is_copied_on_write_cut_and_moved(void) {
+    da_pool *pool, *other_pool;
+    da_kv_cache *cache = new_cache(&pool), *other = new_cache(&other_pool);
+    da_sequence *first = prefilled(cache, NULL), *beam;
+    const void *token;
+    size_t start;
+    OK(da_sequence_fork(first, &beam));
+    put(beam, 39, 99);
+    EXPECT(get(first, 39) == 40 && get(beam, 39) == 99 && get(beam, 38) == 39);
+    EXPECT(block_of(beam, 1) == block_of(first, 1) && block_of(beam, 2) != block_of(first, 2));
+
+    OK(da_sequence_truncate(beam, 30));
+    OK(da_sequence_forget_before(beam, 20));
+    OK(da_sequence_start(beam, &start));
+    EXPECT(start == 20 && len_of(beam) == 30 && block_of(beam, 0) == DA_NO_BLOCK);
+    INVALID(da_sequence_token(beam, 0, 19, &token), "20..30");
+    EXPECT(token == NULL);
+
+    OK(da_sequence_move_to(first, other));
+    EXPECT(stats_of(cache).live_blocks == 1 && stats_of(other).live_blocks == 3);
+    INVALID(da_kv_cache_grow(cache, &first, (size_t[]){1}, 1), "another KV cache");
+    destroy(cache, pool);
+    destroy(other, other_pool);
+    EXPECT(get(first, 39) == 40 && get(beam, 29) == 30);
+    OK(da_sequence_destroy(first));
+    OK(da_sequence_destroy(beam));
+}
+
+static void a_batch_grows_whole_or_not_at_all(void) {
+    da_pool *pool;
+    da_kv_cache *cache = new_cache(&pool);
+    da_sequence *batch[2] = {prefilled(cache, NULL)};
+    size_t available, needed, room, tokens[2] = {8, (BLOCKS - 3) * BLOCK_TOKENS + 1};
+    OK(da_kv_cache_lookup(cache, NULL, NULL, 0, &batch[1]));
+    OK(da_kv_cache_available_blocks(cache, &available));
+    OK(da_kv_cache_blocks_needed(cache, batch, tokens, 2, &needed));
+    OK(da_sequence_room(batch[1], &room));
+    EXPECT(available == BLOCKS - 3 && needed == available + 1 && room == tokens[1] - 1);
+    EXPECT(da_kv_cache_grow(cache, batch, tokens, 2) == DA_OUT_OF_MEMORY);
+    EXPECT(len_of(batch[0]) == PROMPT && len_of(batch[1]) == 0);
+    tokens[1] = room;
+    OK(da_kv_cache_grow(cache, batch, tokens, 2));
+    EXPECT(len_of(batch[0]) == 48 && len_of(batch[1]) == room && get(batch[1], room - 1) == 0);
+    for (int at = 0; at < 2; at++) OK(da_sequence_destroy(batch[at]));
+    destroy(cache, pool);
+}
+
+static void a_kernel_finds_each_token_from_the_description(void) {
+    da_pool *pool;
+    da_kv_cache *cache = new_cache(&pool);
+    da_sequence *batch[2] = {prefilled(cache, NULL)};
+    const size_t tokens[2] = {1, 2};
+    int32_t tables[2][4], lengths[2] = {-1, -1};
+    int64_t slots[3];
+    size_t stride;
+    void *base;
+    OK(da_kv_cache_lookup(cache, NULL, NULL, 0, &batch[1]));
+    INVALID(da_kv_cache_describe(cache, batch, tokens, 2, *tables, 4, lengths, slots), "grow it");
+    OK(da_kv_cache_grow(cache, batch, tokens, 2));
+    INVALID(da_kv_cache_describe(cache, batch, tokens, 2, *tables, 2, lengths, slots), "`width`");
+    INVALID(da_kv_cache_describe(cache, batch, tokens, 2, *tables, 4, lengths, NULL), "`slots`");
+    EXPECT(lengths[0] == -1);
+    OK(da_kv_cache_describe(cache, batch, tokens, 2, *tables, 4, lengths, slots));
+    EXPECT(lengths[0] == 41 && lengths[1] == 2 && tables[1][3] == tables[0][0]);
+
+    OK(da_kv_cache_plane(cache, PLANES - 1, &base));
+    OK(da_kv_cache_block_stride(cache, &stride));
+    EXPECT(stride == STRIDE);
+    unsigned char *plane = base;
+    for (int at = 0; at < PROMPT; at++) {
+        const size_t block = (size_t)tables[0][at / BLOCK_TOKENS];
+        EXPECT(plane[block * stride + at % BLOCK_TOKENS * TOKEN_BYTES] == at + 1);
+    }
+    for (int at = 0; at < 3; at++) {
+        const size_t block = (size_t)slots[at] / BLOCK_TOKENS;
+        memset(plane + block * stride + slots[at] % BLOCK_TOKENS * TOKEN_BYTES, 70 + at, TOKEN_BYTES);
+    }
+    EXPECT(get(batch[0], 40) == 70 && get(batch[1], 0) == 71 && get(batch[1], 1) == 72);
+    for (int at = 0; at < 2; at++) OK(da_sequence_destroy(batch[at]));
+    destroy(cache, pool);
+}
+
+static void mistakes_are_errors(void) {
+    const da_kv_options small = {.struct_size = sizeof small, .block_tokens = 4, .max_blocks = 2};
+    da_pool *pool;
+    da_kv_cache *cache = new_cache(&pool), *other;
+    da_sequence *sequence = prefilled(cache, NULL), *second;
+    const size_t ones[2] = {1, 1};
+    int32_t word;
+    void *base;
+    INVALID(da_kv_cache_create(pool, 0, 1, NULL, &other), "may be 0");
+    FAILS(da_kv_cache_create(pool, SIZE_MAX, 2, NULL, &other), DA_OVERFLOW, "overflows");
+    OK(da_kv_cache_create(pool, PLANES, TOKEN_BYTES, &small, &other));
+    INVALID(da_sequence_move_to(sequence, other), "cannot move");
+    OK(da_kv_cache_lookup(other, NULL, NULL, 0, &second));
+    OK(da_sequence_grow(second, 8));
+    EXPECT(da_sequence_grow(second, 1) == DA_OUT_OF_MEMORY);
+    OK(da_sequence_destroy(second));
+    OK(da_kv_cache_destroy(other));
+
+    INVALID(da_kv_cache_grow(cache, (da_sequence *[]){sequence, sequence}, ones, 2), "twice");
+    INVALID(da_kv_cache_grow(cache, (da_sequence *[]){sequence, NULL}, ones, 2), "null");
+    INVALID(da_kv_cache_grow(cache, &sequence, NULL, 1), "`tokens` is null");
+    OK(da_kv_cache_grow(cache, NULL, NULL, 0));
+    OK(da_kv_cache_describe(cache, NULL, NULL, 0, NULL, 0, NULL, NULL));
+    FAILS(da_kv_cache_describe(cache, &sequence, ones, 1, &word, SIZE_MAX, &word, NULL),
+          DA_OVERFLOW, "`tables`");
+    INVALID(da_kv_cache_lookup(cache, "\xff", NULL, 0, &second), "UTF-8");
+    INVALID(da_kv_cache_lookup(cache, NULL, NULL, 1, &second), "`prompt` is null");
+    INVALID(da_kv_cache_lookup(NULL, NULL, NULL, 0, &second), "`cache` is null");
+    INVALID(da_kv_cache_plane(cache, PLANES, &base), "plane 4");
+    INVALID(da_kv_cache_use_on(cache, &word), "no streams");
+    OK(da_kv_cache_use_on(cache, NULL));
+    INVALID(da_sequence_token_mut(sequence, 0, PROMPT, &base), "position 40");
+    EXPECT(da_sequence_grow(sequence, SIZE_MAX) == DA_OUT_OF_MEMORY && len_of(sequence) == PROMPT);
+    OK(da_sequence_truncate(sequence, 10));
+    INVALID(da_sequence_publish(sequence, prompt, 11), "cannot publish");
+    OK(da_sequence_destroy(sequence));
+    INVALID(da_sequence_destroy(sequence), "destroyed already");
+    destroy(cache, pool);
+}
+
+int main(void) {
+    for (uint32_t at = 0; at < PROMPT; at++) prompt[at] = 1000 + at;
+    prefixes_are_found_in_their_name_space_until_they_give_way();
+    a_fork_is_copied_on_write_cut_and_moved();
+    a_batch_grows_whole_or_not_at_all();
+    a_kernel_finds_each_token_from_the_description();
+    mistakes_are_errors();
+    return 0;
+}
