@@ -83,7 +83,10 @@ impl Planner {
             capacity: self.capacity.map(|bytes| bytes as u64),
             deadline: Instant::now().checked_add(self.timeout),
         };
-        let alignment = self.alignment.max(trace.plan_alignment.unwrap_or(Alignment::ONE));
+        // A finished plan that is planned again stays as it is, and so keeps its alignment.
+        let is_finished = || trace.blocks().iter().all(|block| block.offset().is_some());
+        let kept = trace.plan_alignment.filter(|_| is_finished());
+        let alignment = kept.map_or(self.alignment, |kept| kept.max(self.alignment));
         let allocations = trace.allocations();
         trace.check_total(alignment)?;
         trace.check_offsets(alignment)?;

@@ -155,6 +155,8 @@ fn an_endless_row_is_refused() {
     refused(Trace::read(io::repeat(b',')), InvalidInput, &["line 1", "16384 columns"]);
     refused(Trace::read(header.chain(io::repeat(b','))), InvalidInput, &["line 2", "columns"]);
     refused(Trace::read(header.chain(io::repeat(b'a'))), InvalidInput, &["line 2", "16.0 MiB"]);
+    let blank = format!("{},\n", " ".repeat(1 << 20)).repeat(33);
+    refused(Trace::read(header.chain(blank.as_bytes())), InvalidInput, &["blank rows"]);
     let wide = format!("id,lower,upper,size{}\n", ",x".repeat(500_000));
     refused(read(&wide), InvalidInput, &["line 1", "16384 columns"]);
 }

@@ -18,8 +18,11 @@ use super::{Item, Solution, schedule};
 /// The work that the shortest round may spend on each solid block.
 const ROUND_WORK: u64 = 4000;
 
-/// At its noisiest, an order lets a block overtake one that is 256 times as large.
-const MAX_NOISE: u64 = 8 * DOUBLING as u64;
+/// The most urgency that noise or one overflow adds: as if the block were four times as large.
+const MAX_BOOST: u64 = 2 * DOUBLING as u64;
+
+/// A block overflows if it lies in the top one in this many of the way down to the floor.
+const OVERFLOW: u64 = 4;
 
 /// The bytes of an item that are in use for a time. Neither range is empty.
 #[derive(Clone)]
@@ -38,48 +41,89 @@ pub(super) fn run(
     capacity: Option<u64>,
     meter: &mut Meter,
 ) -> Option<Solution> {
-    let problem = Problem { items, pieces };
+    let mut blocks = part::blocks(items);
+    let problem = Problem { items, pieces, parts: part::split(&mut blocks) };
     let bound = problem.lower_bound();
     let floor = capacity.unwrap_or(bound);
     if bound > floor {
         return None;
     }
-    let given: Vec<_> = items.iter().map(|item| item.fixed).collect();
-    let mut blocks = part::blocks(items);
-    let parts = part::split(&mut blocks);
-    let mut random = Random::default();
-
     // The first plan ignores the gaps of the blocks that can move.
-    let mut best = problem.complete(&given, None, 0, meter)?;
-    for round in 0.. {
-        meter.report(problem.height(&best));
-        if problem.height(&best) <= floor {
-            break;
-        }
-        // Rounds take turns to place all blocks first, those with gaps, and none.
-        let is_chosen = |item| [true, pieces.contains_key(&item), false][round as usize % 3];
-        let noise = if round < 3 { 0 } else { random.below(MAX_NOISE) };
-        let mut offsets = given.clone();
-        let mut place =
-            |&part: &Part| problem.place(part, is_chosen, noise, &mut offsets, &mut random, meter);
-        if parts.iter().try_for_each(&mut place).is_err() {
-            break;
-        }
-        let plan = problem.complete(&offsets, capacity, ROUND_WORK * luby(round / 3), meter);
-        if let Some(plan) = plan.filter(|plan| problem.height(plan) < problem.height(&best)) {
-            best = plan;
-        }
-    }
+    let mut best = problem.complete(&problem.given(), None, 0, meter)?;
+    // Whether or not the deadline cuts it short, the best plan stands.
+    let _ = improve(&problem, &mut best, floor, capacity, meter);
     let height = problem.height(&best);
     Some(Solution { offsets: best, height, optimal: height == bound })
+}
+
+/// Each round places first the blocks with gaps, then none, and then all.
+fn improve(
+    problem: &Problem,
+    best: &mut Vec<u64>,
+    floor: u64,
+    capacity: Option<u64>,
+    meter: &mut Meter,
+) -> Result<(), Expired> {
+    let mut random = Random::default();
+    let mut height = problem.height(best);
+    // Returns the best height, unless that is low enough.
+    let mut offer = |plan: Option<Vec<u64>>, meter: &mut Meter| {
+        if let Some(plan) = plan.filter(|plan| problem.height(plan) < height) {
+            (height, *best) = (problem.height(&plan), plan);
+        }
+        meter.report(height);
+        (height > floor).then_some(height)
+    };
+    let mut round = 0;
+    while offer(None, meter).is_some() {
+        let work = ROUND_WORK * luby(round);
+        let mut urgencies = problem.urgencies(round.min(1) * MAX_BOOST, &mut random);
+        round += 1;
+        for places_gapped in [true, false] {
+            let is_chosen = |item| places_gapped && problem.pieces.contains_key(&item);
+            let offsets = problem.place(is_chosen, &urgencies, meter)?;
+            if offer(problem.complete(&offsets, capacity, work, meter), meter).is_none() {
+                return Ok(());
+            }
+        }
+        // Blocks that end up on top are placed earlier in the next pass.
+        let end = meter.work() + 2 * work * problem.items.len() as u64;
+        while meter.work() < end {
+            let plan: Vec<u64> =
+                problem.place(|_| true, &urgencies, meter)?.into_iter().flatten().collect();
+            let Some(height) = offer(Some(plan.clone()), meter) else { return Ok(()) };
+            let target = height - (height - floor) / OVERFLOW;
+            for ((item, offset), urgency) in problem.items.iter().zip(plan).zip(&mut urgencies) {
+                if offset + item.size >= target {
+                    *urgency += random.below(MAX_BOOST);
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 struct Problem<'a> {
     items: &'a [Item],
     pieces: &'a Pieces,
+    /// The items, as if they were solid.
+    parts: Vec<Part<'a>>,
 }
 
 impl Problem<'_> {
+    /// The offsets that need no choosing: those of fixed items and of empty ones.
+    fn given(&self) -> Vec<Option<u64>> {
+        self.items.iter().map(|item| item.fixed.or((item.size == 0).then_some(0))).collect()
+    }
+
+    fn urgencies(&self, noise: u64, random: &mut Random) -> Vec<u64> {
+        let (measure, mut urgencies) = (random.pick(Measure::ALL), vec![0; self.items.len()]);
+        for block in self.parts.iter().flat_map(|part| part.blocks) {
+            urgencies[block.item] = u64::from(measure.urgency(block)) + random.below(noise);
+        }
+        urgencies
+    }
+
     fn pieces(&self, index: usize) -> impl Iterator<Item = Piece> {
         let (Item { lower, upper, size, .. }, listed) =
             (self.items[index], self.pieces.get(&index));
@@ -134,23 +178,34 @@ impl Problem<'_> {
         Some(all)
     }
 
-    /// Gives the chosen items of a part their lowest free offsets, large ones first.
+    /// Gives the chosen items their lowest free offsets, the most urgent first.
     fn place(
+        &self,
+        is_chosen: impl Fn(usize) -> bool,
+        urgencies: &[u64],
+        meter: &mut Meter,
+    ) -> Result<Vec<Option<u64>>, Expired> {
+        let mut offsets = self.given();
+        for &part in &self.parts {
+            self.place_part(part, &is_chosen, urgencies, &mut offsets, meter)?;
+        }
+        Ok(offsets)
+    }
+
+    fn place_part(
         &self,
         part: Part,
         is_chosen: impl Fn(usize) -> bool,
-        noise: u64,
+        urgencies: &[u64],
         offsets: &mut [Option<u64>],
-        random: &mut Random,
         meter: &mut Meter,
     ) -> Result<(), Expired> {
         meter.spend(part.blocks.len() * depth(part.blocks.len()))?;
         let members = (0..part.blocks.len())
             .filter(|&at| part.blocks[at].fixed.is_some() || is_chosen(part.blocks[at].item));
         let neighbours = Neighbours::new(part, members);
-        let measure = random.pick(Measure::ALL);
         let mut order: Vec<_> = (neighbours.all().filter(|&at| part.blocks[at].fixed.is_none()))
-            .map(|at| (u64::from(measure.urgency(&part.blocks[at])) + random.below(noise), at))
+            .map(|at| (urgencies[part.blocks[at].item], at))
             .collect();
         order.sort_unstable();
 

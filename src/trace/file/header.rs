@@ -50,7 +50,7 @@ pub(super) fn find(head: &[u8]) -> Result<Start> {
         return Err(error);
     }
     let (_, start, header) = best.ok_or_else(|| {
-        error!(InvalidInput, "the file is empty; a trace starts with id,lower,upper,size")
+        error!(InvalidInput, "the file is empty, or has only blank rows at its start; a trace starts with id,lower,upper,size")
     })?;
     let mut columns = Columns::new(&header).map_err(on_line(start.line))?;
 

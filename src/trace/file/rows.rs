@@ -15,6 +15,9 @@ const MAX_COLUMNS: usize = 16_384;
 
 const MAX_ROW_BYTES: usize = 16 << 20;
 
+/// Several times the million rows of bare separators that a spreadsheet can add.
+const MAX_BLANK_BYTES: usize = 32 << 20;
+
 /// The parser keeps a word for each cell, so a row is stopped here before it is complete. This is
 /// far above [`MAX_COLUMNS`], because separators within quotes are counted too.
 const MAX_SEPARATORS: usize = 1 << 19;
@@ -33,6 +36,7 @@ pub(super) struct Rows<R> {
     /// and blank lines.
     line: u32,
     after_return: bool,
+    blank_bytes: usize,
 }
 
 impl<R: Read> Rows<R> {
@@ -49,7 +53,12 @@ impl<R: Read> Rows<R> {
         };
         let mut builder = ReaderBuilder::new();
         builder.has_headers(false).flexible(true).delimiter(start.separator);
-        Ok(Self { reader: builder.from_reader(tape), line: start.line, after_return: false })
+        Ok(Self {
+            reader: builder.from_reader(tape),
+            line: start.line,
+            after_return: false,
+            blank_bytes: 0,
+        })
     }
 
     /// Reads the next row that is not blank, and returns its line.
@@ -79,6 +88,14 @@ impl<R: Read> Rows<R> {
             // Text that is copied from a page may end with the fence of its code block.
             if row.iter().any(|cell| !cell.trim().is_empty()) && row.as_slice().trim() != "```" {
                 return Ok(Some(line));
+            }
+            self.blank_bytes += len;
+            if self.blank_bytes > MAX_BLANK_BYTES {
+                let most = Size(MAX_BLANK_BYTES);
+                return Err(error!(
+                    InvalidInput,
+                    "line {line}: a trace can have at most {most} of blank rows"
+                ));
             }
         }
     }
