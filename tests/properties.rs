@@ -11,6 +11,7 @@ mod models {
     pub mod alignment;
     pub mod arena;
     pub mod descriptor;
+    pub mod kv_cache;
     pub mod plan;
     pub mod pool;
     pub mod trace;
@@ -51,6 +52,11 @@ fn the_arena_follows_its_model() {
 #[test]
 fn the_pool_never_overlaps_and_refuses_only_what_cannot_fit() {
     seeded(500, 3200, models::pool::check);
+}
+
+#[test]
+fn the_kv_cache_keeps_every_token_and_says_exactly_what_fits() {
+    seeded(400, 2000, models::kv_cache::check);
 }
 
 #[test]

@@ -5,8 +5,8 @@
 #![allow(dead_code, unused_macros, unused_imports)]
 
 use device_arena::{
-    Alignment, Arena, DType, Data, Device, ErrorKind, Lifetime, Order, PlannedArena, Planner, Pool,
-    Shape, ShapeCache, Trace,
+    Alignment, Arena, CpuDevice, DType, Data, Device, ErrorKind, KvCache, Lifetime, Order,
+    PlannedArena, Planner, Pool, Sequence, Shape, ShapeCache, Trace,
 };
 
 pub const MIB: usize = 1 << 20;
@@ -34,6 +34,7 @@ macro_rules! with_checks {
             an_arena_works_inside_a_pool_block
             cached_shapes_keep_their_addresses
             a_plan_is_served_without_overlap
+            a_kv_cache_shares_copies_moves_and_gives_way
         ] }
     };
 }
@@ -357,4 +358,29 @@ pub fn a_plan_is_served_without_overlap(device: impl Device) {
         drop(last);
         arena.finish().unwrap();
     }
+}
+
+pub fn a_kv_cache_shares_copies_moves_and_gives_way(device: impl Device + 'static) {
+    let pool = Pool::builder(device).limit(16 * MIB).build().unwrap();
+    let open = |pool: &Pool| KvCache::builder(pool, 3, 1000).zeroed(true).build().unwrap();
+    let (cache, host) = (open(&pool), open(&Pool::new(CpuDevice::new().unwrap()).unwrap()));
+    let (prompt, mut first) = (Vec::from_iter(0..40), cache.lookup(&[]));
+    first.grow(40).unwrap();
+    for position in [0, 20, 39] {
+        first.token_mut(2, position).unwrap().copy_from_host(&pattern(position, 1000)).unwrap();
+    }
+    first.publish(&prompt).unwrap();
+
+    let mut beam = first.fork();
+    beam.token_mut(2, 21).unwrap().copy_from_host(&[9; 1000]).unwrap();
+    beam.move_to(&host).and_then(|()| beam.move_to(&cache)).unwrap();
+    let read = |sequence: &Sequence, position| contents(sequence.token(2, position).unwrap());
+    assert!([0, 20, 39].iter().all(|&at| read(&beam, at) == pattern(at, 1000)));
+    assert!(read(&beam, 21) == [9; 1000] && read(&cache.lookup(&prompt), 21) == [0; 1000]);
+
+    let room = first.room();
+    assert!(room > 4000 && first.grow(room + 1).is_err() && first.grow(room).is_ok());
+    drop((first, beam));
+    pool.alloc(16 * MIB).unwrap();
+    assert_eq!(cache.lookup(&prompt).len(), 0);
 }

@@ -151,6 +151,25 @@ fn a_warm_pool_and_a_cache_hit_make_no_heap_allocation() {
 }
 
 #[test]
+fn a_steady_decode_makes_no_system_call() {
+    alone("true", || {
+        let pool = Pool::builder(CpuDevice::new().unwrap()).limit(16 * MIB).build().unwrap();
+        let cache = device_arena::KvCache::builder(&pool, 60, 384).build().unwrap();
+        let request = |first: u32| {
+            let (prompt, mut sequence) = (Vec::from_iter(first..first + 100), cache.lookup(&[]));
+            for position in 0..100 {
+                let _activations = pool.alloc(MIB).unwrap();
+                sequence.grow(1).and_then(|()| sequence.token_mut(59, position)?.zero()).unwrap();
+            }
+            sequence.publish(&prompt).unwrap();
+        };
+        assert!(!runs_without_system_calls(|| request(0)), "a cold one makes some");
+        (0..40).for_each(request);
+        assert!(cache.stats().evictions() > 0 && runs_without_system_calls(|| request(40)));
+    });
+}
+
+#[test]
 fn hundreds_of_small_arenas_stay_small() {
     alone("true", || {
         let before = resident();

@@ -6,6 +6,7 @@ mod checkpoint;
 mod devices;
 mod diagnostics;
 mod events;
+mod kv_cache;
 mod limit;
 mod plan;
 mod pool;

@@ -1,0 +1,213 @@
+use device_arena::ErrorKind::{InvalidInput, OutOfMemory, Overflow};
+use device_arena::{KvCache, Pool, Sequence};
+
+use crate::events::events;
+use crate::{MIB, cpu_arena, cpu_pool, refused};
+
+/// A cache with memory for so many blocks, each of four tokens and 64 KiB.
+fn open(blocks: usize) -> (Pool, KvCache) {
+    let pool = cpu_pool(blocks << 16);
+    let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).build().unwrap();
+    (pool, cache)
+}
+
+fn prompt(first: u32, len: u32) -> Vec<u32> {
+    (first..first + len).collect()
+}
+
+fn publish(cache: &KvCache, name_space: &str, prompt: &[u32]) -> Sequence {
+    let mut sequence = cache.lookup_in(name_space, prompt);
+    sequence.grow(prompt.len() - sequence.len()).unwrap();
+    sequence.publish(prompt).unwrap();
+    sequence
+}
+
+#[test]
+fn name_spaces_share_nothing_and_one_can_be_cleared() {
+    let ((_pool, cache), tokens) = (open(16), prompt(0, 9));
+    let found = || ["a", "b", ""].map(|name| cache.lookup_in(name, &tokens).len());
+    let mut old = publish(&cache, "a", &tokens);
+    assert_eq!(found(), [8, 0, 0]);
+    publish(&cache, "b", &tokens);
+    cache.clear_name_space("a");
+    // It was computed with the adapter as it was before.
+    old.publish(&tokens).unwrap();
+    assert_eq!(found(), [0, 8, 0]);
+}
+
+#[test]
+fn a_sequence_that_was_away_while_its_name_space_was_cleared_publishes_nothing() {
+    let ((_pool, cache), (_other, host), tokens) = (open(8), open(8), prompt(0, 9));
+    let mut sequence = publish(&cache, "a", &tokens);
+    sequence.move_to(&host).unwrap();
+    cache.clear_name_space("a");
+    sequence.move_to(&cache).and_then(|()| sequence.publish(&tokens)).unwrap();
+    assert_eq!((cache.lookup_in("a", &tokens).len(), host.stats().live_blocks()), (0, 0));
+}
+
+#[test]
+fn evicting_the_middle_of_a_prefix_takes_all_that_follows_it() {
+    let ((_pool, cache), tokens) = (open(5), prompt(0, 17));
+    let mut sliding = publish(&cache, "", &tokens);
+    let _head = cache.lookup(&tokens[..5]);
+    sliding.forget_before(8);
+    cache.lookup(&[]).grow(1).unwrap();
+    assert_eq!(cache.lookup(&tokens).len(), 4);
+    drop(sliding);
+    assert_eq!((cache.stats().idle_blocks(), cache.stats().evictions()), (0, 1));
+}
+
+#[test]
+fn blocks_hold_left_overs_unless_zeros_are_asked_for() {
+    for (zeroed, expected) in [(false, 0xff), (true, 0)] {
+        let cache = KvCache::builder(&cpu_pool(MIB), 2, 64).zeroed(zeroed).build().unwrap();
+        for round in 0..2 {
+            let mut sequence = cache.lookup(&[]);
+            sequence.grow(16).unwrap();
+            let plane = sequence.block_mut(1, 0).unwrap().into_slice().unwrap();
+            assert!(round == 0 || plane == [expected; 1024]);
+            plane.fill(0xff);
+        }
+    }
+}
+
+#[test]
+fn cached_prefixes_survive_a_long_sliding_window() {
+    let ((_pool, cache), tokens) = (open(8), prompt(0, 17));
+    publish(&cache, "", &tokens);
+    let mut sliding = cache.lookup(&[]);
+    for len in 1..=1000usize {
+        sliding.grow(1).unwrap();
+        sliding.forget_before(len.saturating_sub(8));
+    }
+    assert_eq!((cache.lookup(&tokens).len(), sliding.table()[0]), (16, Sequence::NO_BLOCK));
+}
+
+#[test]
+fn the_room_counts_partly_filled_and_shared_blocks() {
+    let (pool, cache) = open(6);
+    let mut first = cache.lookup(&[]);
+    first.grow(5).unwrap();
+    assert_eq!(first.room(), 19);
+    let (mut second, _activations) = (first.fork(), pool.alloc(1).unwrap());
+    assert_eq!((first.room(), cache.available_blocks()), (11, 3));
+    assert_eq!(cache.blocks_needed(&[(&first, 1), (&second, 1)]), Ok(1));
+    refused(cache.grow(&mut [(&mut first, 8), (&mut second, 4)]), OutOfMemory, &["limit"]);
+    assert!(first.len() == 5 && first.table() == second.table());
+    cache.grow(&mut [(&mut first, 7), (&mut second, 4)]).unwrap();
+    assert_eq!((first.room(), second.room()), (0, 3));
+}
+
+#[test]
+fn a_sequence_that_is_cut_and_grows_again_has_no_stale_block() {
+    let ((_pool, cache), tokens) = (open(8), prompt(0, 13));
+    let mut sequence = publish(&cache, "", &tokens);
+    sequence.truncate(6);
+    sequence.grow(7).unwrap();
+    let cached = cache.lookup(&tokens);
+    let shared = sequence.table().iter().filter(|block| cached.table().contains(block));
+    assert_eq!((shared.count(), sequence.table().len(), cached.len()), (1, 4, 12));
+}
+
+#[test]
+fn prefixes_give_way_to_the_pool_but_not_to_a_trim_or_a_hopeless_request() {
+    let log = events(|| {
+        let ((pool, cache), tokens) = (open(8), prompt(0, 17));
+        let live = publish(&cache, "", &tokens);
+        assert!(pool.report().to_string().contains("in 5 blocks: \"kv cache\""));
+        drop(live);
+        pool.trim().unwrap();
+        assert_eq!((pool.stats().live_blocks(), pool.stats().held_bytes()), (0, 4 << 16));
+        assert!(pool.alloc(9 << 16).is_err() && pool.available() == 8 << 16);
+        pool.set_limit(3 << 16).unwrap();
+        assert_eq!(cache.lookup(&tokens).len(), 12);
+        drop(pool.alloc(1 << 16).unwrap());
+        assert_eq!(cache.lookup(&tokens).len(), 8);
+    });
+    assert!(!log.concat().contains("live blocks"), "{log:?}");
+}
+
+#[test]
+fn a_conversation_that_has_returned_outlasts_a_newer_one_that_has_not() {
+    let (_pool, cache) = open(6);
+    let pass_time = || (0..10).for_each(|_| drop(cache.lookup(&[7])));
+    publish(&cache, "", &prompt(0, 4));
+    pass_time();
+    publish(&cache, "", &prompt(0, 8));
+    publish(&cache, "", &prompt(100, 8));
+    pass_time();
+    cache.lookup(&[]).grow(16).unwrap();
+    assert_eq!([0, 100].map(|first| cache.lookup(&prompt(first, 9)).len()), [8, 0]);
+}
+
+#[test]
+fn a_kernel_finds_every_token_from_the_plane_the_stride_and_the_tables() {
+    let ((_pool, cache), step) = (open(16), cpu_arena());
+    let [mut long, mut short] = [(); 2].map(|()| cache.lookup(&[]));
+    cache.grow(&mut [(&mut short, 3), (&mut long, 14)]).unwrap();
+    long.forget_before(5);
+    let batch = cache.batch(&step, &[(&long, 9), (&short, 1)]).unwrap();
+    let (tables, base) =
+        (batch.tables.to_vec().unwrap(), cache.plane(1).unwrap().address().unwrap());
+    let address =
+        |block: usize, slot: usize| base + (block * cache.block_stride() + slot * 8192) as u64;
+    let tokens = (5..14).map(|position| (0, &long, position)).chain([(1, &short, 2)]);
+    for ((row, sequence, position), slot) in tokens.zip(batch.slots.to_vec().unwrap()) {
+        let expected = sequence.token(1, position).unwrap().data().address().unwrap();
+        assert_eq!(address(tables[row * 4 + position / 4] as usize, position % 4), expected);
+        assert_eq!(address(slot as usize / 4, slot as usize % 4), expected);
+    }
+    assert_eq!([tables[0], tables[7]], [long.table()[1] as i32; 2]);
+    let _twin = short.fork();
+    refused(cache.batch(&step, &[(&short, 1)]), InvalidInput, &["not its alone"]);
+}
+
+#[test]
+fn bad_input_is_an_error() {
+    let ((pool, cache), (_other, foreign)) = (open(4), open(4));
+    refused(KvCache::builder(&pool, 0, 8).build(), InvalidInput, &["planes: 0"]);
+    refused(KvCache::builder(&pool, 1 << 40, 1 << 40).build(), Overflow, &["overflows"]);
+    let vast = KvCache::builder(&pool, 1, MIB).max_blocks(1 << 20);
+    refused(vast.build(), OutOfMemory, &["addresses ran out"]);
+    let small = KvCache::builder(&pool, 1, 8).max_blocks(2).build().unwrap();
+    refused(small.lookup(&[]).grow(33), OutOfMemory, &["its 2 blocks"]);
+    let mut sequence = cache.lookup(&[]);
+    sequence.grow(3).unwrap();
+    refused(sequence.grow(usize::MAX), OutOfMemory, &[]);
+    refused(sequence.token(2, 0), InvalidInput, &["2 planes"]);
+    refused(sequence.block(0, usize::MAX), InvalidInput, &["block"]);
+    refused(sequence.publish(&[0; 4]), InvalidInput, &["4 tokens"]);
+    refused(sequence.move_to(&small), InvalidInput, &["token_bytes: 8"]);
+    refused(foreign.grow(&mut [(&mut sequence, 1)]), InvalidInput, &["another"]);
+}
+
+#[test]
+fn threads_that_fit_together_share_prefixes_and_are_never_refused() {
+    let pool = cpu_pool(4 * (8 + 2) * (64 << 10));
+    let cache = KvCache::builder(&pool, 1, 10_000).block_tokens(4).build().unwrap();
+    let work = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..1500 {
+            let tokens = prompt(random.u32(..8) * 20, random.u32(1..20));
+            let mut sequence = cache.lookup(&tokens);
+            let found = sequence.len();
+            sequence.grow(tokens.len() - found).unwrap();
+            for (position, &token) in tokens.iter().enumerate() {
+                if position >= found {
+                    sequence.token_mut(0, position).unwrap().as_mut_slice().unwrap()[9] =
+                        token as u8;
+                }
+                assert_eq!(
+                    sequence.token(0, position).unwrap().as_slice().unwrap()[9],
+                    token as u8
+                );
+            }
+            sequence.publish(&tokens).unwrap();
+            drop(pool.alloc(random.usize(..200_000)).unwrap());
+        }
+    };
+    std::thread::scope(|threads| (0..4).for_each(|seed| drop(threads.spawn(move || work(seed)))));
+    assert!(cache.stats().hit_tokens() > 0 && cache.stats().evictions() > 0);
+    cache.check();
+    pool.check();
+}
