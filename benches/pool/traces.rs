@@ -1,6 +1,6 @@
 //! The time to allocate and free, on real traces.
 
-use std::alloc::{GlobalAlloc, Layout, System};
+use std::alloc::{GlobalAlloc, Layout};
 use std::hint::black_box;
 use std::sync::Barrier;
 use std::sync::mpsc::sync_channel;
@@ -12,7 +12,7 @@ use crate::peers::{Offset, Peer, Ranges, Rlsf};
 use crate::support::{Spread, Table, Workload, median, on_threads, seconds};
 
 /// Each timing covers about this many blocks.
-const BLOCKS: usize = 100_000;
+const BLOCKS: usize = 40_000;
 const ROUNDS: usize = 15;
 /// A general allocator is at its best with small sizes and an alignment that costs it no padding.
 const SMALL: (usize, usize) = (8 << 10, 16);
@@ -21,7 +21,7 @@ const SMALL: (usize, usize) = (8 << 10, 16);
 type Contender<'a> = Box<dyn Fn(&Barrier) -> f64 + Sync + 'a>;
 
 pub fn one_thread(workloads: &[Workload]) {
-    let columns = ["pool", "pool.empty", "offset", "range", "rlsf", "mimalloc", "system"];
+    let columns = ["pool", "pool.empty", "offset", "range", "rlsf"];
     compare("ns to allocate and free", &columns, workloads, |work| {
         let all = [
             pooled(work),
@@ -29,8 +29,6 @@ pub fn one_thread(workloads: &[Workload]) {
             locked::<Offset>(work),
             locked::<Ranges>(work),
             locked::<Rlsf>(work),
-            heap(work, mimalloc::MiMalloc, 256),
-            heap(work, System, 256),
         ];
         all.map(|contender| (1, contender)).into()
     });

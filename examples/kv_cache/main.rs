@@ -19,7 +19,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// What `record.py` wrote: six prompts, and transformers' greedy tokens for each.
 const REFERENCE: &str = include_str!("smollm2-greedy.jsonl");
 /// The limit is the weights, a step's activations, and this many KV blocks.
-const BLOCKS: usize = 17;
+const BLOCKS: usize = 10;
 
 #[derive(Parser)]
 struct Arguments {

@@ -14,10 +14,11 @@ impl<D: Device> Arena<D> {
     ///
     /// # Errors
     /// As [`Shape::new`] and [`alloc`](Self::alloc).
-    #[inline]
+    #[inline(always)]
     pub fn empty<T: Element>(&self, dims: &[usize]) -> Result<Tensor<'_, T>> {
-        let shape = Shape::new(T::DTYPE, dims)?;
-        Ok(TensorOf::new(self.alloc_aligned(shape.byte_len(), T::DTYPE.alignment())?, shape))
+        let len = Shape::count(T::DTYPE, dims)?;
+        let block = self.alloc_aligned(len * size_of::<T>(), T::DTYPE.alignment())?;
+        Ok(TensorOf::new(block, Shape::counted(T::DTYPE, dims, len)))
     }
 
     /// A row-major tensor of zeros. Pages that the arena has not handed out before stay untouched.

@@ -1,6 +1,7 @@
 //! A pool's blocks.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use super::heap::{Extra, Heap};
@@ -24,7 +25,8 @@ pub struct Pooled {
     heap: NonNull<Heap>,
     /// `NONE` if the block has no range in the heap.
     pub(super) node: NodeId,
-    pub(super) extra: Option<Box<Extra>>,
+    /// `drop` always takes it, and this spares the compiler from checking.
+    pub(super) extra: ManuallyDrop<Option<Box<Extra>>>,
 }
 
 static_assertions::assert_impl_all!(Heap: Send, Sync);
@@ -39,7 +41,7 @@ impl Pooled {
     /// Without `extra`, the node has the block's length.
     #[inline(always)]
     pub(super) unsafe fn new(heap: &Heap, node: NodeId, extra: Option<Box<Extra>>) -> Self {
-        Self { heap: heap.into(), node, extra }
+        Self { heap: heap.into(), node, extra: ManuallyDrop::new(extra) }
     }
 
     #[inline(always)]
@@ -50,6 +52,16 @@ impl Pooled {
 }
 
 impl PoolBlock {
+    /// The same block, copied field by field. A block that a slow path has left in memory goes
+    /// through this, so that the fast path's block need not be written there and read back.
+    #[inline(always)]
+    pub(super) fn in_registers(self) -> Self {
+        let mut this = ManuallyDrop::new(self);
+        let (heap, node, extra) = (this.owner.heap, this.owner.node, this.owner.extra.take());
+        let owner = Pooled { heap, node, extra: ManuallyDrop::new(extra) };
+        Self { position: this.position, len: this.len, owner }
+    }
+
     /// Has the block set aside when it is dropped, as if a capture were running, so that its memory
     /// is reused only after a wait for the whole device.
     pub(crate) fn set_aside_when_dropped(&mut self) {
@@ -58,11 +70,11 @@ impl PoolBlock {
 }
 
 impl Drop for Pooled {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the block is an owner of its heap, and this is its end.
         unsafe {
-            match self.extra.take() {
+            match ManuallyDrop::take(&mut self.extra) {
                 None => Heap::free_plain(self.heap, self.node),
                 Some(extra) => Heap::free(self.heap, self.node, extra),
             }

@@ -117,7 +117,7 @@ impl GrowableBlock {
         all.allow(0, more);
         let heap = &mut *all.heaps[0];
         heap.counts.headroom = heap.counts.headroom + from - len;
-        if let Some(extra) = &mut pooled.extra {
+        if let Some(extra) = &mut *pooled.extra {
             extra.len = len;
             extra.entry.inspect(|&entry| heap.ledger.resize(entry, len));
         }

@@ -62,16 +62,16 @@ impl Pool {
     /// # Errors
     /// `OutOfMemory` beyond the [limit](super::PoolBuilder::limit), the capacity or the system's
     /// memory. `Overflow` if `len` cannot be rounded. `Capturing` or `System` from a driver.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<PoolBlock> {
-        self.core.alloc_quickly(len, None).map_or_else(|| self.request().alloc_slowly(len), Ok)
+        self.request().alloc(len)
     }
 
     /// A row-major tensor whose contents are left-overs.
     ///
     /// # Errors
     /// As [`Request::empty`].
-    #[inline]
+    #[inline(always)]
     pub fn empty<T: Element>(&self, dims: &[usize]) -> Result<PoolTensor<T>> {
         self.request().empty(dims)
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::block::{PoolBlock, PoolTensor, Pooled};
 use super::growable::{Growable, GrowableBlock};
-use super::heap::Extra;
+use super::heap::{Extra, Heap, State};
 use super::index::{Grid, NodeId};
 use super::place::Need;
 use super::serve::Means;
@@ -17,6 +17,7 @@ use crate::block::BlockOf;
 use crate::device::{Stream, Streams, poison};
 use crate::error::{Result, error};
 use crate::shape::Shape;
+use crate::sync::Guard;
 use crate::tensor::{Dyn, Element, TensorOf, check_nested};
 
 /// Options for the blocks of a [`Pool`](super::Pool). One request can serve many blocks.
@@ -46,6 +47,7 @@ impl<'a> Request<'a> {
     }
 
     /// Raises the alignment, which starts as the device's.
+    #[inline]
     pub fn alignment(mut self, alignment: Alignment) -> Self {
         self.alignment = self.alignment.max(alignment);
         self
@@ -79,21 +81,26 @@ impl<'a> Request<'a> {
     ///
     /// # Errors
     /// As [`Pool::alloc`](super::Pool::alloc), and `InvalidInput` for a stream of another device.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(self, len: usize) -> Result<PoolBlock> {
-        let plain = self.label.is_none() && self.alignment == self.core.alignment;
-        let quick = if plain { self.core.alloc_quickly(len, self.stream) } else { None };
-        quick.map_or_else(|| self.alloc_slowly(len), Ok)
+        if self.label.is_none()
+            && self.alignment == self.core.alignment
+            && let Some(block) = self.core.alloc_quickly(len, self.stream)
+        {
+            return Ok(block);
+        }
+        Ok(self.alloc_slowly(len)?.in_registers())
     }
 
     /// A row-major tensor whose contents are left-overs.
     ///
     /// # Errors
     /// As [`Shape::new`] and [`alloc`](Self::alloc).
-    #[inline]
+    #[inline(always)]
     pub fn empty<T: Element>(self, dims: &[usize]) -> Result<PoolTensor<T>> {
-        let shape = Shape::new(T::DTYPE, dims)?;
-        Ok(TensorOf::new(self.alignment(T::DTYPE.alignment()).alloc(shape.byte_len())?, shape))
+        let len = Shape::count(T::DTYPE, dims)?;
+        let block = self.alignment(T::DTYPE.alignment()).alloc(len * size_of::<T>())?;
+        Ok(TensorOf::new(block, Shape::counted(T::DTYPE, dims, len)))
     }
 
     /// A row-major tensor of zeros. If it is large, pages that were never touched stay so.
@@ -148,7 +155,7 @@ impl<'a> Request<'a> {
 
     #[cold]
     #[inline(never)]
-    pub(super) fn alloc_slowly(self, len: usize) -> Result<PoolBlock> {
+    fn alloc_slowly(self, len: usize) -> Result<PoolBlock> {
         let core = self.core;
         let (need, backtrace) = self.prepare(len, self.alignment, core.alignment, false)?;
         let (mut all, node) = match len {
@@ -233,27 +240,35 @@ impl<'a> Request<'a> {
 impl Core {
     /// The fast path: held memory, the device's alignment, one lock and no record.
     #[inline(always)]
-    pub(super) fn alloc_quickly(&self, len: usize, stream: Option<&Stream>) -> Option<PoolBlock> {
+    fn alloc_quickly(&self, len: usize, stream: Option<&Stream>) -> Option<PoolBlock> {
         let size = self.fast_size(len)?;
-        if let Some(stream) = stream.or(self.stream.as_ref()) {
-            return self.alloc_on(stream, len, size);
-        }
-        let heap = self.home_heap();
-        let mut state = heap.state.try_lock().or_else(|| self.wait_for(heap))?;
-        let (node, offset) = state.take(len, size)?;
-        drop(state);
+        // Only a stream that the slow path has checked has a lane.
+        let (heap, (node, offset), extra) = match stream.or(self.stream.as_ref()) {
+            None => {
+                let heap = self.home_heap();
+                (heap, Some(self.take(heap, len, size)).filter(|it| it.0 != NodeId::NONE)?, None)
+            }
+            Some(stream) => {
+                let (node, offset, extra) = self.first.take_on(stream, len, size)?;
+                (&*self.first, (node, offset), Some(extra))
+            }
+        };
         // SAFETY: the heap has counted the block. Its range is held, and stays taken until the
         // owner is dropped.
-        Some(unsafe { BlockOf::new(heap.base + offset, len, Pooled::new(heap, node, None)) })
+        Some(unsafe { BlockOf::new(heap.base + offset, len, Pooled::new(heap, node, extra)) })
     }
 
-    /// Only a stream that the slow path has checked has a lane.
-    #[inline(never)]
-    fn alloc_on(&self, stream: &Stream, len: usize, size: usize) -> Option<PoolBlock> {
-        let heap = &self.first;
-        let (node, offset, extra) = heap.state.lock().take_on(stream, len, size)?;
-        // SAFETY: as in `alloc_quickly`.
-        Some(unsafe { BlockOf::new(heap.base + offset, len, Pooled::new(heap, node, Some(extra))) })
+    /// Gives `NONE` for a miss, because a pair is returned in registers and an `Option` is not.
+    #[inline(always)]
+    fn take(&self, heap: &Heap, len: usize, size: usize) -> (NodeId, usize) {
+        #[inline(never)]
+        fn from_index(mut state: Guard<'_, State>, len: usize, size: usize) -> (NodeId, usize) {
+            state.take(len, size).unwrap_or((NodeId::NONE, 0))
+        }
+        let Some(mut state) = heap.state.try_lock().or_else(|| self.wait_for(heap)) else {
+            return (NodeId::NONE, 0);
+        };
+        state.take_again(len).unwrap_or_else(|| from_index(state, len, size))
     }
 }
 

@@ -144,7 +144,13 @@ impl Core {
 
     pub(super) fn lock(&self) -> Locked<'_> {
         let books = self.books.lock();
-        Locked { core: self, books, heaps: self.heaps().map(|heap| heap.state.lock()).collect() }
+        let mut heaps = SmallVec::new();
+        for heap in self.heaps() {
+            let mut state = heap.state.lock();
+            state.merge_last();
+            heaps.push(state);
+        }
+        Locked { core: self, books, heaps }
     }
 
     pub(super) fn tenants(&self, except: Option<&dyn Tenant>) -> Vec<Arc<dyn Tenant>> {

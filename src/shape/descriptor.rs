@@ -21,14 +21,36 @@ const fn word_count(rank: usize) -> usize {
     if rank == 0 { 6 } else { 2 * rank + 4 }
 }
 
-/// A descriptor that lacks only its strides.
-#[inline]
-pub(super) fn words(dtype: DType, dims: &[usize], order: Order, empty: bool, step: usize) -> Words {
+/// A descriptor whose strides `strides` fills in. It is built in a plain array, which the compiler
+/// can keep in registers where the rank is known.
+#[inline(always)]
+pub(super) fn words(
+    (dtype, dims, order): (DType, &[usize], Order),
+    empty: bool,
+    step: usize,
+    strides: impl FnOnce(&mut [i64]),
+) -> Words {
     let count = word_count(dims.len());
-    let mut words = match count {
-        ..=INLINE => Words::from_buf_and_len([0; INLINE], count),
-        _ => Words::from_elem(0, count),
-    };
+    if count > INLINE {
+        let mut words = vec![0; count];
+        fill(&mut words, (dtype, dims, order), empty, step);
+        strides(&mut words[1 + dims.len()..][..dims.len()]);
+        return Words::from_vec(words);
+    }
+    let mut words = [0; INLINE];
+    fill(&mut words[..count], (dtype, dims, order), empty, step);
+    strides(&mut words[1 + dims.len()..][..dims.len()]);
+    Words::from_buf_and_len(words, count)
+}
+
+#[inline(always)]
+fn fill(
+    words: &mut [i64],
+    (dtype, dims, order): (DType, &[usize], Order),
+    empty: bool,
+    step: usize,
+) {
+    let count = words.len();
     let (head, tail) = words.split_at_mut(count - 3);
     head[0] = dims.len() as i64;
     let body = if dims.is_empty() { &SCALAR } else { bytemuck::cast_slice(dims) };
@@ -38,7 +60,6 @@ pub(super) fn words(dtype: DType, dims: &[usize], order: Order, empty: bool, ste
         step as i64,
         if order == Order::RowMajor { ROW_MAJOR } else { COLUMN_MAJOR },
     ]);
-    words
 }
 
 #[inline]

@@ -70,6 +70,18 @@ impl Shape {
         Self::with_order(dtype, dims, Order::RowMajor)
     }
 
+    /// The first half of [`Shape::new`], for a type of whole bytes: the number of elements.
+    #[inline(always)]
+    pub(crate) fn count(dtype: DType, dims: &[usize]) -> Result<usize> {
+        count(dtype, dims)
+    }
+
+    /// The second half. It cannot fail, so a tensor's shape is written once, in its place.
+    #[inline(always)]
+    pub(crate) fn counted(dtype: DType, dims: &[usize], len: usize) -> Self {
+        Self::dense(dtype, dims, Order::RowMajor, len, len * dtype.size())
+    }
+
     /// A contiguous shape in either order.
     ///
     /// # Errors
@@ -77,47 +89,21 @@ impl Shape {
     #[inline]
     pub fn with_order(dtype: DType, dims: &[usize], order: Order) -> Result<Self> {
         let len = count(dtype, dims)?;
-        let mut words = descriptor::words(dtype, dims, order, len == 0, 1);
-        let strides = &mut words[1 + dims.len()..];
-        let mut stride = 1;
-        for axis in order.axes(dims.len()) {
-            strides[axis] = stride as i64;
-            stride *= dims[axis].max(1);
-        }
         let byte_len = dtype.bytes(len).ok_or_else(|| splits_a_byte(dtype, dims))?;
-        Ok(Self { words, len, byte_len, dtype, order })
+        Ok(Self::dense(dtype, dims, order, len, byte_len))
     }
 
-    /// The bytes of block-quantised data, such as GGUF's, whose rows are cut into groups of
-    /// `group_len` elements that take `group_bytes` each.
-    ///
-    /// The result is a row-major `u8` shape in which the last of `dims` has become two axes: the
-    /// groups of a row, and the bytes of a group. (GGUF lists dimensions in the opposite order.)
-    ///
-    /// ```
-    /// use device_arena::Shape;
-    ///
-    /// let q4_0 = Shape::quantized(&[576, 1536], 32, 18)?;
-    /// assert_eq!((q4_0.dims(), q4_0.byte_len()), (&[576, 48, 18][..], 497_664));
-    /// # Ok::<(), device_arena::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// As [`Shape::new`], and `InvalidInput` if a group is empty or a row is not whole groups.
-    pub fn quantized(dims: &[usize], group_len: usize, group_bytes: usize) -> Result<Self> {
-        Self::check_rank(dims.len() + 1)?;
-        match dims.split_last() {
-            Some((row, outer)) if row.checked_rem(group_len) == Some(0) && group_bytes > 0 => {
-                let mut dims = PerAxis::from_slice(outer);
-                dims.extend([row / group_len, group_bytes]);
-                Self::new(DType::U8, &dims)
+    /// A contiguous shape whose sizes have been checked.
+    #[inline(always)]
+    fn dense(dtype: DType, dims: &[usize], order: Order, len: usize, byte_len: usize) -> Self {
+        let words = descriptor::words((dtype, dims, order), len == 0, 1, |strides| {
+            let mut stride = 1;
+            for axis in order.axes(dims.len()) {
+                strides[axis] = stride as i64;
+                stride *= dims[axis].max(1);
             }
-            _ => Err(error!(
-                InvalidInput,
-                "the rows of {dims:?} cannot be cut into groups of {group_len} elements in \
-                 {group_bytes} bytes"
-            )),
-        }
+        });
+        Self { words, len, byte_len, dtype, order }
     }
 
     /// A shape with the given strides, which count elements. A stride of 0 repeats elements,
@@ -145,8 +131,8 @@ impl Shape {
             ));
         };
         let step = if len == 0 { 1 } else { element_wise_stride(dims, strides, order) };
-        let mut words = descriptor::words(dtype, dims, order, len == 0, step);
-        words[1 + dims.len()..][..dims.len()].copy_from_slice(bytemuck::cast_slice(strides));
+        let fill = |words: &mut [i64]| words.copy_from_slice(bytemuck::cast_slice(strides));
+        let words = descriptor::words((dtype, dims, order), len == 0, step, fill);
         let extent = if len == 0 { 0 } else { extent };
         let byte_len = dtype.bytes(extent).ok_or_else(|| splits_a_byte(dtype, dims))?;
         let shape = Self { words, len, byte_len, dtype, order };

@@ -55,13 +55,13 @@ impl<T> Lock<T> {
     pub fn lock(&self) -> Guard<'_, T> {
         let inner = self.inner();
         inner.word.lock();
-        Guard(inner, PhantomData)
+        Guard(self.0, PhantomData)
     }
 
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let inner = self.inner();
-        inner.word.try_lock().then(|| Guard(inner, PhantomData))
+        inner.word.try_lock().then(|| Guard(self.0, PhantomData))
     }
 }
 
@@ -86,7 +86,18 @@ impl<T> fmt::Debug for Lock<T> {
 }
 
 /// Unlocks when it is dropped.
-pub(crate) struct Guard<'a, T>(&'a Inner<T>, PhantomData<*mut T>);
+///
+/// It has a pointer and not a reference, since another thread may free the lock from the moment it
+/// is unlocked.
+pub(crate) struct Guard<'a, T>(NonNull<Inner<T>>, PhantomData<&'a mut T>);
+
+impl<T> Guard<'_, T> {
+    #[inline(always)]
+    fn inner(&self) -> &Inner<T> {
+        // SAFETY: the lock outlives its guard.
+        unsafe { self.0.as_ref() }
+    }
+}
 
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
@@ -94,9 +105,9 @@ impl<T> Deref for Guard<'_, T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         #[cfg(all(test, loom))]
-        self.0.uses.with(drop);
+        self.inner().uses.with(drop);
         // SAFETY: the guard has the lock.
-        unsafe { &*self.0.value.get() }
+        unsafe { &*self.inner().value.get() }
     }
 }
 
@@ -104,15 +115,15 @@ impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         #[cfg(all(test, loom))]
-        self.0.uses.with_mut(drop);
+        self.inner().uses.with_mut(drop);
         // SAFETY: the guard has the lock, and is borrowed exclusively.
-        unsafe { &mut *self.0.value.get() }
+        unsafe { &mut *self.inner().value.get() }
     }
 }
 
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.word.unlock();
+        self.inner().word.unlock();
     }
 }

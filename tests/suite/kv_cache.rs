@@ -188,7 +188,7 @@ fn threads_that_fit_together_share_prefixes_and_are_never_refused() {
     let work = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         for _ in 0..1500 {
-            let tokens = prompt(random.u32(..8) * 20, random.u32(1..20));
+            let tokens = prompt(random.u32(..40) * 20, random.u32(1..20));
             let mut sequence = cache.lookup(&tokens);
             let found = sequence.len();
             sequence.grow(tokens.len() - found).unwrap();

@@ -4,16 +4,19 @@
 
 #![forbid(unsafe_code)]
 
+/// No two fields that the fast path changes are neighbours. The compiler would change both with one
+/// wide load and store, which stalls after a narrow store to either.
 #[derive(Default)]
+#[repr(C)]
 pub struct Counts {
     /// The allowance less the live bytes.
     pub headroom: usize,
     pub allowance: usize,
+    pub allocations: u64,
     /// The most live bytes that have been seen when the allowance ran out.
     pub most_live: usize,
     /// A block that ends by this offset sets no high-water mark, and is within the device.
     pub reach: usize,
-    pub allocations: u64,
     /// The blocks that someone owns, and one for the pool. They keep the heap alive.
     pub owners: usize,
     /// Live blocks that are not among those: a graph's, or a KV cache's.

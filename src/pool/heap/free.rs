@@ -4,9 +4,10 @@ use std::ptr::NonNull;
 
 use super::Settle;
 use super::lanes::{Extra, Fence};
-use super::state::{Freed, Heap};
+use super::state::{Freed, Heap, State};
 use crate::device::Streams;
 use crate::pool::index::{COMMON, NodeId};
+use crate::sync::Guard;
 
 impl Heap {
     /// Frees a block that has nothing but its range.
@@ -14,16 +15,15 @@ impl Heap {
     /// # Safety
     /// The block is an owner of `this`, and is not used again. (The heap may be gone afterwards,
     /// which is why this takes no reference.)
-    #[inline(always)]
+    #[inline]
     pub unsafe fn free_plain(this: NonNull<Self>, node: NodeId) {
         // SAFETY: the block keeps the heap alive until the lock is released.
         let mut guard = unsafe { this.as_ref() }.state.lock();
-        let state = &mut *guard;
-        state.counts.headroom += state.index.block_len(node);
-        state.index.free(node, COMMON);
-        let last = state.lose_owner();
-        drop(guard);
-        drop(last);
+        guard.counts.owners -= 1;
+        let earlier = guard.free_plain(node);
+        if earlier.is_some() || guard.counts.owners == 0 {
+            finish_plain(guard, earlier.unwrap_or(NodeId::NONE));
+        }
     }
 
     /// Frees any block, or sets it aside if a graph may still use it.
@@ -83,5 +83,17 @@ impl Heap {
             let _ = heap.settle(Settle::Poll);
         }
         drop((unwanted, last));
+    }
+}
+
+/// Merges a range unless it is `NONE`, unlocks, and lets the heap go if it has no owner left.
+#[inline(never)]
+fn finish_plain(mut guard: Guard<'_, State>, node: NodeId) {
+    if node != NodeId::NONE {
+        guard.index.free(node, COMMON);
+    }
+    if guard.counts.owners == 0 {
+        let itself = guard.itself.take();
+        drop((guard, itself));
     }
 }

@@ -55,6 +55,9 @@ pub struct Heap {
 pub struct State {
     pub counts: Counts,
     pub index: Index,
+    /// The range and the length of the plain block that was freed last, or a length of 0. It stays
+    /// taken until the heap's next step, because that is often a request for the same length.
+    last_freed: (NodeId, usize),
     pub lanes: Lanes,
     /// Only the pool's first heap writes in it.
     pub ledger: Ledger,
@@ -80,6 +83,7 @@ impl Heap {
         let state = Lock::new(State {
             counts: Counts { owners: 1, ..Counts::default() },
             index: Index::new(),
+            last_freed: (NodeId::NONE, 0),
             lanes: Lanes::default(),
             ledger: Ledger::default(),
             captured: Vec::new(),
@@ -92,12 +96,35 @@ impl Heap {
         heap.state.lock().itself = Some(heap.clone());
         heap
     }
+
+    #[inline(never)]
+    pub fn take_on(
+        &self,
+        stream: &Stream,
+        len: usize,
+        size: usize,
+    ) -> Option<(NodeId, usize, Box<Extra>)> {
+        self.state.lock().take_on(stream, len, size)
+    }
 }
 
 impl State {
+    /// The fastest path: the range of the block that was freed last, if that had this length.
+    #[inline(always)]
+    pub fn take_again(&mut self, len: usize) -> Option<(NodeId, usize)> {
+        let (node, freed) = self.last_freed;
+        (len == freed).then(|| {
+            // Whatever lowers the headroom or the reach has merged that range first.
+            self.last_freed.1 = 0;
+            self.counts.allocated(len);
+            (node, self.index.start(node))
+        })
+    }
+
     /// The fast path: a block of `len` bytes in a range of `size`, if that sets no record.
     #[inline(always)]
     pub fn take(&mut self, len: usize, size: usize) -> Option<(NodeId, usize)> {
+        self.merge_last();
         if len > self.counts.headroom {
             return None;
         }
@@ -106,9 +133,30 @@ impl State {
         Some(taken)
     }
 
+    /// Frees a plain block's range. Gives that of the one before if it has yet to be merged.
+    #[inline(always)]
+    pub fn free_plain(&mut self, node: NodeId) -> Option<NodeId> {
+        let len = self.index.block_len(node);
+        self.counts.headroom += len;
+        // Over the limit the reach is 0, and no block may be served again.
+        if self.counts.reach == 0 {
+            return Some(node);
+        }
+        let (earlier, len) = std::mem::replace(&mut self.last_freed, (node, len));
+        (len > 0).then_some(earlier)
+    }
+
+    /// Makes the index complete.
+    #[inline(always)]
+    pub fn merge_last(&mut self) {
+        if std::mem::take(&mut self.last_freed.1) > 0 {
+            self.index.free(self.last_freed.0, COMMON);
+        }
+    }
+
     /// The same for a stream that has freed a block here before.
     #[inline(always)]
-    pub fn take_on(
+    fn take_on(
         &mut self,
         stream: &Stream,
         len: usize,

@@ -171,29 +171,32 @@ impl Edit<'_> {
     #[inline(always)]
     pub fn free(&mut self, id: NodeId) {
         let Node { mut offset, mut below, above, .. } = *self.at(id);
-        if self.nodes.node(below).list == self.list {
+        let merges_down = self.nodes.node(below).list == self.list;
+        let upper = *self.at(above);
+        if upper.list != self.list {
+            if !merges_down {
+                return self.link(id, upper.offset - offset);
+            }
+            self.discard(id);
+            self.at(above).below = below;
+            let lower = self.at(below);
+            lower.above = above;
+            let size = upper.offset - lower.offset;
+            return self.relink(below, size);
+        }
+        if merges_down {
             let gone = below;
             Node { offset, below, .. } = *self.at(gone);
             self.unlink(gone);
             self.discard(gone);
         }
-        let upper = *self.at(above);
-        if upper.list != self.list {
-            self.extend_down(id, offset, below);
-            return self.link(id, upper.offset - offset);
-        }
         self.discard(id);
-        self.extend_down(above, offset, below);
+        let node = self.at(above);
+        (node.offset, node.below) = (offset, below);
+        self.at(below).above = above;
         if above != NodeId::TOP {
             self.relink(above, self.nodes.node(upper.above).offset - offset);
         }
-    }
-
-    #[inline(always)]
-    fn extend_down(&mut self, id: NodeId, offset: usize, below: NodeId) {
-        let node = self.at(id);
-        (node.offset, node.below) = (offset, below);
-        self.at(below).above = id;
     }
 
     /// Notes the new size of a range in the list.

@@ -7,11 +7,12 @@ const FINE: usize = 1 << FINE_BITS;
 const COARSE: usize = usize::BITS as usize;
 const COUNT: usize = COARSE * FINE;
 
-/// The class of `size`: its position as a tiny floating-point number. Never decreases with size.
-#[inline]
+/// The class of `size`: the exponent and the first bits of it as a float. Up to `isize::MAX`, which
+/// no range exceeds, it never decreases with size.
+#[inline(always)]
 pub fn class_of(size: usize) -> usize {
-    let shift = (size | FINE).ilog2() - FINE_BITS;
-    ((shift as usize) << FINE_BITS) + (size >> shift)
+    let leading = |size: usize| (size as i64 as f64).to_bits() >> (52 - FINE_BITS);
+    leading(size).wrapping_sub(leading(1)) as usize % COUNT
 }
 
 /// The first node of each class, with two levels of bits that say which classes have one.
@@ -38,13 +39,13 @@ impl Classes {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn head(&self, class: usize) -> NodeId {
         self.heads[class % COUNT]
     }
 
     /// Makes `node` the first of its class, and gives the one that was.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, class: usize, node: NodeId) -> NodeId {
         let class = class % COUNT;
         self.fine[class / FINE] |= 1 << (class % FINE);
@@ -53,7 +54,7 @@ impl Classes {
     }
 
     /// Drops the first node of a class; `next` followed it.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, class: usize, next: NodeId) {
         let class = class % COUNT;
         self.heads[class] = next;
@@ -63,7 +64,7 @@ impl Classes {
     }
 
     /// The least class above `class` that has a node.
-    #[inline]
+    #[inline(always)]
     pub fn above(&self, class: usize) -> Option<usize> {
         let mut row = class % COUNT / FINE;
         let mut bits = self.fine[row] & (!1 << (class % FINE));

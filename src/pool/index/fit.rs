@@ -67,6 +67,11 @@ impl Index {
         range.end - range.start
     }
 
+    #[inline(always)]
+    pub fn start(&self, node: NodeId) -> usize {
+        self.chain.nodes.node(node).offset
+    }
+
     pub fn top(&self) -> Range<usize> {
         self.range(NodeId::TOP)
     }
