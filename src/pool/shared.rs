@@ -147,7 +147,7 @@ impl Core {
         let mut heaps = SmallVec::new();
         for heap in self.heaps() {
             let mut state = heap.state.lock();
-            state.merge_last();
+            state.merge();
             heaps.push(state);
         }
         Locked { core: self, books, heaps }

@@ -6,7 +6,7 @@ use super::Settle;
 use super::lanes::{Extra, Fence};
 use super::state::{Freed, Heap, State};
 use crate::device::Streams;
-use crate::pool::index::{COMMON, NodeId};
+use crate::pool::index::NodeId;
 use crate::sync::Guard;
 
 impl Heap {
@@ -20,9 +20,8 @@ impl Heap {
         // SAFETY: the block keeps the heap alive until the lock is released.
         let mut guard = unsafe { this.as_ref() }.state.lock();
         guard.counts.owners -= 1;
-        let earlier = guard.free_plain(node);
-        if earlier.is_some() || guard.counts.owners == 0 {
-            finish_plain(guard, earlier.unwrap_or(NodeId::NONE));
+        if guard.free_plain(node) || guard.counts.owners == 0 {
+            finish_plain(guard);
         }
     }
 
@@ -86,12 +85,10 @@ impl Heap {
     }
 }
 
-/// Merges a range unless it is `NONE`, unlocks, and lets the heap go if it has no owner left.
+/// Merges, unlocks, and lets the heap go if it has no owner left.
 #[inline(never)]
-fn finish_plain(mut guard: Guard<'_, State>, node: NodeId) {
-    if node != NodeId::NONE {
-        guard.index.free(node, COMMON);
-    }
+fn finish_plain(mut guard: Guard<'_, State>) {
+    guard.merge();
     if guard.counts.owners == 0 {
         let itself = guard.itself.take();
         drop((guard, itself));

@@ -8,6 +8,7 @@ mod free;
 mod lanes;
 mod ledger;
 mod state;
+mod unmerged;
 
 pub(super) use fences::Settle;
 pub(super) use lanes::Extra;

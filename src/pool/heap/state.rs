@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::counts::Counts;
 use super::lanes::{Extra, Lanes};
 use super::ledger::Ledger;
+use super::unmerged::Unmerged;
 use crate::device::{Data, Device, Stream, poison};
 use crate::pool::index::{COMMON, Index, ListId, NodeId};
 use crate::sync::Lock;
@@ -55,9 +56,7 @@ pub struct Heap {
 pub struct State {
     pub counts: Counts,
     pub index: Index,
-    /// The range and the length of the plain block that was freed last, or a length of 0. It stays
-    /// taken until the heap's next step, because that is often a request for the same length.
-    last_freed: (NodeId, usize),
+    unmerged: Unmerged,
     pub lanes: Lanes,
     /// Only the pool's first heap writes in it.
     pub ledger: Ledger,
@@ -83,7 +82,7 @@ impl Heap {
         let state = Lock::new(State {
             counts: Counts { owners: 1, ..Counts::default() },
             index: Index::new(),
-            last_freed: (NodeId::NONE, 0),
+            unmerged: Unmerged::new(),
             lanes: Lanes::default(),
             ledger: Ledger::default(),
             captured: Vec::new(),
@@ -109,22 +108,19 @@ impl Heap {
 }
 
 impl State {
-    /// The fastest path: the range of the block that was freed last, if that had this length.
+    /// The fastest path: the range of a block of this length that has just been freed.
     #[inline(always)]
     pub fn take_again(&mut self, len: usize) -> Option<(NodeId, usize)> {
-        let (node, freed) = self.last_freed;
-        (len == freed).then(|| {
-            // Whatever lowers the headroom or the reach has merged that range first.
-            self.last_freed.1 = 0;
-            self.counts.allocated(len);
-            (node, self.index.start(node))
-        })
+        // Whatever else lowers the headroom or the reach merges those ranges first.
+        let node = self.unmerged.take(len)?;
+        self.counts.allocated(len);
+        Some((node, self.index.start(node)))
     }
 
     /// The fast path: a block of `len` bytes in a range of `size`, if that sets no record.
     #[inline(always)]
     pub fn take(&mut self, len: usize, size: usize) -> Option<(NodeId, usize)> {
-        self.merge_last();
+        self.merge();
         if len > self.counts.headroom {
             return None;
         }
@@ -133,28 +129,24 @@ impl State {
         Some(taken)
     }
 
-    /// Frees a plain block's range. Gives that of the one before if it has yet to be merged.
+    /// Frees a plain block's range. True if the caller has to [`merge`](Self::merge) now.
     #[inline(always)]
-    pub fn free_plain(&mut self, node: NodeId) -> Option<NodeId> {
+    pub fn free_plain(&mut self, node: NodeId) -> bool {
         let len = self.index.block_len(node);
         self.counts.headroom += len;
         // Over the limit the reach is 0, and no block may be served again.
-        if self.counts.reach == 0 {
-            return Some(node);
-        }
-        let (earlier, len) = std::mem::replace(&mut self.last_freed, (node, len));
-        (len > 0).then_some(earlier)
+        self.unmerged.push(node, len) || self.counts.reach == 0
     }
 
     /// Makes the index complete.
     #[inline(always)]
-    pub fn merge_last(&mut self) {
-        if std::mem::take(&mut self.last_freed.1) > 0 {
-            self.index.free(self.last_freed.0, COMMON);
+    pub fn merge(&mut self) {
+        for node in self.unmerged.drain() {
+            self.index.free(node, COMMON);
         }
     }
 
-    /// The same for a stream that has freed a block here before.
+    /// The fast path for a stream that has freed a block here before.
     #[inline(always)]
     fn take_on(
         &mut self,
