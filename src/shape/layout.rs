@@ -106,6 +106,38 @@ impl Shape {
         Self { words, len, byte_len, dtype, order }
     }
 
+    /// The bytes of block-quantised data, such as GGUF's, whose rows are cut into groups of
+    /// `group_len` elements that take `group_bytes` each.
+    ///
+    /// The result is a row-major `u8` shape in which the last of `dims` has become two axes: the
+    /// groups of a row, and the bytes of a group. (GGUF lists dimensions in the opposite order.)
+    ///
+    /// ```
+    /// use device_arena::Shape;
+    ///
+    /// let q4_0 = Shape::quantized(&[576, 1536], 32, 18)?;
+    /// assert_eq!((q4_0.dims(), q4_0.byte_len()), (&[576, 48, 18][..], 497_664));
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Shape::new`], and `InvalidInput` if a group is empty or a row is not whole groups.
+    pub fn quantized(dims: &[usize], group_len: usize, group_bytes: usize) -> Result<Self> {
+        Self::check_rank(dims.len() + 1)?;
+        match dims.split_last() {
+            Some((row, outer)) if row.checked_rem(group_len) == Some(0) && group_bytes > 0 => {
+                let mut dims = PerAxis::from_slice(outer);
+                dims.extend([row / group_len, group_bytes]);
+                Self::new(DType::U8, &dims)
+            }
+            _ => Err(error!(
+                InvalidInput,
+                "the rows of {dims:?} cannot be cut into groups of {group_len} elements in \
+                 {group_bytes} bytes"
+            )),
+        }
+    }
+
     /// A shape with the given strides, which count elements. A stride of 0 repeats elements,
     /// and only [`broadcast`](crate::TensorView::broadcast) gives a tensor such a shape.
     ///
