@@ -32,6 +32,8 @@ def serve(shim: str | None) -> Figures:
     """Serves every request in this process, which must not have used CUDA yet."""
     if shim:
         allocator = torch.cuda.memory.CUDAPluggableAllocator(shim, "shim_alloc", "shim_free")
+        record_stream = ctypes.cast(ctypes.CDLL(shim).shim_record_stream, ctypes.c_void_p)
+        allocator.allocator().set_record_stream_fn(record_stream.value)
         torch.cuda.memory.change_current_allocator(allocator)
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
