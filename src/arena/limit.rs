@@ -52,8 +52,15 @@ impl<D: Device> Arena<D> {
         self.return_beyond(bytes)
     }
 
-    fn return_beyond(&self, bytes: usize) -> Result<()> {
-        if self.device().size() > bytes { self.trim_to(bytes) } else { Ok(()) }
+    fn return_beyond(&mut self, bytes: usize) -> Result<()> {
+        if self.device().size() <= bytes {
+            return Ok(());
+        }
+        // Only the device's own trim can cut a bundle, and `&mut self` means that no block exists.
+        let keep = bytes.max(self.used_bytes());
+        let bundle = self.device().extension().and_then(|extension| extension.first_bundle());
+        let cut = bundle.map_or(Ok(()), |_| self.memory.device.trim(keep));
+        self.trim_to(bytes).and(cut)
     }
 
     /// Keeps `arena.device().commit(..)` from going round the limit.

@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use super::strided::StridedCopy;
+use crate::error::Result;
+
 /// Optional abilities of a device, from [`Device::extension`](super::Device::extension). Each
 /// method has a default that declines, and later versions may add more.
 ///
@@ -31,5 +34,25 @@ pub unsafe trait Extension: Sync {
     /// Its contents and addresses stay.
     fn consolidate(&self, range: Range<usize>) {
         let _ = range;
+    }
+
+    /// Where the lowest *bundle* starts, if there is one. A bundle is pages that
+    /// [`reserve`](super::Device::reserve) took as one, which is quicker; `commit` makes none.
+    ///
+    /// [`release`](super::Device::release) returns a bundle only if all of it is in the range, and
+    /// otherwise it stays held. [`trim`](super::Device::trim) can cut one.
+    fn first_bundle(&self) -> Option<usize> {
+        None
+    }
+
+    /// Makes a whole strided copy in a fixed number of driver calls. False if the caller has to
+    /// copy run by run instead. Only this crate's devices can read the request.
+    ///
+    /// # Safety
+    /// As [`write_from`](super::Device::write_from), for each run on a device.
+    #[doc(hidden)]
+    unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
+        let _ = copy;
+        Ok(false)
     }
 }

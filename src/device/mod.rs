@@ -17,6 +17,7 @@ pub(crate) mod opencl;
 pub(crate) mod pages;
 pub(crate) mod poison;
 mod stream;
+pub(crate) mod strided;
 mod wrapped;
 
 pub use contract::Device;

@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 
 use opencl3::error_codes::CL_MISALIGNED_SUB_BUFFER_OFFSET;
-use opencl3::memory::{Buffer, CL_BUFFER_CREATE_TYPE_REGION, cl_buffer_region, create_sub_buffer};
+use opencl3::memory::Buffer;
 
 use crate::block::{BlockOf, Owner};
-use crate::device::opencl::{Counted, failure};
+use crate::device::opencl::{Counted, failure, sub_buffer};
 use crate::device::{Data, Stream};
 use crate::error::{Result, error};
 use crate::tensor::TensorOf;
@@ -16,7 +16,7 @@ use crate::tensor::TensorOf;
 /// `cl_mem`, so it is a kernel argument as it is.
 ///
 /// Making one is a driver call. A kernel that takes the buffer and the offset of
-/// [`Data::Buffer`] needs none.
+/// [`Data::Buffer`] needs none, but is defined only while no other queue uses any of the buffer.
 ///
 /// ```no_run
 /// use device_arena::{Arena, OpenClDevice};
@@ -56,12 +56,9 @@ impl<O: Owner> BlockOf<O> {
         if self.is_empty() {
             return Err(error!(InvalidInput, "{id}: a sub-buffer cannot be empty"));
         }
-        let region = cl_buffer_region { origin: offset, size: self.len() };
-        let region = (&raw const region).cast();
-        // SAFETY: the block keeps the buffer alive, and the driver reads one region.
-        match unsafe { create_sub_buffer(handle.as_ptr(), 0, CL_BUFFER_CREATE_TYPE_REGION, region) }
-        {
-            Ok(buffer) => Ok(SubBuffer(Counted::new(Buffer::new(buffer)), PhantomData)),
+        // SAFETY: the block keeps the buffer alive.
+        match unsafe { sub_buffer(handle.as_ptr(), offset..offset + self.len()) } {
+            Ok(buffer) => Ok(SubBuffer(buffer, PhantomData)),
             Err(CL_MISALIGNED_SUB_BUFFER_OFFSET) => Err(error!(
                 InvalidInput,
                 "{id}: offset {offset} is not aligned for a sub-buffer; \

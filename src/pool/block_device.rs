@@ -2,7 +2,8 @@
 
 use super::block::PoolBlock;
 use crate::align::Alignment;
-use crate::device::{Data, Device, DeviceId, Stream};
+use crate::device::strided::StridedCopy;
+use crate::device::{Data, Device, DeviceId, Extension, Stream};
 use crate::error::Result;
 
 /// A [`PoolBlock`] as a device of fixed capacity: one pool, and an arena for each request.
@@ -66,6 +67,10 @@ unsafe impl Device for BlockDevice {
     }
 
     /// The block is then freed after that stream, whatever becomes of the allocator inside it.
+    fn extension(&self) -> Option<&dyn Extension> {
+        Some(self)
+    }
+
     fn note_stream(&self, stream: &Stream) {
         self.0.backing().streams().inspect(|streams| streams.remember(stream));
         self.inner().note_stream(stream);
@@ -101,5 +106,14 @@ unsafe impl Device for BlockDevice {
         unsafe {
             self.inner().write_from(self.0.offset() + offset, source, len, stream.or(self.stream()))
         }
+    }
+}
+
+// SAFETY: a strided copy names its memory and its stream, so the pool's device can make it as it
+// is. The other abilities concern all of that device, and are declined.
+unsafe impl Extension for BlockDevice {
+    unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        self.inner().extension().map_or(Ok(false), |inner| unsafe { inner.copy_strided(copy) })
     }
 }

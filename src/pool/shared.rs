@@ -92,7 +92,10 @@ impl Core {
         let page = device.page_size().map_or(alignment, |page| page.max(alignment));
         if paged {
             let keep = page.round_down(limit.min(device.size()));
-            device.trim(keep)?;
+            // A pool returns any page by itself, so it swaps bundles for single pages.
+            let bundle = device.extension().and_then(|extension| extension.first_bundle());
+            device.trim(bundle.map_or(keep, |start| start.min(keep)))?;
+            bundle.map_or(Ok(()), |_| device.commit(0..keep))?;
         }
         let ceiling = device.capacity().min(if paged { usize::MAX } else { limit });
         let mut pages = Pages { limit, ceiling, ..Pages::default() };

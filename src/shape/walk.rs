@@ -76,6 +76,41 @@ impl Walk {
         Ok(Self { run: bytes(run)?, axes })
     }
 
+    /// How many runs there are.
+    pub fn runs(&self) -> usize {
+        self.axes.iter().map(|axis| axis.count).product()
+    }
+
+    /// The bytes in all the runs.
+    pub fn bytes(&self) -> usize {
+        self.runs() * self.run
+    }
+
+    /// The same copy in two steps: into a buffer where the runs follow each other with no gaps,
+    /// and out of it.
+    pub fn through_packed(&self) -> (Self, Self) {
+        let [mut into, mut out] = [(); 2].map(|()| Self { run: self.run, axes: SmallVec::new() });
+        let mut packed = self.run;
+        for &axis in &self.axes {
+            into.repeat(Axis { target: packed, ..axis });
+            out.repeat(Axis { source: packed, ..axis });
+            packed *= axis.count;
+        }
+        (into, out)
+    }
+
+    /// Adds an outermost loop, or lengthens the run or the loop that it continues.
+    fn repeat(&mut self, outer: Axis) {
+        let continues = |source, target| (outer.source, outer.target) == (source, target);
+        match self.axes.last_mut() {
+            None if continues(self.run, self.run) => self.run *= outer.count,
+            Some(last) if continues(last.source * last.count, last.target * last.count) => {
+                last.count *= outer.count;
+            }
+            _ => self.axes.push(outer),
+        }
+    }
+
     /// The bytes from the start of the first run to the end of the last: in the source, and in
     /// the target.
     pub fn extents(&self) -> (usize, usize) {

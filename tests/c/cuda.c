@@ -1,4 +1,7 @@
 // Streams through the C interface, and the PyTorch shim, on the CUDA stand-in.
+#define _POSIX_C_SOURCE 200809L
+#include <pthread.h>
+
 #include "expect.h"
 #include "shim.h"
 #include "stand_in.h"
@@ -15,6 +18,7 @@ int cuMemsetD8Async(void *target, unsigned char value, size_t len, void *stream)
 int cuMemcpyDtoHAsync_v2(void *target, const void *source, size_t len, void *stream);
 
 enum { MIB = 1 << 20, NON_BLOCKING = 1 };
+#define PER_THREAD ((void *)2)
 #define CU(call) EXPECT((call) == 0)
 
 static void enter(int gpu) {
@@ -84,10 +88,73 @@ static void the_shim_serves_requests_of_changing_length(int gpu, int on_null_str
     EXPECT(first_byte(weights, stream) == 99 && shim_held_peak(gpu) == 12 * MIB);
 }
 
+struct fill {
+    da_pool *pool;
+    unsigned char value;
+    void *block;
+};
+
+// Fills all of the pool on this thread's default stream, and frees it without waiting.
+static void *fill_on_this_threads_stream(void *argument) {
+    struct fill *fill = argument;
+    enter(0);
+    OK(da_pool_alloc_on(fill->pool, 2 * MIB, 0, PER_THREAD, &fill->block));
+    CU(cuMemsetD8Async(fill->block, fill->value, MIB, PER_THREAD));
+    OK(da_pool_free(fill->pool, fill->block));
+    CU(cuDevicePrimaryCtxRelease_v2(0));
+    return NULL;
+}
+
+static void each_threads_default_stream_is_a_stream_of_its_own(void) {
+    da_device *device;
+    struct fill fill;
+    pthread_t thread;
+
+    enter(0);
+    OK(da_device_open("cuda:0", NULL, &device));
+    OK(da_pool_create(device, 2 * MIB, &fill.pool));
+    OK(da_device_destroy(device));
+    fill.value = 1;
+    EXPECT(pthread_create(&thread, NULL, fill_on_this_threads_stream, &fill) == 0);
+    EXPECT(pthread_join(thread, NULL) == 0);
+    fill.value = 2;
+    fill_on_this_threads_stream(&fill);
+    // Had the second fill not waited for the first, it would run now and be overwritten below.
+    CU(cuStreamSynchronize(PER_THREAD));
+    EXPECT(first_byte(fill.block, NULL) == 2);
+    OK(da_pool_destroy(fill.pool));
+    CU(cuDevicePrimaryCtxRelease_v2(0));
+    EXPECT(*stand_in_report("leaks") == 0);
+}
+
+static void the_shim_keeps_a_block_for_a_recorded_stream(int gpu) {
+    void *own, *second;
+    enter(gpu);
+    CU(cuStreamCreate(&own, NON_BLOCKING));
+    CU(cuStreamCreate(&second, NON_BLOCKING));
+    void *block = shim_alloc(MIB, gpu, own);
+    CU(cuMemsetD8Async(block, 1, MIB, second));
+    shim_record_stream(block, second);
+    shim_record_stream(NULL, second);
+    shim_record_stream(&own, second);
+    shim_free(block, MIB, gpu, own);
+
+    void *next = shim_alloc(MIB, gpu, own);
+    CU(cuMemsetD8Async(next, 2, MIB, own));
+    CU(cuStreamSynchronize(own));
+    CU(cuStreamSynchronize(second));
+    EXPECT(first_byte(next, own) == 2);
+    EXPECT(shim_alloc_or_null((size_t)17 << 30, gpu, own) == NULL);
+    EXPECT(shim_alloc_or_null(MIB, gpu, own) != NULL);
+}
+
 int main(void) {
     a_block_waits_for_its_second_stream_which_can_go_after_a_trim();
+    each_threads_default_stream_is_a_stream_of_its_own();
     the_shim_serves_requests_of_changing_length(0, 1);
     the_shim_serves_requests_of_changing_length(1, 0);
+    the_shim_keeps_a_block_for_a_recorded_stream(0);
+    the_shim_keeps_a_block_for_a_recorded_stream(1);
     const char *misuse = stand_in_report("misuse");
     puts(*misuse ? misuse : "cuda: ok");
     return *misuse != 0;

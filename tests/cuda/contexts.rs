@@ -39,6 +39,15 @@ fn a_missing_gpu_is_unavailable() {
 }
 
 #[test]
+fn the_toolkits_stub_is_named_with_its_remedy() {
+    let driver = StandIn::start();
+    driver.set("stub", 1);
+    let error = CudaDevice::new(0).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    assert!(error.to_string().contains("`stubs` folder"), "{error}");
+}
+
+#[test]
 fn the_threads_current_context_is_left_as_it_was() {
     let _driver = StandIn::start();
     let work = || {
@@ -116,6 +125,18 @@ fn threads_share_one_device() {
         }
     });
     assert_eq!(driver.count("bytes"), 0);
+}
+
+#[test]
+fn threads_that_commit_the_same_pages_take_them_once() {
+    let driver = StandIn::start();
+    let device = &CudaDevice::new(0).unwrap();
+    std::thread::scope(|threads| {
+        for _ in 0..3 {
+            threads.spawn(|| (1..=200).for_each(|n| device.commit(0..n * 2 * MIB).unwrap()));
+        }
+    });
+    assert_eq!((device.size(), driver.count("cuMemCreate")), (400 * MIB, 200));
 }
 
 #[test]

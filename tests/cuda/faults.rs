@@ -3,13 +3,13 @@
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUresult;
 use device_arena::interop::Staging;
-use device_arena::{Arena, CudaDevice, Device, ErrorKind, Result, Stream};
+use device_arena::{Arena, CudaDevice, Device, DeviceKind, ErrorKind, Result, Stream};
 
 use crate::conformance::{MIB, contents, pattern};
 use crate::stand_in::StandIn;
 
 /// When one of these fails, what it was to free stays. That is the only leak allowed.
-const FREEING: [&str; 9] = [
+const FREEING: [&str; 10] = [
     "cuDevicePrimaryCtxRelease_v2",
     "cuEventDestroy_v2",
     "cuMemAddressFree",
@@ -18,6 +18,7 @@ const FREEING: [&str; 9] = [
     "cuMemFree_v2",
     "cuMemRelease",
     "cuMemUnmap",
+    "cuModuleUnload",
     "cuStreamDestroy_v2",
 ];
 
@@ -45,7 +46,9 @@ fn sweep<S>(
         check(&mut state, result.is_ok());
         drop(state);
         // A drop that could not wait has left its memory to the next wait.
-        CudaDevice::builder().capacity(0).build().unwrap().synchronize().unwrap();
+        for gpu in [1, 0] {
+            CudaDevice::builder().index(gpu).capacity(0).build().unwrap().synchronize().unwrap();
+        }
 
         let leaks = driver.leaks();
         // `CudaContext::new` keeps its reference if this query, which follows it, fails.
@@ -78,6 +81,8 @@ fn is_intact(device: &mut CudaDevice, _: bool) {
 fn opening_and_dropping() {
     sweep(|_| (), |()| CudaDevice::builder().capacity(MIB).build().map(drop), |(), _| ());
     sweep(|_| (), |()| crate::stand_in::pinned(8).map(drop), |(), _| ());
+    let shared = || CudaDevice::builder().capacity(MIB).peers([1]).exportable(true).rdma(true);
+    sweep(|_| (), |()| shared().build()?.reserve(1), |(), _| ());
     sweep(
         |driver| driver.set("virtual memory", 0),
         |()| CudaDevice::builder().capacity(MIB).build().map(drop),
@@ -103,11 +108,24 @@ fn wrapping_a_slice() {
 
 #[test]
 fn listing() {
-    let list = |_: &mut ()| {
-        assert!(!device_arena::device::available().is_empty());
-        Ok(())
-    };
-    sweep(|_| (), list, |(), _| ());
+    let driver = StandIn::start();
+    for nth in 1.. {
+        driver.fail(None, nth, CUresult::CUDA_ERROR_UNKNOWN);
+        let mut gpus = device_arena::device::available();
+        gpus.retain(|(id, _)| id.kind() == DeviceKind::Cuda);
+        let failed = driver.stop_failing();
+        let count = |text| gpus.iter().filter(|(_, about)| about.contains(text)).count();
+        // How many GPUs are described, and how many show the error in place of a description.
+        let expected = match failed.as_deref() {
+            None => (2, 0),
+            Some("cuInit" | "cuDeviceGetCount") => (0, 0),
+            Some(_) => (1, 1),
+        };
+        assert_eq!((count("16.0 GiB"), count("CUDA_ERROR_UNKNOWN")), expected, "{failed:?}");
+        if failed.is_none() {
+            break;
+        }
+    }
 }
 
 #[test]
@@ -141,6 +159,39 @@ fn trimming_and_waiting() {
     sweep(device, |device| device.trim(99), is_intact);
     sweep(device, |device| device.synchronize(), is_intact);
     sweep(device, |device| device.stream().unwrap().synchronize(), is_intact);
+}
+
+#[test]
+fn trimming_into_a_bundle() {
+    // The first bundle starts at 64 MiB.
+    let (kept, last) = (68 * MIB, pattern(2, 99));
+    sweep(
+        |driver| {
+            let mut device = device(driver);
+            device.reserve(130 * MIB).unwrap();
+            device.copy_from_host(kept - 99, &last).unwrap();
+            device
+        },
+        |device| device.trim(kept),
+        |device, trimmed| {
+            assert!(device.size() == kept || (!trimmed && device.size() > kept));
+            let mut bytes = [0; 99];
+            device.copy_to_host(kept - 99, &mut bytes).unwrap();
+            assert_eq!(bytes[..], last);
+        },
+    );
+}
+
+#[test]
+fn strided_copies() {
+    sweep(
+        |driver| Arena::new(device(driver)),
+        |arena| arena.alloc(99).and_then(|_| crate::layouts::transpose_every_way(arena, 3)),
+        |arena, _| {
+            arena.reset();
+            assert_eq!(contents(arena.alloc(99).unwrap().view()), pattern(1, 99));
+        },
+    );
 }
 
 #[test]

@@ -4,15 +4,22 @@
 
 #[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../conformance/layouts.rs"]
+mod layouts;
 #[path = "../stand_in/mod.rs"]
 mod stand_in;
 
+mod bundles;
 mod checkpoint;
 mod contexts;
+mod default_streams;
 mod faults;
 mod memory;
 mod operands;
 mod pool;
+mod reuse;
+mod sharing;
 mod staging;
 mod strictness;
+mod strided;
 mod suite;

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::result::{free_sync, malloc_sync};
-use device_arena::{Alignment, Arena, CudaDevice, Data, Device, ErrorKind};
+use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+use device_arena::{Alignment, Arena, CudaDevice, Data, Device, ErrorKind, Pool};
 
 use crate::conformance::{MIB, contents, pattern};
 use crate::stand_in::StandIn;
@@ -65,17 +66,16 @@ fn fills_and_copies_on_the_gpu_do_not_wait() {
 #[test]
 fn running_out_half_way_through_growth_changes_nothing() {
     let driver = StandIn::start();
-    driver.set("memory", 32 * MIB);
-    let mut rival = CudaDevice::new(0).unwrap();
-    rival.reserve(20 * MIB).unwrap();
     let arena = Arena::new(CudaDevice::new(0).unwrap());
     let mut block = arena.alloc(99).unwrap();
     block.copy_from_host(&pattern(1, 99)).unwrap();
 
-    let error = arena.alloc(16 * MIB).unwrap_err();
+    // Another process takes the memory after it was seen to be free.
+    driver.fail(Some("cuMemCreate"), 4, CUDA_ERROR_OUT_OF_MEMORY);
+    let error = arena.device().commit(0..16 * MIB).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert!(error.to_string().contains("CUDA_ERROR_OUT_OF_MEMORY"), "{error}");
-    assert_eq!((driver.count("bytes"), arena.held_bytes()), (22 * MIB, 2 * MIB));
+    assert_eq!((driver.count("bytes"), arena.held_bytes()), (2 * MIB, 2 * MIB));
     arena.alloc(11 * MIB).unwrap();
     assert_eq!(contents(block.view()), pattern(1, 99));
 }
@@ -85,6 +85,42 @@ fn more_than_the_gpu_has_is_refused_before_any_is_taken() {
     let driver = StandIn::start();
     let error = CudaDevice::new(0).unwrap().reserve(17 << 30).unwrap_err();
     assert_eq!((error.kind(), driver.count("peak bytes")), (ErrorKind::OutOfMemory, 0));
+}
+
+#[test]
+fn more_than_is_free_is_refused_before_any_is_taken() {
+    let driver = StandIn::start();
+    driver.set("memory", 32 * MIB);
+    let mut rival = CudaDevice::new(0).unwrap();
+    rival.reserve(20 * MIB).unwrap();
+    let created = driver.count("cuMemCreate");
+    let arena = Arena::new(CudaDevice::new(0).unwrap());
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    for error in [arena.alloc(13 * MIB).unwrap_err(), pool.alloc(13 * MIB).unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+        assert!(error.to_string().contains("12.0 MiB (12582912 bytes) free"), "{error}");
+    }
+    assert_eq!(driver.count("cuMemCreate"), created);
+    pool.alloc(12 * MIB).unwrap();
+}
+
+#[test]
+fn an_integrated_gpu_may_have_more_than_it_reports_as_free() {
+    let driver = StandIn::start();
+    driver.set("integrated", 1);
+    let mut device = CudaDevice::new(0).unwrap();
+    device.reserve(4 * MIB).unwrap();
+    assert_eq!(device.reserve(17 << 30).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(driver.count("peak bytes"), 4 * MIB);
+}
+
+#[test]
+fn an_arenas_device_cannot_be_grown_past_its_limit() {
+    let driver = StandIn::start();
+    let arena = Arena::new(CudaDevice::new(0).unwrap()).with_limit(4 * MIB);
+    assert_eq!(arena.device().commit(0..6 * MIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    arena.device().commit(0..4 * MIB).unwrap();
+    assert_eq!(driver.count("peak bytes"), 4 * MIB);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What a pool and a shape cache ask of the driver, and how they bear its failures.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUresult::{CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_UNKNOWN};
@@ -72,8 +73,9 @@ fn another_gpus_stream_is_refused() {
 /// Three streams fill, share and free blocks under a limit. Work that ran out of order would leave
 /// a block with another's mark. With `faults`, a driver call fails in one operation of three.
 fn churn(seed: u64, faults: bool) {
+    const PAGE: usize = 64 << 10;
     let driver = StandIn::start();
-    driver.set("granularity", 65536);
+    driver.set("granularity", PAGE);
     let device = CudaDevice::new(0).unwrap();
     let kernels = Kernels::load(device.context());
     let pool = Pool::builder(device).limit(MIB).build().unwrap();
@@ -98,15 +100,27 @@ fn churn(seed: u64, faults: bool) {
                 [CUDA_ERROR_UNKNOWN, CUDA_ERROR_OUT_OF_MEMORY][random.usize(..2)],
             );
         }
-        let choice = random.u8(..20);
-        let new = match choice {
-            0 => pool.trim_to(random.usize(..MIB)).ok().and(None),
+        let (choice, len) = (random.u8(..20), random.usize(1..200_000));
+        let outcome = match choice {
+            0 => pool.trim_to(random.usize(..MIB)).map(|()| None),
             1..10 if !live.is_empty() => {
-                Some(live.swap_remove(random.usize(..live.len()))).and(None)
+                live.swap_remove(random.usize(..live.len()));
+                Ok(None)
             }
-            _ => pool.request().stream(own).alloc(random.usize(1..200_000)).ok(),
+            _ => pool.request().stream(own).alloc(len).map(Some),
         };
-        driver.stop_failing();
+        let failed = driver.stop_failing();
+        let new = outcome.unwrap_or_else(|error| {
+            // Only a failed call excuses an error, or a limit that leaves no room.
+            let pages = |block: &PoolBlock| {
+                block.offset() / PAGE..(block.offset() + block.len()).div_ceil(PAGE)
+            };
+            let touched: BTreeSet<_> = live.iter().flat_map(|(_, block)| pages(block)).collect();
+            let is_full = choice != 0 && touched.len() + len.div_ceil(PAGE) > MIB / PAGE;
+            let is_refusal = is_full && error.kind() == ErrorKind::OutOfMemory;
+            assert!(failed.is_some() || is_refusal, "seed {seed}: {error}");
+            None
+        });
         if let Some(mut block) = new {
             let (mark, user) = (random.u8(..), if random.bool() { own } else { user });
             block.use_on(user).unwrap();

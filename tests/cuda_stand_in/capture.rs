@@ -2,8 +2,11 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::driver::*;
+use crate::streams::Kind;
 use crate::work::Work;
 
 const GLOBAL: u32 = 0;
@@ -11,8 +14,42 @@ const RELAXED: u32 = 2;
 
 thread_local!(pub static MODE: Cell<u32> = const { Cell::new(GLOBAL) });
 
-fn this_thread() -> usize {
-    MODE.with(|mode| mode.as_ptr() as usize)
+/// Streams that were found not to be captured, since when the driver has had no other call. A pool
+/// asks at every free, and its timings should not be those of the stand-in's lock and tables.
+static NOT_CAPTURED: [AtomicUsize; 8] = [const { AtomicUsize::new(0) }; 8];
+/// The calls that were answered from there. Threads that race may lose a count.
+static REPEATS: AtomicU64 = AtomicU64::new(0);
+
+fn answer_for(handle: usize) -> &'static AtomicUsize {
+    &NOT_CAPTURED[handle / 16 % NOT_CAPTURED.len()]
+}
+
+/// Called whenever the driver's state may change. Gives the calls that it has yet to count.
+pub fn forget_answers() -> u64 {
+    NOT_CAPTURED.iter().for_each(|answer| answer.store(0, Relaxed));
+    REPEATS.swap(0, Relaxed)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamIsCapturing(handle: usize, status: *mut u32) -> Code {
+    if handle != 0 && answer_for(handle).load(Relaxed) == handle {
+        REPEATS.store(REPEATS.load(Relaxed) + 1, Relaxed);
+        *status = 0;
+        return 0;
+    }
+    enter("cuStreamIsCapturing", |driver| {
+        // A stream that was made knows its context, so this call needs none to be current.
+        let made = driver.streams.get(&handle).is_some_and(|stream| stream.live);
+        let key = if made { handle } else { driver.stream(handle)? };
+        require(driver.captures_in_the_way(key).is_empty(), CAPTURE_IMPLICIT)?;
+        let capture = driver.streams[&key].capture.map(|capture| &driver.captures[&capture]);
+        *status = capture.map_or(0, |capture| 1 + u32::from(capture.invalidated));
+        if driver.fault.is_none() {
+            let idle = driver.streams.iter().filter(|(_, it)| it.live && it.capture.is_none());
+            idle.for_each(|(&handle, _)| answer_for(handle).store(handle, Relaxed));
+        }
+        Ok(())
+    })
 }
 
 pub struct Capture {
@@ -86,16 +123,10 @@ export! {
         *mode = MODE.replace(*mode);
     }
 
-    fn cuStreamIsCapturing(driver, handle: usize, status: *mut u32) {
-        let key = driver.stream(handle)?;
-        let capture = driver.streams[&key].capture.map(|capture| &driver.captures[&capture]);
-        *status = capture.map_or(0, |capture| 1 + u32::from(capture.invalidated));
-    }
-
     fn cuStreamBeginCapture_v2(driver, handle: usize, mode: u32) {
         let (origin, id) = (driver.stream(handle)?, driver.new_handle());
         let stream = driver.streams.get_mut(&origin).unwrap();
-        require(stream.live && stream.capture.is_none(), CAPTURE_UNSUPPORTED)?;
+        require(stream.kind != Kind::Legacy && stream.capture.is_none(), CAPTURE_UNSUPPORTED)?;
         stream.capture = Some(id);
         let (gpu, thread, work, loose) = (stream.gpu, this_thread(), Vec::new(), BTreeSet::new());
         let capture = Capture { gpu, origin, mode, thread, work, loose, invalidated: false };

@@ -6,7 +6,10 @@ use std::sync::atomic::Ordering;
 
 use crate::driver::*;
 
+const INTEGRATED: c_int = 18;
 const VIRTUAL_MEMORY_SUPPORTED: c_int = 102;
+const FILE_DESCRIPTORS_SUPPORTED: c_int = 103;
+const RDMA_SUPPORTED: c_int = 110;
 const MEMORY_POOLS_SUPPORTED: c_int = 115;
 
 thread_local!(pub static CURRENT: Cell<usize> = const { Cell::new(0) });
@@ -32,6 +35,7 @@ impl Driver {
 export! {
     fn cuInit(driver, flags: u32) {
         require(flags == 0, INVALID_VALUE)?;
+        require(!driver.options.stub, STUB_LIBRARY)?;
         require(driver.options.gpus > 0, NO_DEVICE)?;
         STARTED_IN.store(std::process::id(), Ordering::Relaxed);
     }
@@ -64,9 +68,15 @@ export! {
         driver.gpu(device)?;
         *value = match attribute {
             VIRTUAL_MEMORY_SUPPORTED => driver.options.virtual_memory.into(),
+            FILE_DESCRIPTORS_SUPPORTED | RDMA_SUPPORTED => driver.options.sharing.into(),
+            INTEGRATED => driver.options.integrated.into(),
             MEMORY_POOLS_SUPPORTED => 1,
             _ => return Err(NOT_SUPPORTED),
         };
+    }
+
+    fn cuDeviceCanAccessPeer(driver, can: *mut c_int, device: c_int, peer: c_int) {
+        *can = (driver.gpu(device)? != driver.gpu(peer)? && driver.options.sharing).into();
     }
 
     fn cuDevicePrimaryCtxRetain(driver, context: *mut usize, device: c_int) {
@@ -95,5 +105,6 @@ export! {
         let gpu = driver.current()?;
         driver.invalidate_if(|capture| capture.gpu == gpu)?;
         driver.run_all(Some(gpu));
+        driver.sticky.map_or(Ok(()), Err)?;
     }
 }

@@ -43,6 +43,9 @@ unsafe extern "C" fn stand_in_set(option: *const c_char, value: usize) {
         Some("addresses") => options.addresses = value,
         Some("granularity") => options.granularity = value,
         Some("virtual memory") => options.virtual_memory = value != 0,
+        Some("sharing") => options.sharing = value != 0,
+        Some("integrated") => options.integrated = value != 0,
+        Some("stub") => options.stub = value != 0,
         other => panic!("the stand-in has no option {other:?}"),
     }
 }
@@ -61,6 +64,8 @@ unsafe extern "C" fn stand_in_count(what: *const c_char) -> usize {
         Some("calls") => driver.calls.values().sum::<u64>() as usize,
         Some("bytes") => driver.memory.used.values().sum(),
         Some("peak bytes") => driver.memory.peak,
+        Some("exportable bytes") => driver.memory.bytes_where(|memory| memory.exportable),
+        Some("rdma bytes") => driver.memory.bytes_where(|memory| memory.rdma),
         Some("queued") => driver.streams.values().map(|stream| stream.queue.len()).sum(),
         Some(name) if name.starts_with("cu") => driver.calls.get(name).map_or(0, |&n| n as usize),
         other => panic!("the stand-in does not count {other:?}"),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::capture::Capture;
@@ -14,12 +14,14 @@ pub type Code = u32;
 pub const INVALID_VALUE: Code = 1;
 pub const OUT_OF_MEMORY: Code = 2;
 pub const NOT_INITIALIZED: Code = 3;
+pub const STUB_LIBRARY: Code = 34;
 pub const NO_DEVICE: Code = 100;
 pub const INVALID_DEVICE: Code = 101;
 pub const INVALID_CONTEXT: Code = 201;
 pub const INVALID_HANDLE: Code = 400;
 pub const NOT_FOUND: Code = 500;
 pub const NOT_READY: Code = 600;
+pub const ILLEGAL_ADDRESS: Code = 700;
 pub const NOT_SUPPORTED: Code = 801;
 pub const CAPTURE_UNSUPPORTED: Code = 900;
 pub const CAPTURE_INVALIDATED: Code = 901;
@@ -27,6 +29,7 @@ pub const CAPTURE_MERGE: Code = 902;
 pub const CAPTURE_UNMATCHED: Code = 903;
 pub const CAPTURE_UNJOINED: Code = 904;
 pub const CAPTURE_ISOLATION: Code = 905;
+pub const CAPTURE_IMPLICIT: Code = 906;
 pub const CAPTURED_EVENT: Code = 907;
 
 pub type Outcome<T = ()> = Result<T, Code>;
@@ -42,6 +45,12 @@ pub struct Options {
     pub addresses: usize,
     pub granularity: usize,
     pub virtual_memory: bool,
+    /// Whether the GPUs can reach each other's memory, export it, and use it for RDMA.
+    pub sharing: bool,
+    /// Whether the GPUs share the system's memory, of which they then report none as free.
+    pub integrated: bool,
+    /// Whether this poses as the toolkit's stub library.
+    pub stub: bool,
 }
 
 impl Default for Options {
@@ -52,6 +61,9 @@ impl Default for Options {
             addresses: 16 << 40,
             granularity: 2 << 20,
             virtual_memory: true,
+            sharing: true,
+            integrated: false,
+            stub: false,
         }
     }
 }
@@ -71,6 +83,8 @@ pub struct Driver {
     pub fault: Option<Fault>,
     /// The function that the fault hit.
     pub failed: &'static str,
+    /// The error of work that faulted, which every later call for work or memory gives too.
+    pub sticky: Option<Code>,
     /// Every breach of the driver's rules.
     pub misuse: Vec<String>,
     /// The last text given to the caller.
@@ -91,7 +105,10 @@ pub struct Driver {
 impl Driver {
     pub fn lock() -> MutexGuard<'static, Self> {
         static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(Mutex::default);
-        DRIVER.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut driver = DRIVER.lock().unwrap_or_else(PoisonError::into_inner);
+        let repeats = crate::capture::forget_answers();
+        *driver.calls.entry("cuStreamIsCapturing").or_default() += repeats;
+        driver
     }
 
     pub fn new_handle(&mut self) -> usize {
@@ -114,6 +131,13 @@ impl Driver {
     }
 }
 
+/// A number that no other thread has had.
+pub fn this_thread() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(1);
+    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Ordering::Relaxed));
+    NUMBER.with(|number| *number)
+}
+
 pub fn require(condition: bool, code: Code) -> Outcome {
     if condition { Ok(()) } else { Err(code) }
 }
@@ -127,6 +151,11 @@ pub fn enter(function: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) 
     }
     let mut driver = Driver::lock();
     *driver.calls.entry(function).or_default() += 1;
+    let without_context = ["cuInit", "cuGet", "cuDevice", "cuCtxGet", "cuCtxSet", "cuThread"];
+    let needs_context = || !without_context.iter().any(|start| function.starts_with(start));
+    if let Some(code) = driver.sticky.filter(|_| needs_context()) {
+        return code;
+    }
     if let Err(code) = driver.injected(function) {
         // Waiting for a stream fails because its work did, so none of that work is left to run.
         if function == "cuStreamSynchronize" {
@@ -135,7 +164,8 @@ pub fn enter(function: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) 
         return code;
     }
     let Err(code) = body(&mut driver) else { return 0 };
-    if ![OUT_OF_MEMORY, NO_DEVICE, NOT_READY].contains(&code) {
+    let answers = [OUT_OF_MEMORY, STUB_LIBRARY, NO_DEVICE, NOT_READY, ILLEGAL_ADDRESS];
+    if !answers.contains(&code) && (function, code) != ("cuStreamIsCapturing", CAPTURE_IMPLICIT) {
         driver.misuse.push(format!("{function} was refused with code {code}"));
     }
     code

@@ -1,14 +1,15 @@
-//! The kernels of `tests/stand_in/kernels.ptx`, found by name and run on the host.
+//! The tests' kernels and the crate's own, found by name and run on the host.
 
 use std::ffi::{CStr, c_char};
 
 use crate::driver::*;
 use crate::memory::Memory;
+use crate::strided::Strided;
 use crate::work::Work;
 
-const NAMES: [&str; 3] = ["fill", "copy", "gather"];
+const NAMES: [&str; 4] = ["fill", "copy", "gather", "strided"];
 
-/// Each kernel takes four 64-bit arguments, and the first is its output.
+/// A test kernel. Each takes four 64-bit arguments, and the first is its output.
 #[derive(Clone)]
 pub struct Launch {
     name: &'static str,
@@ -63,6 +64,7 @@ fn gather(
 export! {
     fn cuModuleLoadData(driver, module: *mut usize, image: *const c_char) {
         driver.current()?;
+        driver.unsafe_during_capture()?;
         *module = driver.new_handle();
         driver.modules.insert(*module, CStr::from_ptr(image).to_string_lossy().into_owned());
     }
@@ -81,11 +83,15 @@ export! {
     fn cuLaunchKernel(
         driver, function: usize,
         grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        _shared: u32, stream: usize, arguments: *const [*const usize; 4], _extra: usize,
+        _shared: u32, stream: usize, arguments: *const *const usize, _extra: usize,
     ) {
         require(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0), INVALID_VALUE)?;
         let name = NAMES.get(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
-        let arguments = (*arguments).map(|argument| *argument);
-        driver.queue(stream, Work::Kernel(Launch { name, arguments }))?;
+        require(!driver.modules.is_empty(), INVALID_HANDLE)?;
+        let work = match *name {
+            "strided" => Work::Strided(Strided::from_arguments(arguments)?),
+            _ => Work::Kernel(Launch { name, arguments: [0, 1, 2, 3].map(|n| **arguments.add(n)) }),
+        };
+        driver.queue(stream, work)?;
     }
 }

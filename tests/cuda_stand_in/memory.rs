@@ -14,6 +14,7 @@ const FIRST_ADDRESS: usize = 0x1000_0000_0000;
 const GARBAGE: u8 = 0xA5;
 const DEVICE: c_int = 1;
 const PINNED: c_int = 1;
+const FILE_DESCRIPTOR: c_int = 1;
 const READ_WRITE: c_int = 3;
 
 #[repr(C)]
@@ -37,12 +38,15 @@ pub struct Physical {
     /// Its handle, if not released, and its mappings.
     references: usize,
     released: bool,
+    pub exportable: bool,
+    pub rdma: bool,
 }
 
 pub struct Mapping {
     len: usize,
     physical: usize,
-    accessible: bool,
+    /// A bit for each GPU that may use it.
+    access: u64,
     /// From `cuMemAlloc`, and so in no reservation.
     plain: bool,
 }
@@ -88,8 +92,7 @@ impl Memory {
         while at < range.end {
             let (&start, mapping) = self.mappings.range(..=at).next_back().ok_or(INVALID_VALUE)?;
             let end = range.end.min(start + mapping.len);
-            let usable = mapping.accessible && self.physical[&mapping.physical].gpu == gpu;
-            require(at < end && usable, INVALID_VALUE)?;
+            require(at < end && mapping.access & 1 << gpu != 0, INVALID_VALUE)?;
             pieces.push((mapping.physical, at - start..end - start));
             at = end;
         }
@@ -97,6 +100,10 @@ impl Memory {
     }
 
     pub fn read(&self, gpu: usize, address: usize, len: usize) -> Outcome<Vec<u8>> {
+        if self.is_pinned(address, len) {
+            // SAFETY: the bytes are allocated, and a GPU may read pinned memory.
+            return Ok(unsafe { std::slice::from_raw_parts(address as *const u8, len) }.to_vec());
+        }
         let mut bytes = Vec::with_capacity(len);
         for (handle, range) in self.pieces(gpu, address..address + len)? {
             bytes.extend(self.physical[&handle].bytes[range].iter().map(|byte| byte ^ GARBAGE));
@@ -105,12 +112,21 @@ impl Memory {
     }
 
     pub fn write(&mut self, gpu: usize, address: usize, mut bytes: &[u8]) -> Outcome {
+        if self.is_pinned(address, bytes.len()) {
+            // SAFETY: the bytes are allocated, and a GPU may write pinned memory.
+            unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+            return Ok(());
+        }
         for (handle, range) in self.pieces(gpu, address..address + bytes.len())? {
             let stored = &mut self.physical.get_mut(&handle).unwrap().bytes[range];
             stored.iter_mut().zip(bytes).for_each(|(stored, byte)| *stored = byte ^ GARBAGE);
             bytes = &bytes[stored.len()..];
         }
         Ok(())
+    }
+
+    pub fn bytes_where(&self, is_wanted: impl Fn(&Physical) -> bool) -> usize {
+        self.physical.values().filter(|memory| is_wanted(memory)).map(|it| it.bytes.len()).sum()
     }
 
     pub fn is_pinned(&self, address: usize, len: usize) -> bool {
@@ -143,7 +159,8 @@ impl Driver {
         *used += len;
         self.memory.peak = self.memory.peak.max(self.memory.used.values().sum());
         let handle = self.new_handle();
-        let physical = Physical { gpu, bytes: vec![0; len], references: 1, released: false };
+        let (bytes, released, exportable, rdma) = (vec![0; len], false, false, false);
+        let physical = Physical { gpu, bytes, references: 1, released, exportable, rdma };
         self.memory.physical.insert(handle, physical);
         Ok(handle)
     }
@@ -152,7 +169,7 @@ impl Driver {
         let physical = self.create(self.current()?, len)?;
         // Aligned to 256 bytes and no more.
         let address = self.memory.claim(len + 256, 512) + 256;
-        let mapping = Mapping { len, physical, accessible: true, plain: true };
+        let mapping = Mapping { len, physical, access: 1 << self.current()?, plain: true };
         self.memory.mappings.insert(address, mapping);
         Ok(address)
     }
@@ -175,8 +192,11 @@ impl Driver {
 
     fn located(&self, properties: &Properties) -> Outcome<usize> {
         let Properties { kind, handle_types, location, windows_metadata, flags } = *properties;
-        let rest = (handle_types, windows_metadata, flags);
-        require((kind, location[0], rest) == (PINNED, DEVICE, (0, 0, [0; 8])), INVALID_VALUE)?;
+        let [compression, rdma, rest @ ..] = flags;
+        let unused = (windows_metadata, compression, rest);
+        require((kind, location[0], unused) == (PINNED, DEVICE, (0, 0, [0; 6])), INVALID_VALUE)?;
+        require(handle_types & !FILE_DESCRIPTOR == 0 && rdma <= 1, INVALID_VALUE)?;
+        require(self.options.sharing || (handle_types, rdma) == (0, 0), NOT_SUPPORTED)?;
         self.gpu(location[1])
     }
 
@@ -198,7 +218,8 @@ export! {
 
     fn cuMemGetInfo_v2(driver, free: *mut usize, total: *mut usize) {
         let used = driver.memory.used.get(&driver.current()?).copied().unwrap_or(0);
-        (*free, *total) = (driver.options.memory - used, driver.options.memory);
+        *free = if driver.options.integrated { 0 } else { driver.options.memory - used };
+        *total = driver.options.memory;
     }
 
     fn cuMemAddressReserve(
@@ -225,6 +246,8 @@ export! {
         driver.managing(&[len])?;
         require(flags == 0, INVALID_VALUE)?;
         *handle = driver.create(driver.located(&*of)?, len)?;
+        let physical = driver.memory.physical.get_mut(&*handle).unwrap();
+        (physical.exportable, physical.rdma) = ((*of).handle_types != 0, (*of).flags[1] != 0);
     }
 
     fn cuMemRelease(driver, handle: usize) {
@@ -244,18 +267,23 @@ export! {
         let whole = !physical.released && len == physical.bytes.len();
         require(whole && offset == 0 && flags == 0, INVALID_VALUE)?;
         physical.references += 1;
-        let mapping = Mapping { len, physical: handle, accessible: false, plain: false };
+        let mapping = Mapping { len, physical: handle, access: 0, plain: false };
         memory.mappings.insert(address, mapping);
     }
 
     fn cuMemSetAccess(driver, address: usize, len: usize, access: *const Access, count: usize) {
         driver.managing(&[address, len])?;
-        require(count == 1 && (*access).location[0] == DEVICE, INVALID_VALUE)?;
-        let gpu = driver.gpu((*access).location[1])?;
-        for start in driver.memory.whole_mappings(address, len)? {
-            let mapping = driver.memory.mappings.get_mut(&start).unwrap();
-            require(driver.memory.physical[&mapping.physical].gpu == gpu, INVALID_DEVICE)?;
-            mapping.accessible = (*access).flags == READ_WRITE;
+        require(count > 0, INVALID_VALUE)?;
+        for access in std::slice::from_raw_parts(access, count) {
+            require(access.location[0] == DEVICE, INVALID_VALUE)?;
+            let gpu = driver.gpu(access.location[1])?;
+            for start in driver.memory.whole_mappings(address, len)? {
+                let mapping = driver.memory.mappings.get_mut(&start).unwrap();
+                let is_own = driver.memory.physical[&mapping.physical].gpu == gpu;
+                require(is_own || driver.options.sharing, INVALID_DEVICE)?;
+                mapping.access &= !(1 << gpu);
+                mapping.access |= u64::from(access.flags == READ_WRITE) << gpu;
+            }
         }
     }
 

@@ -12,16 +12,18 @@ extern "C" {
 /* Forgets every object, count and option. */
 void stand_in_reset(void);
 
-/* "gpus" (2), "memory" (16 GiB on each), "addresses" (16 TiB in all), "granularity" (2 MiB) or
- * "virtual memory" (1). */
+/* "gpus" (2), "memory" (16 GiB on each), "addresses" (16 TiB in all), "granularity" (2 MiB),
+ * "virtual memory" (1), "sharing" (1: peer access, export and RDMA), "integrated" (0), or "stub"
+ * (0: whether to pose as the toolkit's stub library). */
 void stand_in_set(const char *option, size_t value);
 
 /* Makes the nth call from now fail with `code`, once. Only calls of `function` count, unless it is
  * NULL. An nth of 0 cancels. */
 void stand_in_fail(const char *function, uint64_t nth, uint32_t code);
 
-/* "calls", the calls of one function such as "cuMemMap", the GPU memory in use ("bytes" and
- * "peak bytes"), or the pieces of work that have not run ("queued"). */
+/* "calls", the calls of one function such as "cuMemMap", the GPU memory in use ("bytes",
+ * "peak bytes", "exportable bytes" and "rdma bytes"), or the pieces of work that have not run
+ * ("queued"). */
 size_t stand_in_count(const char *what);
 
 /* Text that is empty if there is nothing to tell, and valid until the next report:

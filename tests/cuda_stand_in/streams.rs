@@ -6,18 +6,35 @@ use crate::driver::*;
 use crate::work::Work;
 
 const NON_BLOCKING: u32 = 1;
-/// Keys of the GPUs' null streams start here.
-const FIRST_NULL_STREAM: usize = 0x200;
+const PER_THREAD: usize = 2;
+/// Keys of the GPUs' legacy streams start here.
+const FIRST_LEGACY_STREAM: usize = 0x200;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Kind {
+    Legacy,
+    Blocking,
+    #[default]
+    NonBlocking,
+}
 
 #[derive(Default)]
 pub struct Stream {
     pub gpu: usize,
+    pub kind: Kind,
     pub queue: VecDeque<Work>,
     /// How much work has run.
     done: usize,
     pub capture: Option<usize>,
     /// Made by the caller, and not destroyed. The work of a destroyed stream still runs.
     pub live: bool,
+}
+
+impl Stream {
+    /// How much work has been queued in all.
+    pub fn end(&self) -> usize {
+        self.done + self.queue.len()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -37,10 +54,13 @@ impl Driver {
     /// The key of the stream with this handle, which must be of the current context.
     pub fn stream(&mut self, handle: usize) -> Outcome<usize> {
         let gpu = self.current()?;
-        if handle <= 1 {
-            let null = || Stream { gpu, ..Stream::default() };
-            self.streams.entry(FIRST_NULL_STREAM + gpu).or_insert_with(null);
-            return Ok(FIRST_NULL_STREAM + gpu);
+        if handle <= PER_THREAD {
+            let (key, kind) = match handle {
+                PER_THREAD => ((this_thread() << 32) + gpu, Kind::Blocking),
+                _ => (FIRST_LEGACY_STREAM + gpu, Kind::Legacy),
+            };
+            self.streams.entry(key).or_insert_with(|| Stream { gpu, kind, ..Stream::default() });
+            return Ok(key);
         }
         let stream = self.streams.get(&handle).filter(|found| found.live).ok_or(INVALID_HANDLE)?;
         require(stream.gpu == gpu, INVALID_CONTEXT)?;
@@ -49,6 +69,7 @@ impl Driver {
 
     pub fn queue(&mut self, handle: usize, work: Work) -> Outcome {
         let key = self.stream(handle)?;
+        self.order_implicitly(key)?;
         let stream = self.streams.get_mut(&key).unwrap();
         match stream.capture {
             Some(capture) => self.captures.get_mut(&capture).unwrap().add(key, work)?,
@@ -69,6 +90,7 @@ impl Driver {
             let gpu = stream.gpu;
             if self.perform(gpu, &work).is_err() {
                 self.misuse.push(format!("work faulted on memory in {:x?}", work.ranges()));
+                self.sticky = Some(ILLEGAL_ADDRESS);
             }
         }
     }
@@ -97,9 +119,9 @@ impl Driver {
 
 export! {
     fn cuStreamCreate(driver, handle: *mut usize, flags: u32) {
-        // A blocking stream's implicit order with the null stream is not modelled.
-        require(flags == NON_BLOCKING, NOT_SUPPORTED)?;
-        let stream = Stream { gpu: driver.current()?, live: true, ..Stream::default() };
+        require(flags <= NON_BLOCKING, INVALID_VALUE)?;
+        let kind = if flags == NON_BLOCKING { Kind::NonBlocking } else { Kind::Blocking };
+        let stream = Stream { gpu: driver.current()?, kind, live: true, ..Stream::default() };
         *handle = driver.new_handle();
         driver.streams.insert(*handle, stream);
     }
@@ -114,7 +136,9 @@ export! {
             return Err(driver.invalidate(capture, CAPTURE_UNSUPPORTED));
         }
         driver.unsafe_during_capture()?;
+        driver.order_implicitly(key)?;
         driver.run(key, usize::MAX);
+        driver.sticky.map_or(Ok(()), Err)?;
     }
 
     fn cuStreamWaitEvent(driver, handle: usize, event: usize, flags: u32) {
@@ -141,11 +165,12 @@ export! {
 
     fn cuEventRecord(driver, event: usize, handle: usize) {
         let key = driver.stream(handle)?;
+        driver.order_implicitly(key)?;
         let stream = &driver.streams[&key];
         let event = driver.events.get_mut(&event).filter(|event| event.gpu == stream.gpu);
         event.ok_or(INVALID_HANDLE)?.state = match stream.capture {
             Some(capture) => Recorded::InCapture { stream: key, capture },
-            None => Recorded::At { stream: key, count: stream.done + stream.queue.len() },
+            None => Recorded::At { stream: key, count: stream.end() },
         };
     }
 
@@ -159,5 +184,6 @@ export! {
         if let Some((stream, count)) = driver.awaited(event)? {
             driver.run(stream, count);
         }
+        driver.sticky.map_or(Ok(()), Err)?;
     }
 }

@@ -5,6 +5,7 @@ use std::slice;
 
 use crate::driver::*;
 use crate::kernels::Launch;
+use crate::strided::Strided;
 
 #[derive(Clone)]
 pub enum Work {
@@ -38,6 +39,7 @@ pub enum Work {
         len: usize,
     },
     Kernel(Launch),
+    Strided(Strided),
     Free(usize),
 }
 
@@ -52,6 +54,7 @@ impl Work {
             | Self::Upload { target: one, host: other, len }
             | Self::Download { host: one, source: other, len } => vec![(one, len), (other, len)],
             Self::Kernel(ref launch) => launch.spans(),
+            Self::Strided(ref copy) => copy.spans(),
         };
         spans.into_iter().map(|(start, len)| start..start + len).collect()
     }
@@ -82,6 +85,7 @@ impl Driver {
                 unsafe { (host as *mut u8).copy_from(bytes.as_ptr(), len) };
             }
             Work::Kernel(ref launch) => launch.run(gpu, memory)?,
+            Work::Strided(ref copy) => copy.run(gpu, memory)?,
             Work::Free(address) => memory.unmap(address),
         }
         Ok(())

@@ -5,6 +5,8 @@
 
 #[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../conformance/layouts.rs"]
+mod layouts;
 #[path = "../stand_in/mod.rs"]
 mod stand_in;
 
@@ -13,6 +15,7 @@ mod graphs;
 mod pool;
 mod shapes;
 mod streams;
+mod strided;
 mod suite;
 mod tensors;
 

@@ -57,7 +57,7 @@ impl StandIn {
         unsafe { self.function::<extern "C" fn()>("stand_in_reset")() }
     }
 
-    /// Sets `gpus`, `memory`, `addresses`, `granularity` or `virtual memory`.
+    /// Sets one of the options that `stand_in.h` lists.
     pub fn set(&self, option: &str, value: usize) {
         let option = CString::new(option).unwrap();
         // SAFETY: the type is that of `stand_in.h`.
@@ -81,8 +81,8 @@ impl StandIn {
         (!failed.is_empty()).then_some(failed)
     }
 
-    /// Counts `calls`, the calls of one function such as `cuMemMap`, `bytes`, `peak bytes`, or
-    /// `queued` work.
+    /// Counts `calls`, the calls of one function such as `cuMemMap`, `bytes`, or another of the
+    /// things that `stand_in.h` lists.
     pub fn count(&self, what: &str) -> usize {
         let what = CString::new(what).unwrap();
         // SAFETY: the type is that of `stand_in.h`.

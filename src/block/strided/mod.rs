@@ -3,10 +3,12 @@
 //! The bytes between the runs may belong to another tensor, in use on another thread. Nothing here
 //! reads them, writes them or makes a slice over them.
 
+mod device;
 mod host;
 #[cfg(target_arch = "x86_64")]
 mod square;
 
+use self::device::OnDevice;
 use super::{Block, BlockView};
 use crate::align::within;
 use crate::error::Result;
@@ -50,14 +52,40 @@ pub(crate) fn copy_strided(source: Source<'_>, mut target: Target<'_>, walk: &Wa
         (_, Some(from), Some(to)) => unsafe { host::copy(from, to, walk) },
         // SAFETY: likewise.
         (Source::Zeros, _, Some(to)) => unsafe { host::zero(to, walk) },
-        _ => return copy_on_device(source, &mut target, walk),
+        // SAFETY: likewise.
+        _ if unsafe { copy_on_device((source, from), (&target, to), walk)? } => {}
+        _ => Axis::try_for_each(&walk.axes, |from, to| {
+            copy_run(source, from, &mut target, to, walk.run)
+        })?,
     }
     Ok(())
 }
 
-/// For memory that the host cannot reach, on either side: one device call for each run.
-fn copy_on_device(source: Source<'_>, target: &mut Target<'_>, walk: &Walk) -> Result<()> {
-    Axis::try_for_each(&walk.axes, |from, to| copy_run(source, from, target, to, walk.run))
+/// For memory that the host cannot reach. Each side comes with its address if it is on the host.
+/// False if the device cannot make the whole copy at once.
+///
+/// # Safety
+/// The runs lie within the two sides, and the target has its own to itself.
+unsafe fn copy_on_device(
+    (source, from): (Source<'_>, Option<*const u8>),
+    (target, to): (&Target<'_>, Option<*mut u8>),
+    walk: &Walk,
+) -> Result<bool> {
+    let source = if let Source::Block(block) = source { Some(block) } else { None };
+    let block = match target {
+        Target::Block(block) if to.is_none() => Some(block.view()),
+        _ => source,
+    };
+    let prepared = block.as_ref().map(|block| OnDevice::prepare(block, walk)).transpose()?;
+    let Some(device) = prepared.flatten() else { return Ok(false) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (from, to) {
+            (Some(from), _) => device.upload(from, walk),
+            (_, Some(to)) => device.download(to, walk),
+            (None, None) => device.write_from(source, walk),
+        }
+    }
 }
 
 /// Copies `len` bytes from offset `from` of `source` to offset `to` of `target`.

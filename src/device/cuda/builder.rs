@@ -9,7 +9,8 @@ use super::CudaDevice;
 use super::context::Context;
 use super::device::Memory;
 use super::driver::{call, failure, total_memory, while_doing};
-use super::mapping::{Mapping, page_size};
+use super::mapping::Mapping;
+use super::physical::{Physical, Sharing};
 use crate::align::Alignment;
 use crate::device::pages::claim_default;
 use crate::device::{DeviceId, DeviceKind, Stream};
@@ -36,6 +37,7 @@ pub struct CudaBuilder {
     place: Option<Place>,
     capacity: Option<usize>,
     alignment: Alignment,
+    sharing: Sharing,
 }
 
 #[derive(Clone, Debug)]
@@ -92,27 +94,55 @@ impl CudaBuilder {
         self
     }
 
+    /// Lets kernels and copies on these GPUs read and write the memory, at the same addresses.
+    /// The device's own index may be among them. Each one's primary context is opened.
+    ///
+    /// Returning pages, `synchronize` and dropping wait for those contexts too. Reuse of a block
+    /// does not: make its stream wait for a peer's work before the block is freed.
+    pub fn peers(mut self, indexes: impl IntoIterator<Item = usize>) -> Self {
+        self.sharing.peers = indexes.into_iter().collect();
+        self.sharing.peers.sort_unstable();
+        self.sharing.peers.dedup();
+        self
+    }
+
+    /// Makes memory that `cuMemExportToShareableHandle` can turn into file descriptors, as NCCL's
+    /// registered buffers and other processes need. Off by default.
+    pub fn exportable(mut self, exportable: bool) -> Self {
+        self.sharing.exportable = exportable;
+        self
+    }
+
+    /// Makes memory that a network card can reach through GPUDirect RDMA. Off by default.
+    pub fn rdma(mut self, rdma: bool) -> Self {
+        self.sharing.rdma = rdma;
+        self
+    }
+
     /// Opens the device.
     ///
     /// # Errors
-    /// `Unavailable` without a driver or that GPU, and in a forked child. `OutOfMemory` or
+    /// `Unavailable` without a driver or that GPU, if the GPU cannot share its memory as was asked,
+    /// and in a forked child. `OutOfMemory` or
     /// `Overflow` if the capacity cannot be had. `InvalidInput` as [`Stream::from_cuda`].
     /// `Capturing` or `System`.
-    pub fn build(self) -> Result<CudaDevice> {
+    pub fn build(mut self) -> Result<CudaDevice> {
         let Self { capacity, alignment, .. } = self;
+        let sharing = std::mem::take(&mut self.sharing);
         let place = self.open()?;
         let context = place.0.clone();
         let entered = context.enter_relaxed()?;
         let total = total_memory(context.id, context.cudarc().cu_device())?;
-        let Some(page) = page_size(&context, &entered)? else {
+        let Some(physical) = Physical::new(&context, &sharing, &entered)? else {
             let len = capacity.unwrap_or(FIXED_CAPACITY.min(total / 4));
             return allocate(place, len, alignment);
         };
-        let claim = |len| Mapping::new(&context, len, page, alignment, &entered);
+        let page = physical.page_size(&entered)?;
+        let claim = |len| Mapping::new(physical.clone(), len, page, alignment, &entered);
         let default = page.round_down(total.saturating_mul(ADDRESSES_PER_BYTE));
         let mapping = capacity.map_or_else(|| claim_default(default, page, claim), claim)?;
         let range = (mapping.address, mapping.len);
-        Ok(CudaDevice::assemble(place, range, alignment, Memory::Mapped { mapping, total }))
+        Ok(CudaDevice::assemble(place, range, alignment, Memory::Mapped(Box::new(mapping))))
     }
 
     /// A device over cudarc's allocation, which it frees when dropped. It starts at the first
@@ -121,7 +151,7 @@ impl CudaBuilder {
     /// Unless an index, context or stream was given, it takes the stream of `slice`.
     ///
     /// # Errors
-    /// `InvalidInput` if `slice` is of another context; otherwise as [`build`](Self::build).
+    /// `InvalidInput` if `slice` is of another context, or sharing was asked for; otherwise as [`build`](Self::build).
     pub fn wrap_slice(mut self, slice: CudaSlice<u8>) -> Result<CudaDevice> {
         // On an error the slice is dropped first, and cudarc frees it in the current context.
         let home = Context::share(slice.context());
@@ -147,7 +177,7 @@ impl CudaBuilder {
     /// aligned address.
     ///
     /// # Errors
-    /// `InvalidInput` if no allocation can lie there; otherwise as [`build`](Self::build).
+    /// `InvalidInput` if no allocation can lie there, or sharing was asked for; otherwise as [`build`](Self::build).
     ///
     /// # Safety
     /// The bytes are GPU memory of the device's context. They stay allocated, and nothing else
@@ -181,6 +211,12 @@ impl CudaBuilder {
     }
 
     fn open(self) -> Result<(Context, Stream)> {
+        if self.sharing != Sharing::default() {
+            return Err(error!(
+                InvalidInput,
+                "`peers`, `exportable` and `rdma` cannot change memory that is already allocated"
+            ));
+        }
         match self.place.unwrap_or(Place::Index(0)) {
             Place::Stream(context, stream) => Ok((context, stream?)),
             Place::Context(context) => {

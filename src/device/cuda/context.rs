@@ -160,6 +160,13 @@ impl Context {
             tracing::warn!(%error, "a dropped device keeps its memory until its context is next idle");
         }
     }
+
+    /// As [`retire`](Self::retire), once each of `peers` has been waited for in the same way.
+    pub fn retire_after(&self, mut peers: Vec<Self>, memory: Box<dyn Send>) {
+        let Some(peer) = peers.pop() else { return self.retire(memory) };
+        let own = self.clone();
+        peer.retire(Box::new(scopeguard::guard((), move |()| own.retire_after(peers, memory))));
+    }
 }
 
 impl Drop for Context {

@@ -4,20 +4,28 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
 use super::context::Context;
-use super::driver::{call, while_doing};
-use super::mapping::Mapping;
+use super::driver::call;
+use super::mapping::{Mapping, Units};
+use super::strided::Copier;
 use super::{CudaBuilder, Queue};
 use crate::align::Alignment;
-use crate::device::pages::check_capacity;
-use crate::device::{Data, Device, DeviceId, Stream};
-use crate::error::{Result, Size, error};
+use crate::device::pages::{check_capacity, check_confinement};
+use crate::device::strided::StridedCopy;
+use crate::device::{Data, Device, DeviceId, Extension, Stream};
+use crate::error::{Result, error};
 
 /// Memory on an NVIDIA GPU: one range of addresses, whose pages are taken and returned one by one.
+///
+/// [`reserve`](Device::reserve) takes large growth in [bundles](Extension::first_bundle) of
+/// 64 MiB, which is much quicker. [`trim`](Device::trim) still returns every page after the
+/// bytes to keep.
 ///
 /// Where the GPU has no virtual memory management, and over wrapped memory, the device is one
 /// fixed allocation: its size is its capacity, and it has no [`page_size`](Device::page_size).
@@ -40,18 +48,19 @@ pub struct CudaDevice {
     capacity: usize,
     alignment: Alignment,
     memory: ManuallyDrop<Memory>,
+    /// The end that `Extension::confine` set.
+    confined_to: AtomicUsize,
+    copier: Copier,
     stream: Stream,
     context: Context,
 }
 
 pub(super) enum Memory {
-    Mapped {
-        mapping: Mapping,
-        /// All the memory that the GPU has.
-        total: usize,
-    },
+    Mapped(Box<Mapping>),
     /// Dropping the owner frees the memory. The mutex only makes it shareable.
-    Fixed { _owner: Mutex<Box<dyn Send>> },
+    Fixed {
+        _owner: Mutex<Box<dyn Send>>,
+    },
 }
 
 impl CudaDevice {
@@ -87,7 +96,9 @@ impl CudaDevice {
     ) -> Self {
         let skip = alignment.padding(address as usize);
         let (address, capacity) = (address + skip as u64, len.saturating_sub(skip));
-        Self { address, capacity, alignment, memory: ManuallyDrop::new(memory), stream, context }
+        let (memory, confined_to) = (ManuallyDrop::new(memory), AtomicUsize::new(usize::MAX));
+        let copier = Copier::default();
+        Self { address, capacity, alignment, memory, confined_to, copier, stream, context }
     }
 
     fn own(&self) -> &Queue {
@@ -100,7 +111,7 @@ impl CudaDevice {
 
     fn mapping(&self) -> Option<&Mapping> {
         match &*self.memory {
-            Memory::Mapped { mapping, .. } => Some(mapping),
+            Memory::Mapped(mapping) => Some(mapping),
             Memory::Fixed { .. } => None,
         }
     }
@@ -108,10 +119,17 @@ impl CudaDevice {
     fn at(&self, offset: usize) -> u64 {
         self.address + offset as u64
     }
+
+    fn grow(&self, range: Range<usize>, units: Units) -> Result<()> {
+        check_capacity(self.id(), range.end, self.capacity)?;
+        let Some(mapping) = self.mapping() else { return Ok(()) };
+        check_confinement(self.id(), range.end, self.confined_to.load(Relaxed))?;
+        mapping.commit(range, units, self.own())
+    }
 }
 
 // SAFETY: the device has the range to itself, and the range never moves. A page is unmapped only
-// by `release` or on drop, each after the whole context has finished its work.
+// by `release`, `trim` or on drop, each after the whole context has finished its work.
 unsafe impl Device for CudaDevice {
     fn id(&self) -> DeviceId {
         self.context.id
@@ -122,7 +140,7 @@ unsafe impl Device for CudaDevice {
     }
 
     fn size(&self) -> usize {
-        self.mapping().map_or(self.capacity, |mapping| mapping.held.lock().prefix())
+        self.mapping().map_or(self.capacity, Mapping::prefix)
     }
 
     fn capacity(&self) -> usize {
@@ -142,46 +160,36 @@ unsafe impl Device for CudaDevice {
     }
 
     fn synchronize(&self) -> Result<()> {
+        let mut peers = self.mapping().into_iter().flat_map(|mapping| &mapping.physical.peers);
+        peers.try_for_each(Context::synchronize)?;
         self.context.synchronize()
     }
 
+    fn extension(&self) -> Option<&dyn Extension> {
+        Some(self)
+    }
+
+    fn reserve(&mut self, size: usize) -> Result<()> {
+        self.grow(0..size, Units::Bundles)
+    }
+
+    fn trim(&mut self, keep: usize) -> Result<()> {
+        let Some(mapping) = self.mapping() else { return Ok(()) };
+        let rest = mapping.page.inward(keep.min(self.capacity)..self.capacity);
+        // SAFETY: `&mut self` means that no block exists.
+        unsafe {
+            mapping.release(rest.clone())?;
+            mapping.cut_bundle_at(rest.start, self.own())
+        }
+    }
+
     fn commit(&self, range: Range<usize>) -> Result<()> {
-        let id = self.id();
-        check_capacity(id, range.end, self.capacity)?;
-        let Memory::Mapped { mapping, total } = &*self.memory else { return Ok(()) };
-        let mut held = mapping.held.lock();
-        let missing = held.missing(&mapping.page.outward(range));
-        let more: usize = missing.iter().map(Range::len).sum();
-        if more == 0 {
-            return Ok(());
-        }
-        let action = format!("add {} to the {} held", Size(more), Size(held.bytes()));
-        // Finding this out page by page would starve the GPU's other users meanwhile.
-        if held.bytes() + more > *total {
-            return Err(error!(OutOfMemory, "{id}: cannot {action}: the GPU has {}", Size(*total)));
-        }
-        let entered = self.own().enter_uncaptured("grow")?;
-        mapping.map(&missing, &entered).map_err(|cause| while_doing(id, action, &cause))?;
-        missing.into_iter().for_each(|range| held.insert(range));
-        Ok(())
+        self.grow(range, Units::Pages)
     }
 
     unsafe fn release(&self, range: Range<usize>) -> Result<()> {
-        let Some(mapping) = self.mapping() else { return Ok(()) };
-        let range = mapping.page.inward(range);
-        if range.is_empty() || mapping.held.lock().count(range.clone()) == 0 {
-            return Ok(());
-        }
-        let entered = self.context.enter_relaxed()?;
-        self.context.wait(&entered)?;
-        let mut held = mapping.held.lock();
-        let parts: Vec<_> = held.present(range).collect();
-        for page in parts.into_iter().flat_map(|part| mapping.pages(part)) {
-            // SAFETY: the page is held, earlier work has finished, and the caller queues no more.
-            unsafe { mapping.unmap(page)? };
-            held.remove(page..page + mapping.page.get());
-        }
-        Ok(())
+        // SAFETY: the caller's promise.
+        self.mapping().map_or(Ok(()), |mapping| unsafe { mapping.release(range) })
     }
 
     unsafe fn read(&self, offset: usize, target: &mut [u8], stream: Option<&Stream>) -> Result<()> {
@@ -195,8 +203,8 @@ unsafe impl Device for CudaDevice {
     }
 
     unsafe fn write_zeros(&self, offset: usize, len: usize, stream: Option<&Stream>) -> Result<()> {
-        let stream = self.queue(stream)?.cudarc().cu_stream();
-        let _entered = self.context.enter()?;
+        let queue = self.queue(stream)?;
+        let (_entered, stream) = (queue.enter_to_queue()?, queue.cudarc().cu_stream());
         // SAFETY: the caller vouches for the range and the stream.
         unsafe { call!(self.id(), cuMemsetD8Async(self.at(offset), 0, len, stream)) }
     }
@@ -211,17 +219,35 @@ unsafe impl Device for CudaDevice {
         let Data::Device(source) = source else {
             return Err(error!(InvalidInput, "{}: {source:?} is not GPU memory", self.id()));
         };
-        let stream = self.queue(stream)?.cudarc().cu_stream();
-        let _entered = self.context.enter()?;
+        let queue = self.queue(stream)?;
+        let (_entered, stream) = (queue.enter_to_queue()?, queue.cudarc().cu_stream());
         // SAFETY: the caller vouches for both ranges and the stream.
         unsafe { call!(self.id(), cuMemcpyDtoDAsync_v2(self.at(offset), source, len, stream)) }
     }
 }
 
+// SAFETY: growth checks the confinement, and a copy touches only its runs.
+unsafe impl Extension for CudaDevice {
+    unsafe fn confine(&self, end: usize) {
+        self.confined_to.store(end, Relaxed);
+    }
+
+    fn first_bundle(&self) -> Option<usize> {
+        self.mapping()?.first_bundle()
+    }
+
+    unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copier.copy(copy) }
+    }
+}
+
 impl Drop for CudaDevice {
     fn drop(&mut self) {
+        let peers = self.mapping().map_or(Vec::new(), |mapping| mapping.physical.peers.clone());
         // SAFETY: the field is not used again.
-        self.context.retire(Box::new(unsafe { ManuallyDrop::take(&mut self.memory) }));
+        let memory = unsafe { ManuallyDrop::take(&mut self.memory) };
+        self.context.retire_after(peers, Box::new((memory, self.copier.take_kernel())));
     }
 }
 

@@ -9,16 +9,22 @@ use libloading::Library;
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Error, ErrorKind, Result, error};
 
-/// The names that NVIDIA installs, in the order in which cudarc tries them.
+/// The names that NVIDIA installs: the driver's own, and then the one that cudarc prefers.
+///
+/// The second can be the toolkit's stub, which claims the first name too. Loaded first, it would
+/// take the driver's place for every other library in the process.
 const LIBRARIES: &[&str] =
-    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
+    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
+
+/// The codes after which every call in the context fails, as `cuda.h` lists them.
+const STICKY: [u32; 13] = [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 /// The newest functions that this crate calls. cudarc panics when a function is missing, and a
 /// driver that has these has the others.
 const NEWEST: [&str; 3] =
     ["cuMemAddressReserve", "cuDevicePrimaryCtxRelease_v2", "cuThreadExchangeStreamCaptureMode"];
 
-/// `call!(id, cuFunction(..))` calls the driver, and names the device and the call in its error.
+/// `call!(id, function(..))` calls the driver, and names the device and the call in its error.
 macro_rules! call {
     ($id:expr, $function:ident($($argument:expr),* $(,)?)) => {
         $crate::device::cuda::driver::check(
@@ -47,6 +53,14 @@ pub(super) fn failure(id: DeviceId, action: &str, code: CUresult) -> Error {
              fork first, or spawn a new program",
         ),
         CUresult::CUDA_ERROR_NO_DEVICE => (ErrorKind::Unavailable, "; the driver finds no GPU"),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => (
+            ErrorKind::Unavailable,
+            "; `libcuda.so` is the toolkit's stub: take its `stubs` folder out of LD_LIBRARY_PATH",
+        ),
+        _ if STICKY.contains(&(code as u32)) => (
+            ErrorKind::System,
+            "; earlier work on the GPU has failed, and CUDA is unusable until the process restarts",
+        ),
         _ if (900..=908).contains(&(code as u32)) => {
             (ErrorKind::Capturing, "; a stream is being captured into a graph")
         }
@@ -64,13 +78,15 @@ pub(super) fn while_doing(id: DeviceId, action: impl std::fmt::Display, cause: &
 
 /// Loads the library before cudarc does, which would panic without it.
 fn load(id: DeviceId) -> Result<()> {
-    static LOADED: OnceLock<Library> = OnceLock::new();
+    static LOADED: OnceLock<Vec<Library>> = OnceLock::new();
     if LOADED.get().is_some() {
         return Ok(());
     }
     // SAFETY: the driver's initialisers ask nothing of the process.
-    let library = LIBRARIES.iter().find_map(|&name| unsafe { Library::new(name) }.ok());
-    let library = library.ok_or_else(|| {
+    let open = |name: &&str| unsafe { Library::new(*name) }.ok();
+    let libraries: Vec<_> = LIBRARIES.iter().filter_map(open).collect();
+    // cudarc will call the last of them.
+    let library = libraries.last().ok_or_else(|| {
         error!(Unavailable, "{id}: no CUDA driver: cannot load {}", LIBRARIES.join(" or "))
     })?;
     // SAFETY: the symbol is only looked up.
@@ -78,7 +94,7 @@ fn load(id: DeviceId) -> Result<()> {
     if let Some(name) = NEWEST.into_iter().find(is_missing) {
         return Err(error!(Unavailable, "{id}: the CUDA driver is too old: it has no {name}"));
     }
-    LOADED.get_or_init(|| library);
+    LOADED.get_or_init(|| libraries);
     Ok(())
 }
 

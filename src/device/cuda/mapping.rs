@@ -1,74 +1,76 @@
 //! A range of GPU addresses, and the memory mapped into it.
+//!
+//! The driver unmaps only whole allocations, and takes as long to make a large one as a small one.
+//! So an allocation is either one *page*, which can be returned by itself, or a *bundle* of many,
+//! which is quick to take and is returned only as a whole.
+//!
+//! ```text
+//! addresses    |p|p|p|    bundle    |    bundle    |p|   not held   |p|
+//! ```
+//!
+//! No lock is held across a driver call. A thread takes a *turn* at the range that it changes, and
+//! only a thread that wants an overlapping range waits for it.
 
-use std::ffi::c_int;
+use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
 
-use cudarc::driver::sys::{
-    self, CUdevice_attribute, CUmemAccess_flags, CUmemAllocationGranularity_flags,
-    CUmemAllocationType, CUmemLocationType,
-};
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
+use scopeguard::ScopeGuard;
 
-use super::context::{Context, Entered};
+use super::Queue;
+use super::context::Entered;
 use super::driver::{call, while_doing};
+use super::physical::{Allocation, Physical};
 use crate::align::Alignment;
+use crate::device::DeviceId;
 use crate::device::pages::Held;
 use crate::error::{Result, Size, error};
 
-/// Every page is an allocation of its own, because the driver unmaps only whole allocations.
-/// Whoever drops a mapping has its context current and idle.
+/// The bytes in a bundle. Larger ones would save little more time, and be slower to cut.
+const BUNDLE: usize = 64 << 20;
+
+/// Whoever drops a mapping has its context current and idle, and those of its peers idle.
 #[derive(Debug)]
 pub(super) struct Mapping {
     pub address: u64,
     pub len: usize,
     pub page: Alignment,
-    pub held: Mutex<Held>,
-    context: Context,
+    state: Mutex<State>,
+    turn_ended: Condvar,
+    pub physical: Physical,
 }
 
-/// The size of a page, or `None` if the GPU cannot map memory into a reserved range.
-pub(super) fn page_size(context: &Context, _: &Entered) -> Result<Option<Alignment>> {
-    let (id, gpu) = (context.id, context.cudarc().cu_device());
-    let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-    let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    let (mut supported, mut bytes) = (0, 0);
-    // SAFETY: the driver writes one integer.
-    unsafe { call!(id, cuDeviceGetAttribute(&mut supported, attribute, gpu))? };
-    if supported == 0 {
-        return Ok(None);
-    }
-    // SAFETY: the driver reads the properties, and writes one integer.
-    unsafe { call!(id, cuMemGetAllocationGranularity(&mut bytes, &properties(context), least))? };
-    Ok(Alignment::new(bytes).ok())
+#[derive(Debug, Default)]
+struct State {
+    held: Held,
+    /// What is mapped at each offset. Together these are exactly `held`.
+    allocations: BTreeMap<usize, Allocation>,
+    /// The ranges that threads are changing.
+    turns: Vec<Range<usize>>,
 }
 
-fn location(context: &Context) -> sys::CUmemLocation {
-    let kind = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int;
-    // SAFETY: a location is its type and then its id. Only the id's name depends on the version
-    // of CUDA, which moves it into a union in 13.2.
-    unsafe { mem::transmute([kind, context.cudarc().cu_device()]) }
+/// What growth is made of.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Units {
+    Pages,
+    /// Bundles wherever they fit, and pages elsewhere.
+    Bundles,
 }
 
-fn properties(context: &Context) -> sys::CUmemAllocationProp {
-    sys::CUmemAllocationProp {
-        type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: location(context),
-        // SAFETY: zero is the default of every field, and a value of each enumeration.
-        ..unsafe { mem::zeroed() }
-    }
-}
+/// Allocations, each with the offset that it is for.
+type Placed = Vec<(usize, Allocation)>;
 
 impl Mapping {
     /// Claims `len` bytes of addresses, rounded up to at least one page.
     pub fn new(
-        context: &Context,
+        physical: Physical,
         len: usize,
         page: Alignment,
         alignment: Alignment,
         _: &Entered,
     ) -> Result<Self> {
-        let id = context.id;
+        let id = physical.context.id;
         let len = (page.round_up(len.max(1)))
             .ok_or_else(|| error!(Overflow, "{id}: capacity {len} overflows"))?;
         let mut address = 0;
@@ -80,68 +82,218 @@ impl Mapping {
             let cause = while_doing(id, format_args!("claim {} of addresses", Size(len)), &cause);
             error!(OutOfMemory, "{cause}; ask for a smaller capacity")
         })?;
-        Ok(Self { address, len, page, held: Mutex::default(), context: context.clone() })
+        let (state, turn_ended) = Default::default();
+        Ok(Self { address, len, page, state, turn_ended, physical })
     }
 
-    /// Backs all of `ranges`, which are whole pages that are not held, or none.
-    pub fn map(&self, ranges: &[Range<usize>], _: &Entered) -> Result<()> {
-        let mut mapped = Vec::new();
-        let result = ranges.iter().try_for_each(|range| {
-            self.pages(range.clone()).try_for_each(|page| self.map_page(page, &mut mapped))?;
-            self.allow_access(range)
+    /// Everything below this offset is held.
+    pub fn prefix(&self) -> usize {
+        self.state.lock().held.prefix()
+    }
+
+    /// Where the lowest bundle starts.
+    pub fn first_bundle(&self) -> Option<usize> {
+        let state = self.state.lock();
+        state.allocations.iter().find(|(_, it)| it.len > self.page.get()).map(|(&start, _)| start)
+    }
+
+    /// The bundle that has pages on both sides of `offset`.
+    fn bundle_around(&self, offset: usize) -> Option<Range<usize>> {
+        let state = self.state.lock();
+        let (&start, allocation) = state.allocations.range(..offset).next_back()?;
+        let range = start..start + allocation.len;
+        (offset < range.end && allocation.len > self.page.get()).then_some(range)
+    }
+
+    /// Backs all the pages that `range` touches, or none.
+    pub fn commit(&self, range: Range<usize>, units: Units, own: &Queue) -> Result<()> {
+        let range = self.page.outward(range);
+        let _turn = self.take_turn(range.clone());
+        let (missing, held) = {
+            let state = self.state.lock();
+            (state.held.missing(&range), state.held.bytes())
+        };
+        let more: usize = missing.iter().map(Range::len).sum();
+        if more == 0 {
+            return Ok(());
+        }
+        let entered = own.enter_uncaptured("grow")?;
+        let grow = || {
+            self.physical.check_free(more, &entered)?;
+            let placed = self.allocate(&missing, units, &entered)?;
+            self.map(&placed, &missing, &entered).map(|()| self.keep(placed))
+        };
+        grow().map_err(|cause| {
+            while_doing(
+                self.id(),
+                format_args!("add {} to the {} held", Size(more), Size(held)),
+                &cause,
+            )
+        })
+    }
+
+    /// Returns each page and each bundle that lies inside `range`, once queued work has finished.
+    ///
+    /// # Safety
+    /// No more work is queued on the range.
+    pub unsafe fn release(&self, range: Range<usize>) -> Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let _turn = self.take_turn(range.clone());
+        let inside: Vec<_> = (self.state.lock().allocations.range(range.clone()))
+            .map(|(&start, allocation)| start..start + allocation.len)
+            .filter(|part| part.end <= range.end)
+            .collect();
+        if inside.is_empty() {
+            return Ok(());
+        }
+        let entered = self.wait()?;
+        inside.into_iter().try_for_each(|part| {
+            // SAFETY: the part is mapped, earlier work has finished, and the caller queues no more.
+            unsafe { self.unmap(&part, &entered) }.map(|()| drop(self.forget(part)))
+        })
+    }
+
+    /// If a bundle lies across `end`, moves its bytes before `end` to single pages at the same
+    /// addresses, and returns it. After an error the bundle is as it was.
+    ///
+    /// # Safety
+    /// `end` is the start of a page. Nothing else uses the mapping meanwhile.
+    pub unsafe fn cut_bundle_at(&self, end: usize, own: &Queue) -> Result<()> {
+        let Some(bundle) = self.bundle_around(end) else { return Ok(()) };
+        let (entered, kept) = (self.wait()?, [bundle.start..end]);
+        let (address, mut bytes) = (self.at(bundle.start), vec![0; end - bundle.start]);
+        let pages = self.allocate(&kept, Units::Pages, &entered)?;
+        // SAFETY: the bytes are held, and `finish` outlasts the copy. Then the GPU is idle.
+        unsafe {
+            own.finish(|own| own.download(&raw mut bytes[..], address))?;
+            self.unmap(&bundle, &entered)?;
+        }
+        let old = vec![(bundle.start, self.forget(bundle.clone()))];
+        let moved = self.map(&pages, &kept, &entered).and_then(|()| {
+            // SAFETY: the pages were just mapped, and `finish` outlasts the copy.
+            let filled = own.finish(|own| unsafe { own.upload(address, &raw const bytes[..]) });
+            // SAFETY: the copy has ended, and nothing else was queued.
+            filled.inspect_err(|_| unsafe { self.unmap_all(&pages, &entered) })
         });
-        if result.is_err() {
-            for page in mapped {
-                // SAFETY: nothing has been told of the page.
-                let _ = unsafe { self.unmap(page) };
+        match moved {
+            Ok(()) => self.keep(pages),
+            Err(_) => self.map(&old, &[bundle], &entered).map(|()| self.keep(old))?,
+        }
+        moved
+    }
+
+    fn id(&self) -> DeviceId {
+        self.physical.context.id
+    }
+
+    fn at(&self, offset: usize) -> u64 {
+        self.address + offset as u64
+    }
+
+    fn take_turn(
+        &self,
+        range: Range<usize>,
+    ) -> ScopeGuard<Range<usize>, impl FnOnce(Range<usize>)> {
+        let mut state = self.state.lock();
+        self.turn_ended.wait_while(&mut state, |state| {
+            state.turns.iter().any(|other| other.start < range.end && range.start < other.end)
+        });
+        state.turns.push(range.clone());
+        scopeguard::guard(range, |range| {
+            self.state.lock().turns.retain(|other| *other != range);
+            self.turn_ended.notify_all();
+        })
+    }
+
+    /// Waits for all the work that could use the memory, and leaves the context entered.
+    fn wait(&self) -> Result<Entered> {
+        self.physical.wait_for_peers()?;
+        let entered = self.physical.context.enter_relaxed()?;
+        self.physical.context.wait(&entered).map(|()| entered)
+    }
+
+    /// Memory for `ranges`, which are whole pages.
+    fn allocate(&self, ranges: &[Range<usize>], units: Units, entered: &Entered) -> Result<Placed> {
+        let (page, mut placed) = (self.page.get(), Vec::new());
+        let bundle = page.max(BUNDLE);
+        for range in ranges {
+            let mut at = range.start;
+            while at < range.end {
+                // Small blocks gather at the start of a device, and most trims end there.
+                let fits = bundle <= at && at + bundle <= range.end;
+                let len = if units == Units::Bundles && fits { bundle } else { page };
+                placed.push((at, self.physical.allocate(len, entered)?));
+                at += len;
             }
         }
-        result
+        Ok(placed)
     }
 
-    fn map_page(&self, offset: usize, mapped: &mut Vec<usize>) -> Result<()> {
-        let (id, len, mut memory) = (self.context.id, self.page.get(), 0);
-        // SAFETY: the page is ours and unmapped. A mapping keeps its memory without the handle.
-        unsafe {
-            call!(id, cuMemCreate(&mut memory, len, &properties(&self.context), 0))?;
-            let result = call!(id, cuMemMap(self.address + offset as u64, len, 0, memory, 0));
-            mapped.extend(result.is_ok().then_some(offset));
-            result.and(call!(id, cuMemRelease(memory)))
+    /// Makes all of `placed` usable, or none. Together they fill `ranges`, where nothing is mapped.
+    fn map(&self, placed: &Placed, ranges: &[Range<usize>], entered: &Entered) -> Result<()> {
+        // SAFETY: nothing has been told of the memory that is unmapped again.
+        let mut mapped = scopeguard::guard(0, |n| unsafe { self.unmap_all(&placed[..n], entered) });
+        for &(offset, Allocation { handle, len, .. }) in placed {
+            // SAFETY: the addresses are ours and unmapped, and the allocation is as long.
+            unsafe { call!(self.id(), cuMemMap(self.at(offset), len, 0, handle, 0))? };
+            *mapped += 1;
+        }
+        for range in ranges {
+            // SAFETY: the range is made of the mappings above.
+            unsafe { self.physical.allow_access(self.at(range.start), range.len(), entered)? };
+        }
+        ScopeGuard::into_inner(mapped);
+        Ok(())
+    }
+
+    /// Counts mapped allocations as held.
+    fn keep(&self, placed: Placed) {
+        let mut state = self.state.lock();
+        for (offset, allocation) in placed {
+            state.held.insert(offset..offset + allocation.len);
+            let earlier = state.allocations.insert(offset, allocation);
+            debug_assert!(earlier.is_none());
         }
     }
 
-    fn allow_access(&self, range: &Range<usize>) -> Result<()> {
-        let access = sys::CUmemAccessDesc {
-            location: location(&self.context),
-            flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        let start = self.address + range.start as u64;
-        // SAFETY: the range is whole mappings of ours, and the driver reads one descriptor.
-        unsafe { call!(self.context.id, cuMemSetAccess(start, range.len(), &access, 1)) }
-    }
-
-    /// The offset of each page in `range`.
-    pub fn pages(&self, range: Range<usize>) -> impl Iterator<Item = usize> + use<> {
-        range.step_by(self.page.get())
+    /// Stops counting the allocation that was mapped at `range`, and gives it.
+    fn forget(&self, range: Range<usize>) -> Allocation {
+        let mut state = self.state.lock();
+        state.held.remove(range.clone());
+        state.allocations.remove(&range.start).expect("the caller has the turn at this range")
     }
 
     /// # Safety
-    /// The page at `offset` is mapped, no queued work uses it, and the context is current.
-    pub unsafe fn unmap(&self, offset: usize) -> Result<()> {
+    /// One allocation is mapped at exactly `range`, and no queued work uses it.
+    unsafe fn unmap(&self, range: &Range<usize>, _: &Entered) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(self.context.id, cuMemUnmap(self.address + offset as u64, self.page.get())) }
+        unsafe { call!(self.id(), cuMemUnmap(self.at(range.start), range.len())) }
+    }
+
+    /// Unmaps as much as the driver will, on the way out of a failure.
+    ///
+    /// # Safety
+    /// As [`unmap`](Self::unmap), for each.
+    unsafe fn unmap_all(&self, placed: &[(usize, Allocation)], entered: &Entered) {
+        for (offset, allocation) in placed {
+            // SAFETY: the caller's promise.
+            let _ = unsafe { self.unmap(&(*offset..offset + allocation.len), entered) };
+        }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        let held = mem::take(self.held.get_mut());
-        let pages = held.present(0..self.len).flat_map(|range| self.pages(range));
-        // SAFETY: held pages are mapped, and the context is current and idle.
-        let unmapped = pages.map(|page| unsafe { self.unmap(page) }).fold(Ok(()), Result::and);
+        let (id, allocations) = (self.id(), mem::take(&mut self.state.get_mut().allocations));
+        // SAFETY: each allocation is mapped there, and the context is current and idle.
+        let unmap = |(&offset, allocation): (&usize, &Allocation)| unsafe {
+            call!(id, cuMemUnmap(self.at(offset), allocation.len))
+        };
         // SAFETY: this is exactly what was reserved, and nothing is mapped in it.
-        let free = |()| unsafe { call!(self.context.id, cuMemAddressFree(self.address, self.len)) };
-        if let Err(error) = unmapped.and_then(free) {
+        let free = |()| unsafe { call!(id, cuMemAddressFree(self.address, self.len)) };
+        if let Err(error) = allocations.iter().map(unmap).fold(Ok(()), Result::and).and_then(free) {
             tracing::warn!(%error, "cannot return a dropped device's memory");
         }
     }

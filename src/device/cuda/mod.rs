@@ -5,8 +5,10 @@ mod context;
 mod device;
 mod driver;
 mod mapping;
+mod physical;
 mod pinned;
 mod stream;
+mod strided;
 
 pub use builder::CudaBuilder;
 pub(crate) use context::current;
@@ -15,4 +17,6 @@ pub(crate) use context::primary_context;
 pub use device::CudaDevice;
 pub(crate) use driver::available;
 pub use pinned::PinnedDevice;
+#[cfg(feature = "capi")]
+pub(crate) use stream::PER_THREAD;
 pub(crate) use stream::Queue;

@@ -45,9 +45,11 @@ impl PinnedDevice {
     /// No host slice of this memory is given to cudarc's own copies, such as `memcpy_dtoh`. They
     /// take every slice to be pageable, and would end its borrow while the copy is still running.
     pub unsafe fn new(index: usize, capacity: usize) -> Result<Self> {
-        let id = DeviceId::new(DeviceKind::Pinned, index);
-        let context = Context::open(id)?;
-        let entered = context.enter_relaxed()?;
+        Self::in_context(Context::open(DeviceId::new(DeviceKind::Pinned, index))?, capacity)
+    }
+
+    pub(super) fn in_context(context: Context, capacity: usize) -> Result<Self> {
+        let (id, entered) = (context.id, context.enter_relaxed()?);
         let (len, mut start) = (capacity.saturating_add(Alignment::DEFAULT.get()), ptr::null_mut());
         // SAFETY: the context is current, and the driver writes one pointer.
         unsafe { call!(id, cuMemHostAlloc(&mut start, len, CU_MEMHOSTALLOC_PORTABLE)) }
@@ -60,6 +62,13 @@ impl PinnedDevice {
         let start = Data::Host(start);
         let data = start.offset_by(Alignment::DEFAULT.padding(start.position()));
         Ok(Self { data, capacity, allocation: Some(Allocation(id, start)), context })
+    }
+
+    /// All the bytes, for a user inside this crate that queues no work beyond the borrow.
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        let start = self.data.host().expect("pinned memory is the host's");
+        // SAFETY: the bytes are initialised, and `&mut self` means that no block exists.
+        unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), self.capacity) }
     }
 }
 

@@ -5,20 +5,23 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{self, CUevent_flags, CUresult};
+use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
 
 use super::context::{Context, Entered};
 use super::driver::{call, check};
 use crate::device::{Event, RawStream, Stream};
 use crate::error::{Result, error};
 
-/// `CU_STREAM_LEGACY`, another name for the null stream.
+/// `CU_STREAM_LEGACY`. The driver functions that this crate calls take null to mean the same.
 const LEGACY: usize = 1;
 /// `CU_STREAM_PER_THREAD`.
-const PER_THREAD: usize = 2;
+pub(crate) const PER_THREAD: usize = 2;
 
 pub(crate) struct Queue {
+    /// Where this crate queues its own work and events.
     stream: ManuallyDrop<Arc<CudaStream>>,
+    /// What tells this stream from the others of its context.
+    handle: usize,
     pub(super) context: Context,
 }
 
@@ -47,7 +50,23 @@ impl Stream {
         }
         let context = Context::share(stream.context());
         context.remember(stream);
-        Ok(Self::new(Queue { stream: ManuallyDrop::new(stream.clone()), context }))
+        let handle = stream.cu_stream().addr().max(LEGACY);
+        Ok(Self::new(Queue { stream: ManuallyDrop::new(stream.clone()), handle, context }))
+    }
+
+    /// The calling thread's default stream in the context of `other`.
+    ///
+    /// No other thread can name it, so the legacy stream takes its events and waits. That one
+    /// comes after the earlier work of every thread's default stream, and before their later work.
+    #[cfg(feature = "capi")]
+    pub(crate) fn of_this_thread(other: &CudaStream) -> Self {
+        use std::sync::atomic::{AtomicUsize, Ordering};
+        // The driver's handles are aligned pointers, so odd numbers above `LEGACY` are free.
+        static NEXT: AtomicUsize = AtomicUsize::new(LEGACY + 2);
+        thread_local!(static HANDLE: usize = NEXT.fetch_add(2, Ordering::Relaxed));
+        let (stream, context) = (other.context().default_stream(), Context::share(other.context()));
+        let handle = HANDLE.with(|handle| *handle);
+        Self::new(Queue { stream: ManuallyDrop::new(stream), handle, context })
     }
 
     /// cudarc's stream, if this is a CUDA stream.
@@ -77,6 +96,24 @@ impl Queue {
             ));
         }
         Ok(entered)
+    }
+
+    /// Enters the context to queue work that a graph can hold. The legacy stream cannot be
+    /// captured, and work on it would invalidate the capture of any blocking stream.
+    pub(super) fn enter_to_queue(&self) -> Result<Entered> {
+        let entered = self.context.enter()?;
+        if self.is_legacy() && self.context.is_capturing(&self.stream, &entered)? {
+            return Err(error!(
+                Capturing,
+                "{}: cannot use the default stream while a blocking stream is being captured",
+                self.context.id
+            ));
+        }
+        Ok(entered)
+    }
+
+    fn is_legacy(&self) -> bool {
+        self.stream.cu_stream().addr() <= LEGACY
     }
 
     pub fn refuse_capture(&self, action: &str) -> Result<()> {
@@ -116,13 +153,13 @@ impl Queue {
 
     /// Makes later work on `waiting`, a stream of this context, wait for the work queued here.
     pub fn precede(&self, waiting: &CudaStream) -> Result<()> {
-        let Self { stream, context } = self;
+        let Self { stream, context, .. } = self;
         let entered = context.enter()?;
         // One way the driver would invalidate the capture. The other way it would draw `waiting`
         // into a capture that knows nothing of it.
         // The legacy stream cannot be captured at all, only made unusable by a capture.
         let capturing = context.is_capturing(stream, &entered)?;
-        let legacy = stream.cu_stream().addr().min(waiting.cu_stream().addr()) <= LEGACY;
+        let legacy = self.is_legacy() || waiting.cu_stream().addr() <= LEGACY;
         if capturing != context.is_capturing(waiting, &entered)? || (capturing && legacy) {
             return Err(error!(
                 Capturing,
@@ -148,10 +185,10 @@ impl Queue {
 }
 
 // SAFETY: a CUDA stream runs its work in order, and the one handle that names several streams is
-// refused. A context's handle is its own for as long as a stream keeps it alive.
+// refused or replaced. A context's handle is its own for as long as a stream keeps it alive.
 unsafe impl RawStream for Queue {
     fn handle(&self) -> usize {
-        self.stream.cu_stream().addr().max(LEGACY)
+        self.handle
     }
 
     fn context(&self) -> usize {
@@ -166,10 +203,22 @@ unsafe impl RawStream for Queue {
         Self::of(other)?.precede(&self.stream)
     }
 
-    /// True if the driver will not say: memory is then kept, which is the safe mistake.
+    /// A pool asks at every free, so the usual answer takes one driver call.
     fn is_capturing(&self) -> bool {
-        let Self { stream, context } = self;
-        context.enter().and_then(|entered| context.is_capturing(stream, &entered)).unwrap_or(true)
+        let Self { stream, context, .. } = self;
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // Only the legacy stream's handle depends on the current context.
+        // SAFETY: the stream is alive, and the driver writes one status.
+        if !self.is_legacy()
+            && unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) }
+                == CUresult::CUDA_SUCCESS
+        {
+            return status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        }
+        // A driver that fails twice has lost the context, as after a fault in a kernel. Nothing is
+        // being captured then, and the next call that can report the cause does so.
+        let ask = || context.enter().and_then(|entered| context.is_capturing(stream, &entered));
+        ask().or_else(|_| ask()).unwrap_or(false)
     }
 }
 

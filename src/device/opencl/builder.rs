@@ -167,7 +167,8 @@ impl OpenClBuilder {
         };
         let bits = device.mem_base_addr_align().map_err(failure(id, "clGetDeviceInfo"))?;
         let least = Alignment::new((bits as usize).div_ceil(8).next_power_of_two())?;
-        Ok((Place { id, alignment: self.alignment.max(least), stream, context }, device))
+        let alignment = self.alignment.max(least);
+        Ok((Place { id, alignment, sub_buffer_alignment: least, stream, context }, device))
     }
 }
 

@@ -11,16 +11,20 @@ use opencl3::memory::{Buffer, ClMem};
 use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event, cl_int};
 
 use super::queue::{finish_context, queue_of};
+use super::strided::Copier;
+use super::window::Window;
 use super::{Counted, OpenClBuilder, failure};
 use crate::align::Alignment;
 use crate::device::pages::check_capacity;
-use crate::device::{Data, Device, DeviceId, Stream};
+use crate::device::strided::StridedCopy;
+use crate::device::{Data, Device, DeviceId, Extension, Stream};
 use crate::error::{Result, error};
 
 /// Memory on an OpenCL device: one buffer of fixed capacity.
 ///
 /// It has no address. Its [`Data::Buffer`] and that of each block are a `cl_mem` and an offset,
-/// and every block from an allocator is aligned for a sub-buffer.
+/// and every block from an allocator is aligned for a sub-buffer. Where two queues work at once,
+/// kernels must take sub-buffers: OpenCL does not let them share the whole buffer.
 ///
 /// ```no_run
 /// use device_arena::{Arena, OpenClDevice};
@@ -35,6 +39,7 @@ pub struct OpenClDevice {
     buffer: Counted<Buffer<u8>>,
     /// The device's part of the buffer. Its start is aligned.
     range: Range<usize>,
+    copier: Copier,
     place: Place,
 }
 
@@ -43,6 +48,8 @@ pub struct OpenClDevice {
 pub(super) struct Place {
     pub id: DeviceId,
     pub alignment: Alignment,
+    /// What the driver asks of the start of a sub-buffer. It divides `alignment`.
+    pub sub_buffer_alignment: Alignment,
     /// An OpenCL queue of `context`.
     pub stream: Stream,
     pub context: Arc<Counted<Context>>,
@@ -75,18 +82,52 @@ impl OpenClDevice {
     /// A device over `range` of `buffer`, from its first aligned offset.
     pub(super) fn assemble(place: Place, buffer: Counted<Buffer<u8>>, range: Range<usize>) -> Self {
         let start = range.start + place.alignment.padding(range.start);
-        Self { buffer, range: start..range.end.max(start), place }
+        Self { buffer, range: start..range.end.max(start), copier: Copier::default(), place }
     }
 
-    fn enqueue(
+    fn stream_or_own<'a>(&'a self, stream: Option<&'a Stream>) -> &'a Stream {
+        stream.unwrap_or(&self.place.stream)
+    }
+
+    /// # Safety
+    /// The range lies within the device.
+    unsafe fn window(&self, offset: usize, len: usize) -> Result<Window> {
+        // SAFETY: the caller's promise.
+        unsafe { Window::open(&self.place, self.data().offset_by(offset), len) }
+    }
+}
+
+impl Place {
+    /// Queues the command that `call` makes. `name` is for its error.
+    pub fn enqueue(
         &self,
         name: &str,
-        stream: Option<&Stream>,
+        stream: &Stream,
         call: impl FnOnce(cl_command_queue) -> Result<cl_event, cl_int>,
     ) -> Result<()> {
-        call(queue_of(stream.unwrap_or(&self.place.stream))?.get())
+        call(queue_of(stream)?.get())
             .map(|event| drop(Counted::new(Event::new(event))))
-            .map_err(failure(self.id(), name))
+            .map_err(failure(self.id, name))
+    }
+
+    /// Fills `target` from the window, and waits for the result.
+    pub fn read(&self, window: &Window, target: &mut [u8], stream: &Stream) -> Result<()> {
+        let (buffer, at, len) = (window.buffer(), window.offset, target.len());
+        let host = target.as_mut_ptr().cast();
+        // SAFETY: the driver checks the range, and the call blocks until `target` is filled.
+        self.enqueue("clEnqueueReadBuffer", stream, |queue| unsafe {
+            cl::enqueue_read_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
+        })
+    }
+
+    /// Copies `source` into the window.
+    pub fn write(&self, window: &Window, source: &[u8], stream: &Stream) -> Result<()> {
+        let (buffer, at, len) = (window.buffer(), window.offset, source.len());
+        let host = source.as_ptr().cast();
+        // SAFETY: the driver checks the range, and the call blocks until `source` is read.
+        self.enqueue("clEnqueueWriteBuffer", stream, |queue| unsafe {
+            cl::enqueue_write_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
+        })
     }
 }
 
@@ -127,32 +168,32 @@ unsafe impl Device for OpenClDevice {
         })
     }
 
+    fn extension(&self) -> Option<&dyn Extension> {
+        Some(self)
+    }
+
     unsafe fn read(&self, offset: usize, target: &mut [u8], stream: Option<&Stream>) -> Result<()> {
-        let (buffer, at, len) = (self.buffer.get(), self.range.start + offset, target.len());
-        let host = target.as_mut_ptr().cast();
-        // SAFETY: the caller vouches for the range, and the call blocks until `target` is filled.
-        self.enqueue("clEnqueueReadBuffer", stream, |queue| unsafe {
-            cl::enqueue_read_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
-        })
+        // SAFETY: the caller vouches for the range.
+        let window = unsafe { self.window(offset, target.len())? };
+        self.place.read(&window, target, self.stream_or_own(stream))
     }
 
     unsafe fn write(&self, offset: usize, source: &[u8], stream: Option<&Stream>) -> Result<()> {
-        let (buffer, at, len) = (self.buffer.get(), self.range.start + offset, source.len());
-        let host = source.as_ptr().cast();
-        // SAFETY: the caller vouches for the range, and the call blocks until `source` is read.
-        self.enqueue("clEnqueueWriteBuffer", stream, |queue| unsafe {
-            cl::enqueue_write_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
-        })
+        // SAFETY: the caller vouches for the range.
+        let window = unsafe { self.window(offset, source.len())? };
+        self.place.write(&window, source, self.stream_or_own(stream))
     }
 
     unsafe fn write_zeros(&self, offset: usize, len: usize, stream: Option<&Stream>) -> Result<()> {
         const ZEROS: &[u8; 16] = &[0; 16];
-        let (buffer, at) = (self.buffer.get(), self.range.start + offset);
+        // SAFETY: the caller vouches for the range.
+        let window = unsafe { self.window(offset, len)? };
+        let (buffer, at) = (window.buffer(), window.offset);
         // The pattern's size must divide the offset and the length, and a wider one fills faster.
         let (zeros, width) =
             (ZEROS.as_ptr().cast(), 1 << (at | len | ZEROS.len()).trailing_zeros());
-        // SAFETY: the caller vouches for the range, and the pattern has `width` bytes.
-        self.enqueue("clEnqueueFillBuffer", stream, |queue| unsafe {
+        // SAFETY: the range is the window's, and the pattern has `width` bytes.
+        self.place.enqueue("clEnqueueFillBuffer", self.stream_or_own(stream), |queue| unsafe {
             cl::enqueue_fill_buffer(queue, buffer, zeros, width, at, len, 0, ptr::null())
         })
     }
@@ -164,14 +205,22 @@ unsafe impl Device for OpenClDevice {
         len: usize,
         stream: Option<&Stream>,
     ) -> Result<()> {
-        let Data::Buffer { handle, offset: from } = source else {
-            return Err(error!(InvalidInput, "{}: {source:?} is not in a buffer", self.id()));
-        };
-        let (buffer, at) = (self.buffer.get(), self.range.start + offset);
+        let sides = [(source, len), (self.data().offset_by(offset), len)];
         // SAFETY: the caller vouches for both ranges.
-        self.enqueue("clEnqueueCopyBuffer", stream, |queue| unsafe {
-            cl::enqueue_copy_buffer(queue, handle.as_ptr(), buffer, from, at, len, 0, ptr::null())
+        let windows = unsafe { Window::open_pair(&self.place, sides)? };
+        let [(source, from), (target, to)] = windows.each_ref().map(|at| (at.buffer(), at.offset));
+        // SAFETY: the ranges are the windows'.
+        self.place.enqueue("clEnqueueCopyBuffer", self.stream_or_own(stream), |queue| unsafe {
+            cl::enqueue_copy_buffer(queue, source, target, from, to, len, 0, ptr::null())
         })
+    }
+}
+
+// SAFETY: a copy touches only its runs.
+unsafe impl Extension for OpenClDevice {
+    unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copier.copy(&self.place, copy) }
     }
 }
 

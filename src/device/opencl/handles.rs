@@ -2,12 +2,16 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use opencl3::command_queue::{CommandQueue, release_command_queue};
-use opencl3::context::{Context, context::release_context};
+use opencl3::context::Context;
+use opencl3::error_codes::CL_INVALID_CONTEXT;
 use opencl3::event::{Event, release_event};
+use opencl3::kernel::{Kernel, release_kernel};
 use opencl3::memory::{Buffer, ClMem, release_mem_object};
-use opencl3::types::cl_int;
+use opencl3::program::release_program;
+use opencl3::types::{cl_int, cl_program};
 
 pub(crate) trait Release {
     /// Gives up the value's reference.
@@ -42,6 +46,21 @@ impl<T: Release> Drop for Counted<T> {
     }
 }
 
+/// opencl3's own type can only be made in ways that panic if a later release fails.
+#[derive(Debug)]
+pub(super) struct Program(pub cl_program);
+
+// SAFETY: OpenCL's programs may be used from any thread.
+unsafe impl Send for Program {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Program {}
+
+impl Program {
+    pub fn get(&self) -> cl_program {
+        self.0
+    }
+}
+
 macro_rules! release {
     ($($type:ty => $function:ident),*) => {$(
         impl Release for $type {
@@ -52,19 +71,18 @@ macro_rules! release {
         }
     )*};
 }
-release!(Buffer<u8> => release_mem_object, CommandQueue => release_command_queue, Event => release_event);
+release!(
+    Buffer<u8> => release_mem_object,
+    CommandQueue => release_command_queue,
+    Event => release_event,
+    Kernel => release_kernel,
+    Program => release_program
+);
 
-/// A context also owns a list of devices, which only its own `drop` frees.
+/// A context also owns a list of devices, which only its own `drop` frees. That panics if the
+/// release fails, so the panic is caught.
 impl Release for Context {
     fn release(self) -> Result<(), cl_int> {
-        let raw = self.get();
-        // SAFETY: the value owns one reference. While a second is held, the release in its `drop`
-        // only lowers the count of an object that the driver has just accepted.
-        unsafe {
-            let context = ManuallyDrop::new(self);
-            opencl3::context::context::retain_context(raw)?;
-            drop(ManuallyDrop::into_inner(context));
-            release_context(raw)
-        }
+        catch_unwind(AssertUnwindSafe(|| drop(self))).map_err(|_| CL_INVALID_CONTEXT)
     }
 }

@@ -7,8 +7,11 @@ mod device;
 mod driver;
 mod handles;
 mod queue;
+mod strided;
+mod window;
 
 pub use builder::OpenClBuilder;
 pub use device::OpenClDevice;
 pub(crate) use driver::{available, failure};
 pub(crate) use handles::Counted;
+pub(crate) use window::sub_buffer;

@@ -13,7 +13,8 @@ use crate::error::{Result, error};
 pub(super) struct Known(Mutex<HashMap<usize, Stream>>);
 
 impl Known {
-    /// `None` for a null `handle`, which is the device's own stream.
+    /// `None` for a null `handle`, which is the device's own stream: the legacy default stream.
+    /// `cudaStreamPerThread` is the calling thread's default stream.
     ///
     /// # Safety
     /// `handle` is null, or a stream of the device's context that outlives its use by the pool.
@@ -24,6 +25,9 @@ impl Known {
         #[cfg(feature = "cuda")]
         if let Some(own) = device.stream().and_then(Stream::as_cuda) {
             use std::collections::hash_map::Entry;
+            if handle.addr() == crate::device::cuda::PER_THREAD {
+                return Ok(Some(Stream::of_this_thread(own)));
+            }
             return Ok(Some(match self.0.lock().entry(handle.addr()) {
                 Entry::Occupied(known) => known.get().clone(),
                 Entry::Vacant(new) => {

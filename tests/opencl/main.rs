@@ -2,7 +2,12 @@
 
 #![cfg(feature = "opencl")]
 
+#[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../conformance/layouts.rs"]
+mod layouts;
+#[cfg(target_os = "linux")]
+mod watched;
 
 use std::ptr;
 
@@ -254,6 +259,26 @@ fn devices_of_one_index_copy_between_themselves() {
     source.copy_from_host(&pattern(1, 999)).unwrap();
     target.copy_from(&source).unwrap();
     assert_eq!(contents(target.view()), pattern(1, 999));
+}
+
+#[test]
+#[ignore = "needs an OpenCL device"]
+fn random_layouts_match_the_host() {
+    layouts::random_layouts_match_the_host(small());
+}
+
+#[test]
+#[ignore = "needs an OpenCL device"]
+fn parts_of_one_block_copy_between_themselves() {
+    let arena = Arena::new(small());
+    let mut x = arena.empty::<u8>(&[10, 2]).unwrap();
+    x.copy_from_host(&pattern(1, 20)).unwrap();
+    let (left, mut right) = x.view_mut().split_at(1, 1).unwrap();
+    right.copy_from(&left).unwrap();
+    let (mut top, bottom) = x.view_mut().split_at(0, 5).unwrap();
+    top.copy_from(&bottom).unwrap();
+    let doubled: Vec<_> = pattern(1, 20)[10..].chunks(2).flat_map(|row| [row[0]; 2]).collect();
+    assert_eq!(x.to_vec().unwrap(), doubled.repeat(2));
 }
 
 #[test]
