@@ -6,8 +6,6 @@ mod allocator_api2;
 mod capi;
 #[cfg(feature = "cuda")]
 mod cudarc;
-#[cfg(any(feature = "capi", feature = "onnxruntime"))]
-mod issued;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 #[cfg(feature = "onnxruntime")]
