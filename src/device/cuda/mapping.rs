@@ -162,16 +162,17 @@ impl Mapping {
     /// `end` is the start of a page. Nothing else uses the mapping meanwhile.
     pub unsafe fn cut_bundle_at(&self, end: usize, own: &Queue) -> Result<()> {
         let Some(bundle) = self.bundle_around(end) else { return Ok(()) };
-        let (entered, kept) = (self.wait()?, [bundle.start..end]);
+        let (entered, kept) = (self.wait()?, bundle.start..end);
+        let kept = std::slice::from_ref(&kept);
         let (address, mut bytes) = (self.at(bundle.start), vec![0; end - bundle.start]);
-        let pages = self.allocate(&kept, Units::Pages, &entered)?;
+        let pages = self.allocate(kept, Units::Pages, &entered)?;
         // SAFETY: the bytes are held, and `finish` outlasts the copy. Then the GPU is idle.
         unsafe {
             own.finish(|own| own.download(&raw mut bytes[..], address))?;
             self.unmap(&bundle, &entered)?;
         }
         let old = vec![(bundle.start, self.forget(bundle.clone()))];
-        let moved = self.map(&pages, &kept, &entered).and_then(|()| {
+        let moved = self.map(&pages, kept, &entered).and_then(|()| {
             // SAFETY: the pages were just mapped, and `finish` outlasts the copy.
             let filled = own.finish(|own| unsafe { own.upload(address, &raw const bytes[..]) });
             // SAFETY: the copy has ended, and nothing else was queued.

@@ -207,12 +207,11 @@ unsafe impl RawStream for Queue {
     fn is_capturing(&self) -> bool {
         let Self { stream, context, .. } = self;
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // Only the legacy stream's handle depends on the current context.
         // SAFETY: the stream is alive, and the driver writes one status.
-        if !self.is_legacy()
-            && unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) }
-                == CUresult::CUDA_SUCCESS
-        {
+        let mut ask_at_once =
+            || unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) };
+        // Only the legacy stream's handle depends on the current context.
+        if !self.is_legacy() && ask_at_once() == CUresult::CUDA_SUCCESS {
             return status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         }
         // A driver that fails twice has lost the context, as after a fault in a kernel. Nothing is
