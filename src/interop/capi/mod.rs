@@ -11,6 +11,7 @@ mod boundary;
 mod device;
 mod dtypes;
 mod kv_cache;
+mod onnxruntime;
 mod plan;
 mod pool;
 mod sequences;

@@ -10,6 +10,8 @@ use ort::environment::Environment;
 
 pub(crate) use self::allocator::install;
 pub(crate) use self::runtime::Runtime;
+#[cfg(feature = "capi")]
+pub(crate) use self::runtime::owned;
 use crate::error::Result;
 use crate::pool::Pool;
 

@@ -37,7 +37,7 @@ pub(super) unsafe fn check(api: &OrtApi, status: OrtStatusPtr) -> Result<()> {
 ///
 /// # Safety
 /// `create` gives a status of `api`, and `release` is the function for its object.
-pub(super) unsafe fn owned<T>(
+pub(crate) unsafe fn owned<T>(
     api: &OrtApi,
     create: impl FnOnce(*mut *mut T) -> OrtStatusPtr,
     release: unsafe extern "system" fn(*mut T),
