@@ -1,0 +1,75 @@
+"""Puts the C library into a wheel, and the crate's source into a source distribution.
+
+DEVICE_ARENA_PROFILE names a Cargo profile to use in place of `release`.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from hatchling.metadata.plugin.interface import MetadataHookInterface
+
+HERE = Path(__file__).resolve().parent
+CRATE = HERE / "crate" if (HERE / "PKG-INFO").exists() else HERE.parents[1]
+
+
+def cargo(*arguments: str) -> str:
+    if not shutil.which("cargo"):
+        raise RuntimeError("building device-arena needs Rust 1.92 or later; cargo is not on PATH")
+    return subprocess.check_output(["cargo", *arguments], cwd=CRATE, encoding="utf-8")
+
+
+def build_library() -> str:
+    output = cargo(
+        "build",
+        "--lib",
+        "--features=capi,cuda,onnxruntime",
+        f"--profile={os.environ.get('DEVICE_ARENA_PROFILE', 'release')}",
+        "--message-format=json-render-diagnostics",
+    )
+    files = (name for line in output.splitlines() for name in json.loads(line).get("filenames", []))
+    return next(name for name in files if Path(name).name == "libdevice_arena.so")
+
+
+class Version(MetadataHookInterface):
+    def update(self, metadata: dict[str, Any]) -> None:
+        [package] = json.loads(cargo("metadata", "--no-deps", "--format-version=1"))["packages"]
+        metadata["version"] = package["version"]
+
+
+class Build(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self.scratch = tempfile.TemporaryDirectory()
+        scratch = Path(self.scratch.name)
+        if self.target_name == "sdist":
+            cargo("package", "--no-verify", "--allow-dirty", f"--target-dir={scratch}")
+            crate = scratch / f"device-arena-{self.metadata.version}"
+            shutil.unpack_archive(scratch / "package" / f"{crate.name}.crate", scratch, "gztar")
+            build_data["force_include"][str(crate)] = "crate"
+            return
+
+        platform = sysconfig.get_platform()
+        if not platform.startswith("linux"):
+            raise RuntimeError(f"the Python package is for Linux, and this is {platform}")
+        probe = scratch / "libonnxruntime_probe.so"
+        compiler = shlex.split(os.environ.get("CC", "cc"))
+        source = HERE / "src/onnxruntime_probe.c"
+        subprocess.run([*compiler, "-shared", "-fPIC", "-O2", source, "-o", probe], check=True)
+        for file in (build_library(), probe, CRATE / "include/device_arena.h"):
+            # An editable install finds this folder too, since it is a package of its own.
+            build_data["force_include"][str(file)] = f"device_arena_native/{Path(file).name}"
+        build_data["extra_metadata"] = {
+            str(file): f"licenses/{file.name}" for file in CRATE.glob("LICENSE-*")
+        }
+        # Python reaches the library through ctypes, so one wheel serves every version.
+        build_data.update(pure_python=False, tag=f"py3-none-{platform.replace('-', '_')}")
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.scratch.cleanup()

@@ -1,0 +1,92 @@
+"""A pool as PyTorch's allocator."""
+
+import ctypes
+import functools
+import threading
+
+import torch
+
+from . import _torch_shim
+from ._library import Error, library
+from ._pool import Pool
+
+__all__ = ["use"]
+
+_changing = threading.Lock()
+_gpu_pools: dict[int, Pool] = {}
+
+
+def use(pool: Pool) -> None:
+    """Makes `pool` serve every tensor of its device from now on, on every thread.
+
+    A request over the limit raises `torch.OutOfMemoryError`, and the next one can succeed. The pool
+    lives as long as the process.
+
+    On the CPU, tensors that were made earlier stay valid where they are, and a later call can
+    switch to another pool. A forked process, such as a `DataLoader` worker, has a copy of the pool.
+
+    A CUDA pool must be given before PyTorch first uses CUDA, and each GPU that it uses needs one.
+    **That has not yet been run on a GPU.**
+
+    The first call compiles a small allocator against the installed PyTorch, with `$CXX` or `c++`,
+    and keeps it in `$XDG_CACHE_HOME/device-arena` or `~/.cache/device-arena`.
+
+    Raises:
+        Error: There is no compiler, or PyTorch cannot take the pool.
+    """
+    kind, _, index = pool.device.partition(":")
+    with _changing:
+        if kind == "cuda":
+            _use_on_gpu(pool, int(index or 0))
+        else:
+            _use_on_cpu(pool)
+
+
+def _use_on_cpu(pool: Pool) -> None:
+    allocator = _shim().use_on_cpu(pool._lend())
+    if allocator is None:
+        raise Error("another library has given PyTorch a CPU allocator of a higher priority")
+
+    # `copy.deepcopy` and `pickle` make their storages through this constructor, which takes
+    # PyTorch's default allocator, and not its current one, unless it is told otherwise.
+    def new_storage(cls: type, *sizes: object, **options: object) -> object:
+        device = options.get("device")
+        if "allocator" not in options and (device is None or torch.device(device).type == "cpu"):
+            options.pop("device", None)
+            options["allocator"] = allocator
+        return torch._C.StorageBase.__new__(cls, *sizes, **options)
+
+    torch.UntypedStorage.__new__ = staticmethod(new_storage)
+
+
+def _use_on_gpu(pool: Pool, gpu: int) -> None:
+    if _gpu_pools.get(gpu, pool) is not pool:
+        raise Error(f"PyTorch already has a pool for {pool.device}, which cannot be replaced")
+    if not _gpu_pools:
+        if not torch.backends.cuda.is_built():
+            raise Error(f"PyTorch {torch.__version__} was built without CUDA")
+        if torch.cuda.is_initialized():
+            raise Error("PyTorch has already used CUDA; give it the pool before that")
+        memory = torch.cuda.memory
+        allocator = memory.CUDAPluggableAllocator(_shim()._name, "cuda_alloc", "cuda_free")
+        allocator.allocator().set_record_stream_fn(_address(_shim().cuda_record_stream))
+        memory.change_current_allocator(allocator)
+    _shim().use_on_gpu(pool._lend(), gpu, pool._start)
+    _gpu_pools[gpu] = pool
+
+
+def _address(function: "ctypes._NamedFuncPointer") -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+@functools.cache
+def _shim() -> ctypes.CDLL:
+    shim = ctypes.CDLL(str(_torch_shim.build()))
+    shim.use_on_cpu.restype = ctypes.c_void_p
+    shim.use_library(
+        library.da_pool_alloc_on,
+        library.da_pool_use_on,
+        library.da_pool_free,
+        library.da_last_error,
+    )
+    return shim
