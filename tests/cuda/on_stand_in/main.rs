@@ -1,0 +1,25 @@
+//! The CUDA back end, unchanged, on the stand-in driver.
+
+#![cfg(all(feature = "cuda", target_os = "linux"))]
+
+#[path = "../../conformance/mod.rs"]
+mod conformance;
+#[path = "../../conformance/layouts.rs"]
+mod layouts;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bundles;
+mod checkpoint;
+mod contexts;
+mod default_streams;
+mod faults;
+mod memory;
+mod operands;
+mod pool;
+mod reuse;
+mod sharing;
+mod staging;
+mod strictness;
+mod strided;
+mod suite;
