@@ -84,12 +84,6 @@ impl Held {
             };
         }
     }
-
-    /// How many bytes of `range` are held.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub fn count(&self, range: Range<usize>) -> usize {
-        self.present(range).map(|part| part.len()).sum()
-    }
 }
 
 /// A comfortable end for growth that must reach `end`: a power of two while that is small, and
