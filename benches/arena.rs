@@ -6,7 +6,7 @@ use std::alloc::{self, Layout};
 use std::hint::black_box;
 
 use device_arena::{Arena, CpuDevice};
-use support::{Table, median, race, seconds};
+use support::{Spread, Table, race, seconds};
 
 const REQUESTS: usize = 200;
 
@@ -63,8 +63,11 @@ fn main() {
         }),
     ];
     let mut table = Table::new("nanoseconds", &["arena", "bumpalo", "system", "tensor"], 2);
-    let each = |seconds: &f64| seconds * 1e9 / (REQUESTS * sizes.len()) as f64;
-    table.row("a block, in requests of 1000", race(31, &mut contenders).iter().map(each).collect());
+    let each = |seconds: &Spread| seconds.times(1e9 / (REQUESTS * sizes.len()) as f64);
+    table.spreads(
+        "a block, in requests of 1000",
+        race(31, &mut contenders).iter().map(each).collect(),
+    );
     first_touch();
 }
 
@@ -99,10 +102,18 @@ fn first_touch() {
         unsafe { alloc::dealloc(start, layout(GIB)) };
         took
     };
+    // What a program does that knows of huge pages, and the size in advance.
+    let map = |_| {
+        let map = memmap2::MmapOptions::new().len(GIB).map_anon().unwrap();
+        let map = memmap2::MmapRaw::from(map);
+        #[cfg(target_os = "linux")]
+        map.advise(memmap2::Advice::HugePage).unwrap();
+        seconds(|| touch(map.as_mut_ptr(), GIB))
+    };
     // Each contender's five runs follow one another. A virtual machine may hand pages that stay
     // free for a second or two to its host, and the time would then be that of getting them back.
-    let (ours, theirs) = ((0..5).map(grow).collect(), (0..5).map(allocate).collect());
-    let (ours, theirs) = (median(ours), median(theirs));
-    Table::new("milliseconds", &["arena", "std::alloc", "ratio"], 1)
-        .row("growing to 1 GiB and touching it", vec![ours * 1e3, theirs * 1e3, theirs / ours]);
+    let runs: [&dyn Fn(u8) -> f64; 3] = [&grow, &allocate, &map];
+    let times = runs.map(|run| Spread::of((0..5).map(run).collect()).times(1e3));
+    Table::new("milliseconds", &["arena", "std::alloc", "huge mmap"], 0)
+        .spreads("growing to 1 GiB and touching it", times.into());
 }

@@ -69,7 +69,8 @@ fn main() {
             }) as Box<dyn FnMut()>
         };
         let times = race(3, &mut [run(usize::MAX), run(tight(work))]);
-        table.row(&work.name, vec![times[0] * 1e3, times[1] * 1e3, times[1] / times[0]]);
+        let ratio = times[1].times(1.0 / times[0].median);
+        table.spreads(&work.name, vec![times[0].times(1e3), times[1].times(1e3), ratio]);
     }
     table.mean();
 

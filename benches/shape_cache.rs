@@ -2,7 +2,7 @@
 //!
 //! With two threads, each makes every hit, and the figure is the time that one thread takes for
 //! one of its own. Each figure is the median of rounds in which the contenders take turns, with the
-//! distance between the quartiles as its spread.
+//! middle half as its spread.
 
 mod support;
 
@@ -13,7 +13,7 @@ use std::sync::{Arc, RwLock};
 use crossbeam_utils::CachePadded;
 use crossbeam_utils::sync::ShardedLock;
 use device_arena::{CpuDevice, DType, Pool, Shape, ShapeCache};
-use support::{on_threads, seconds};
+use support::{Spread, on_threads, seconds};
 
 const HITS: usize = 200_000;
 const ROUNDS: usize = 41;
@@ -30,7 +30,7 @@ fn main() {
     println!(
         "{:<30}{}",
         "ns for one thread's hit",
-        columns.map(|name| format!("{name:>17}")).concat()
+        columns.map(|name| format!("{name:>22}")).concat()
     );
     for (threads, count) in [(1, 1), (1, 64), (2, 1), (2, 64)] {
         hits(threads, count);
@@ -88,8 +88,6 @@ fn hits(threads: usize, count: usize) {
 }
 
 /// The median nanoseconds for each of `count` calls, and the spread.
-fn cell(mut times: Vec<f64>, count: usize) -> String {
-    times.sort_by(f64::total_cmp);
-    let [low, median, high] = [1, 2, 3].map(|quarters| times[times.len() * quarters / 4]);
-    format!("{:>10.1} ({:>3.0}%)", median * 1e9 / count as f64, (high - low) / median * 100.0)
+fn cell(times: Vec<f64>, count: usize) -> String {
+    format!("{:>22.0}", Spread::of(times).times(1e9 / count as f64))
 }

@@ -1,7 +1,7 @@
 //! Strided copies on the host, beside `ndarray`'s `assign` and a plain blocked loop.
 //!
 //! All three read and write the same memory. Each figure is the median of rounds in which they
-//! take turns, with the distance between the quartiles as its spread.
+//! take turns, with the middle half as its spread.
 
 mod support;
 
@@ -9,7 +9,7 @@ use std::hint::black_box;
 
 use device_arena::{Arena, CpuDevice, Element, TensorView};
 use ndarray::{ArrayView4, ArrayViewMut4, ShapeBuilder};
-use support::seconds;
+use support::{Spread, seconds};
 
 const ROUNDS: usize = 15;
 /// A round repeats a small copy until it has moved this many bytes.
@@ -19,7 +19,7 @@ type View<T> = fn(TensorView<'_, T>) -> device_arena::Result<TensorView<'_, T>>;
 
 fn main() {
     println!(
-        "{:<44}{:>17}{:>17}{:>17}  to the faster",
+        "{:<44}{:>22}{:>22}{:>22}  to the faster",
         "µs for a copy", "copy_from", "ndarray", "blocked loop"
     );
     for side in [64, 1000, 1024, 2048] {
@@ -74,14 +74,10 @@ fn case<T: Element + PartialEq>(name: &str, dims: [usize; 4], view: View<T>) {
             assert!(round > 0 || array.iter().eq(target.as_slice().unwrap()));
         }
     }
-    let [ours, ndarray, loops @ ..] = times.map(|mut times| {
-        times.sort_by(f64::total_cmp);
-        (times[ROUNDS / 2], times[ROUNDS * 3 / 4] - times[ROUNDS / 4])
-    });
-    let best_loop = loops.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
-    let cells = [ours, ndarray, best_loop]
-        .map(|(median, spread)| format!("{median:>10.1} ({:>3.0}%)", spread / median * 100.0));
-    println!("{name:<44}{}{:>15.2}", cells.concat(), ours.0 / ndarray.0.min(best_loop.0));
+    let [ours, ndarray, loops @ ..] = times.map(Spread::of);
+    let best_loop = loops.into_iter().min_by(|a, b| a.median.total_cmp(&b.median)).unwrap();
+    let ratio = ours.median / ndarray.median.min(best_loop.median);
+    println!("{name:<44}{ours:>22.0}{ndarray:>22.0}{best_loop:>22.0}{ratio:>15.2}");
 }
 
 /// What one would write by hand: whole rows where they are adjacent, and otherwise square tiles

@@ -112,6 +112,8 @@ mod manual {
     struct Gpus;
     #[doc = include_str!("../docs/limits.md")]
     struct Limits;
+    #[doc = include_str!("../docs/kv-cache.md")]
+    struct KvCache;
     #[doc = include_str!("../docs/planning.md")]
     struct Planning;
     #[doc = include_str!("../docs/finding-leaks.md")]

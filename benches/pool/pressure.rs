@@ -21,9 +21,9 @@ pub fn among_live_blocks() {
         let time = |in_use: usize| {
             let churn =
                 || (0..BLOCKS).for_each(|_| live[random.usize(..in_use)] = alloc(&mut random));
-            race(7, &mut [Box::new(churn)])[0] * 1e9 / BLOCKS as f64
+            race(7, &mut [Box::new(churn)])[0].times(1e9 / BLOCKS as f64)
         };
-        table.row(&format!("{count} live blocks"), [10, count].map(time).into());
+        table.spreads(&format!("{count} live blocks"), [10, count].map(time).into());
     }
 }
 

@@ -80,15 +80,15 @@ pub fn seconds(work: impl FnOnce()) -> f64 {
     started.elapsed().as_secs_f64()
 }
 
-/// The median seconds of each contender. They take turns, so that noise falls on all alike.
-pub fn race(rounds: usize, contenders: &mut [Box<dyn FnMut() + '_>]) -> Vec<f64> {
+/// The seconds of each contender. They take turns, so that noise falls on all alike.
+pub fn race(rounds: usize, contenders: &mut [Box<dyn FnMut() + '_>]) -> Vec<Spread> {
     let mut times = vec![Vec::new(); contenders.len()];
     for _ in 0..rounds {
         for (times, contender) in times.iter_mut().zip(&mut *contenders) {
             times.push(seconds(contender));
         }
     }
-    times.into_iter().map(median).collect()
+    times.into_iter().map(Spread::of).collect()
 }
 
 pub fn median(mut values: Vec<f64>) -> f64 {
@@ -109,6 +109,10 @@ impl Spread {
         values.sort_by(f64::total_cmp);
         let [low, median, high] = [1, 2, 3].map(|quarters| values[values.len() * quarters / 4]);
         Self { low, median, high }
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self { low: self.low * factor, median: self.median * factor, high: self.high * factor }
     }
 
     pub fn range(&self, decimals: usize) -> String {
@@ -152,6 +156,13 @@ impl Table {
             values.iter().map(|value| format!("{value:>13.0$}", self.decimals)).collect::<String>()
         );
         self.rows.push(values);
+    }
+
+    /// The medians, and under them the middle half of each column's measurements.
+    pub fn spreads(&mut self, name: &str, values: Vec<Spread>) {
+        self.row(name, values.iter().map(|value| value.median).collect());
+        let ranges = values.iter().map(|value| format!("{:>13}", value.range(self.decimals)));
+        println!("{:<38}{}", "", ranges.collect::<String>());
     }
 
     pub fn mean(mut self) {

@@ -47,6 +47,9 @@ pub struct Arena<D: Device = CpuDevice> {
     pub(super) limit: Option<usize>,
     /// Whether this arena has told its device of the limit. A scope only inherits one.
     pub(super) confines: bool,
+    /// The blocks that collections have not given back.
+    #[cfg(feature = "allocator-api2")]
+    pub(crate) collections: Cell<usize>,
     pub(super) state: Cell<State>,
     pub(super) memory: Memory<D>,
 }
@@ -106,6 +109,8 @@ impl<D: Device> Arena<D> {
             held: Cell::new(held),
             limit,
             confines: false,
+            #[cfg(feature = "allocator-api2")]
+            collections: Cell::new(0),
             state: Cell::new(State::Ready),
             memory,
         };
@@ -162,6 +167,7 @@ impl<D: Device> Arena<D> {
     /// Frees the blocks from `position`, an earlier cursor, on.
     #[inline]
     pub(crate) fn rewind(&mut self, position: usize) {
+        self.clear_leaked();
         self.peak.set(self.peak.get().max(self.cursor.get()));
         self.warm.set(self.warm.get().max(self.cursor.get()));
         poison::forbid(self.memory.data, self.offset(position)..self.used_bytes());
@@ -238,9 +244,24 @@ impl<D: Device> Arena<D> {
         unsafe { std::ptr::read(&arena.memory) }.device
     }
 
+    /// A collection that was leaked may have left uninitialised bytes, which no block may read.
+    #[inline]
+    fn clear_leaked(&self) {
+        #[cfg(feature = "allocator-api2")]
+        if self.collections.take() > 0
+            && let Some(data) = self.memory.data.host()
+        {
+            let used = self.offset(self.start)..self.used_bytes();
+            poison::allow(self.memory.data, used.clone());
+            // SAFETY: the bytes are held, and every block in them is about to be freed.
+            unsafe { data.add(used.start).write_bytes(0, used.len()) };
+        }
+    }
+
     /// Leaves the memory fit for its next user.
     #[inline]
     fn leave(&self) {
+        self.clear_leaked();
         self.join();
         if self.confines {
             self.confine(usize::MAX);

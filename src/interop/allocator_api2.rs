@@ -1,10 +1,10 @@
 //! Collections such as `Vec` and `hashbrown`'s maps, in an arena or a pool of host memory.
 //!
 //! A collection may leave uninitialised bytes behind, such as a struct's padding, and the next
-//! block may read them as left-overs. So what a collection frees is filled with zeros.
+//! block may read them as left-overs. So what a collection frees is filled with zeros. So
+//! is all that an arena has served, if a collection is still in it when it is reset.
 
 use std::alloc::Layout;
-use std::hint::black_box;
 use std::ptr::{self, NonNull};
 
 use allocator_api2::alloc::{AllocError, Allocator};
@@ -45,13 +45,14 @@ unsafe impl<D: Device> Allocator for &Arena<D> {
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
         self.device().data().host().ok_or(AllocError)?;
         let block = self.alloc_aligned(layout.size(), alignment(layout));
-        // A leaked collection is never filled with zeros. With its address hidden, the compiler
-        // cannot carry what it knows of those bytes over to the block that gets them after a reset.
-        block.and_then(|block| block.host()).map(black_box).map_err(|_| AllocError)
+        let bytes = block.and_then(|block| block.host()).map_err(|_| AllocError)?;
+        self.collections.set(self.collections.get() + 1);
+        Ok(bytes)
     }
 
     #[inline]
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
+        self.collections.set(self.collections.get() - 1);
         // SAFETY: the caller gives back a block of this size.
         unsafe { start.write_bytes(0, layout.size()) }
     }
@@ -90,5 +91,23 @@ unsafe impl Allocator for Pool {
             };
             debug_assert!(block.is_ok(), "the block is this pool's");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allocator_api2::boxed::Box;
+
+    use crate::{Arena, CpuDevice};
+
+    #[test]
+    fn a_leaked_collection_leaves_only_zeros() {
+        let mut arena = Arena::new(CpuDevice::new().unwrap());
+        arena.scope(|scope| Ok(std::mem::forget(Box::new_in((1u8, 2u64), scope)))).unwrap();
+        assert_eq!(arena.alloc(16).unwrap().as_slice().unwrap(), [0; 16]);
+        arena.reset();
+        std::mem::forget(Box::new_in((1u8, 2u64), &arena));
+        arena.reset();
+        assert_eq!(arena.alloc(16).unwrap().as_slice().unwrap(), [0; 16]);
     }
 }

@@ -8,8 +8,8 @@ use device_arena::{CpuDevice, Pool};
 
 use crate::{MIB, alone, written};
 
-/// Whether `work` returns in a forked child, and within twenty seconds.
-fn works_in_a_child(work: impl FnOnce()) -> bool {
+/// The wait status of a forked child that has twenty seconds for `work`.
+fn in_a_child(work: impl FnOnce()) -> libc::c_int {
     let mut status = 0;
     // SAFETY: the child leaves without running destructors.
     unsafe {
@@ -20,7 +20,23 @@ fn works_in_a_child(work: impl FnOnce()) -> bool {
         }
         assert_eq!(libc::waitpid(child, &mut status, 0), child);
     }
-    status == 0
+    status
+}
+
+fn works_in_a_child(work: impl FnOnce()) -> bool {
+    in_a_child(work) == 0
+}
+
+#[test]
+fn a_pool_that_is_made_the_global_allocator_aborts_and_does_not_hang() {
+    alone("ulimit -c 0", || {
+        let pool = Box::leak(Box::new(Pool::new(CpuDevice::new().unwrap()).unwrap()));
+        let status = in_a_child(|| {
+            crate::GLOBAL_POOL.set(Some(pool));
+            std::hint::black_box(Box::new(1));
+        });
+        assert_eq!(libc::WTERMSIG(status), libc::SIGABRT);
+    });
 }
 
 #[test]

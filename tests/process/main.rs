@@ -20,11 +20,14 @@ const MIB: usize = 1 << 20;
 struct Counting;
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+// Asked for a block at each heap allocation, as if it were the global allocator.
+thread_local!(static GLOBAL_POOL: Cell<Option<&'static Pool>> = const { Cell::new(None) });
 
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        drop(GLOBAL_POOL.get().map(|pool| pool.alloc(layout.size())));
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
