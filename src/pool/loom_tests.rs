@@ -72,10 +72,10 @@ fn model(limit: u32, test: fn(Pool)) {
 }
 
 /// Runs `other` beside `own`.
-fn beside<A, B: 'static>(
+fn beside<A, B: Send + 'static>(
     pool: &Pool,
     own: impl FnOnce() -> A,
-    other: impl FnOnce(&Pool) -> B + 'static,
+    other: impl FnOnce(&Pool) -> B + Send + 'static,
 ) -> (A, B) {
     let clone = pool.clone();
     let builder = loom::thread::Builder::new().stack_size(1 << 16);
