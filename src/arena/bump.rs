@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 use crate::align::Alignment;
-use crate::block::{Block, BlockOf, Memory, Unique};
+use crate::block::{Block, BlockOf, DeviceInUse, Unique};
 use crate::device::{CpuDevice, Device, poison};
 use crate::error::Result;
 
@@ -51,7 +51,7 @@ pub struct Arena<D: Device = CpuDevice> {
     #[cfg(feature = "allocator-api2")]
     pub(crate) collections: Cell<usize>,
     pub(super) state: Cell<State>,
-    pub(super) memory: Memory<D>,
+    pub(super) memory: DeviceInUse<D>,
 }
 
 /// Stored less one, which is the form that the bump step works in.
@@ -86,7 +86,7 @@ impl<D: Device> Arena<D> {
     /// An arena over `device`, or over `&mut device`. It starts with the memory already reserved.
     pub fn new(device: D) -> Self {
         let (alignment, held) = (device.alignment(), device.size());
-        let memory = Memory::new(device);
+        let memory = DeviceInUse::new(device);
         Self::starting_at(memory.base, memory.base, alignment, held, None, memory)
     }
 
@@ -97,7 +97,7 @@ impl<D: Device> Arena<D> {
         alignment: Alignment,
         held: usize,
         limit: Option<usize>,
-        memory: Memory<D>,
+        memory: DeviceInUse<D>,
     ) -> Self {
         let arena = Self {
             cursor: Cursor(Cell::new(start.wrapping_sub(1))),

@@ -113,7 +113,8 @@ impl<D: Device> Arena<D> {
         Ok(())
     }
 
-    /// Returns to the system every page that no live block touches.
+    /// Returns to the system every page that no live block touches, but for a
+    /// [bundle](crate::device::Extension::first_bundle) that one does.
     ///
     /// # Errors
     /// `ScopeOpen` while a scope is open; otherwise as [`Device::release`].

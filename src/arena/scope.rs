@@ -2,7 +2,7 @@
 
 use super::Arena;
 use super::bump::State;
-use crate::block::Memory;
+use crate::block::DeviceInUse;
 use crate::device::{Device, Streams, forward_device, poison};
 use crate::error::{Error, Result};
 
@@ -58,9 +58,9 @@ impl<D: Device> Arena<D> {
         work: impl FnOnce(&Scope<'_>) -> Result<R, E>,
     ) -> Result<R, E> {
         self.check_ready()?;
-        let Memory { data, base, streams, device } = &self.memory;
+        let DeviceInUse { data, base, streams, device } = &self.memory;
         let streams = streams.as_ref().map(|streams| Streams::new(&streams.own));
-        let memory = Memory { data: *data, base: *base, streams, device: Lent(device) };
+        let memory = DeviceInUse { data: *data, base: *base, streams, device: Lent(device) };
         let scope = Arena::starting_at(
             self.cursor.get(),
             self.warm.get(),

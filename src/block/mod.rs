@@ -13,6 +13,6 @@ mod transfer;
 pub use bytes::{Block, BlockOf, BlockView};
 #[cfg(feature = "safetensors")]
 pub(crate) use owner::Duplicate;
-pub(crate) use owner::{Backing, Memory, Sealed};
+pub(crate) use owner::{Backing, DeviceInUse, Sealed};
 pub use owner::{Borrowed, Owner, Shared, Unique, Writable};
 pub(crate) use strided::{Source, Target, copy_strided};

@@ -23,21 +23,21 @@ pub trait Backing: Sync {
 
 /// A device in an allocator's hands, with what blocks ask most often read once.
 #[derive(Debug)]
-pub(crate) struct Memory<D> {
+pub(crate) struct DeviceInUse<D> {
     pub data: Data,
     pub base: usize,
     pub streams: Option<Streams>,
     pub device: D,
 }
 
-impl<D: Device> Memory<D> {
+impl<D: Device> DeviceInUse<D> {
     pub fn new(device: D) -> Self {
         let data = device.data();
         Self { data, base: data.position(), streams: device.stream().map(Streams::new), device }
     }
 }
 
-impl<D: Device> Backing for Memory<D> {
+impl<D: Device> Backing for DeviceInUse<D> {
     fn device(&self) -> &dyn Device {
         &self.device
     }

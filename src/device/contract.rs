@@ -156,7 +156,8 @@ pub unsafe trait Device: Send + Sync {
     }
 
     /// Returns to the system the whole pages inside `range`, once queued work has finished.
-    /// Does nothing on a device without a [`page_size`](Device::page_size).
+    /// Does nothing on a device without a [`page_size`](Device::page_size). A
+    /// [bundle](Extension::first_bundle) that the range only cuts stays held.
     ///
     /// # Errors
     /// `Capturing` or `System`. Some of the pages may have been returned.

@@ -9,7 +9,7 @@ use rangemap::RangeMap;
 
 use super::Plan;
 use crate::align::Alignment;
-use crate::block::{Backing, BlockOf, Memory, Owner, Sealed, Writable};
+use crate::block::{Backing, BlockOf, DeviceInUse, Owner, Sealed, Writable};
 use crate::device::{CpuDevice, Data, Device, Streams, poison};
 use crate::error::{Error, Result, Size, error};
 use crate::shape::Shape;
@@ -46,7 +46,7 @@ pub struct PlannedArena<D: Device = CpuDevice> {
     /// The blocks that every request has.
     required: usize,
     height: usize,
-    memory: Memory<D>,
+    memory: DeviceInUse<D>,
 }
 
 struct Slot {
@@ -121,7 +121,7 @@ impl<D: Device> PlannedArena<D> {
             }
         }
         device.reserve(plan.height())?;
-        let memory = Memory::new(device);
+        let memory = DeviceInUse::new(device);
         poison::forbid(memory.data, 0..plan.height());
         Ok(Self {
             slots,

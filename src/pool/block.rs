@@ -62,10 +62,10 @@ impl PoolBlock {
         Self { position: this.position, len: this.len, owner }
     }
 
-    /// Has the block set aside when it is dropped, as if a capture were running, so that its memory
+    /// Has the block parked when it is dropped, as if a capture were running, so that its memory
     /// is reused only after a wait for the whole device.
-    pub(crate) fn set_aside_when_dropped(&mut self) {
-        self.owner.extra.iter_mut().for_each(|extra| extra.set_aside = true);
+    pub(crate) fn park_when_dropped(&mut self) {
+        self.owner.extra.iter_mut().for_each(|extra| extra.parked = true);
     }
 }
 

@@ -66,11 +66,11 @@ unsafe impl Device for BlockDevice {
         self.0.stream()
     }
 
-    /// The block is then freed after that stream, whatever becomes of the allocator inside it.
     fn extension(&self) -> Option<&dyn Extension> {
         Some(self)
     }
 
+    /// The block is then freed after that stream, whatever becomes of the allocator inside it.
     fn note_stream(&self, stream: &Stream) {
         self.0.backing().streams().inspect(|streams| streams.remember(stream));
         self.inner().note_stream(stream);

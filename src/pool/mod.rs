@@ -33,6 +33,7 @@
 //! | *trade* | To release free pages, and so make room for others at addresses that fit. |
 //! | *transit* | One thread's work on pages between two turns at the locks. |
 //! | *lane* | A heap's ranges that were freed on one stream, and that only it may use for now. |
+//! | *parked* | A block that was dropped while a graph that uses it was being captured. It stays live. |
 //! | *tenant* | A KV cache, which gives up what it only caches before a request fails. |
 
 // In order: each uses only those before it.

@@ -226,7 +226,7 @@ impl<'a> Request<'a> {
         let entry = state.ledger.open(len, greater, self.label, backtrace);
         let streams = need.stream.map(Streams::new);
         let extra = if special || entry.is_some() || streams.is_some() || poison::ENABLED {
-            Some(Box::new(Extra { len, streams, entry, set_aside: false }))
+            Some(Box::new(Extra { len, streams, entry, parked: false }))
         } else {
             state.index.set_block_len(node, len);
             None

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use super::heap::{Heap, SharedDevice, State};
+use super::heap::{Heap, PoolDevice, State};
 use super::index::COMMON;
 use super::pages::Pages;
 use super::stats::PoolStats;
@@ -102,7 +102,7 @@ impl Core {
         pages.vacant.insert(page.outward(0..ceiling));
 
         let (stream, gap) = (device.stream().cloned(), poison::gap(&device, limit < usize::MAX));
-        let first = Heap::new(&SharedDevice::new(device));
+        let first = Heap::new(&PoolDevice::new(device));
         let mut heaps = [const { OnceLock::new() }; MAX_HEAPS];
         heaps[0] = first.clone().into();
         let (books, helpers) = (Lock::new(Books { pages, ..Books::default() }), Lock::default());

@@ -39,7 +39,7 @@ impl Drop for Entry {
         if !*self.unread.get_mut()
             && let Err(error) = self.block.backing().device().synchronize()
         {
-            self.block.set_aside_when_dropped();
+            self.block.park_when_dropped();
             tracing::warn!(%error, "cannot wait for a cached shape's readers: its block stays live");
         }
     }

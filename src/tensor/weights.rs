@@ -8,7 +8,7 @@ use memmap2::Mmap;
 
 use super::{Element, TensorView};
 use crate::align::{Alignment, within};
-use crate::block::{BlockOf, BlockView, Memory, Shared};
+use crate::block::{BlockOf, BlockView, DeviceInUse, Shared};
 use crate::device::{Device, WrappedDevice};
 use crate::error::{Result, error};
 use crate::shape::Shape;
@@ -26,7 +26,7 @@ use crate::shape::Shape;
 /// # Ok::<(), device_arena::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct Weights<'a>(Memory<WrappedDevice<'a>>);
+pub struct Weights<'a>(DeviceInUse<WrappedDevice<'a>>);
 
 static_assertions::assert_impl_all!(Weights<'static>: Send, Sync);
 static_assertions::assert_not_impl_any!(Weights<'static>: Device);
@@ -73,7 +73,7 @@ impl<'a> Weights<'a> {
     }
 
     fn over(device: WrappedDevice<'a>) -> Self {
-        Self(Memory::new(device.with_alignment(Alignment::ONE)))
+        Self(DeviceInUse::new(device.with_alignment(Alignment::ONE)))
     }
 
     /// All the bytes: to parse a header, or to cut out a tensor whose type is known at run time.

@@ -34,7 +34,7 @@ pub fn run(arguments: &Replay) -> Result<()> {
         None => builder.build()?,
     };
 
-    let origin = Origin::claim(&pool, blocks);
+    let origin = Origin::set_aside(&pool, blocks);
     let mut live: Vec<Option<PoolBlock>> = blocks.iter().map(|_| None).collect();
     let mut offsets = vec![None; blocks.len()];
     let mut marks = Marks::default();
@@ -101,19 +101,19 @@ struct Origin {
     alignment: Alignment,
     /// From the start of the device to the origin.
     distance: usize,
-    _claim: Option<GrowableBlock>,
+    _set_aside: Option<GrowableBlock>,
 }
 
 impl Origin {
-    fn claim(pool: &Pool, blocks: &[Lifetime]) -> Self {
+    fn set_aside(pool: &Pool, blocks: &[Lifetime]) -> Self {
         let sized = blocks.iter().filter(|block| block.size() > 0);
         let alignment = sized.filter_map(Lifetime::alignment).max();
         let alignment = alignment.unwrap_or(pool.device().alignment());
         let start = pool.device().data().address().unwrap_or(0) as usize;
         let distance = start.wrapping_neg() % alignment.get();
-        // Without the claim the offsets are still right, only further apart.
-        let _claim = (distance > 0).then(|| pool.growable(distance).ok()).flatten();
-        Self { alignment, distance, _claim }
+        // Without those addresses the offsets are still right, only further apart.
+        let _set_aside = (distance > 0).then(|| pool.growable(distance).ok()).flatten();
+        Self { alignment, distance, _set_aside }
     }
 
     /// Turns the device's offsets, of which `lowest` is the least, into those from the origin.

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
+use super::claim::Claim;
 use super::layout::{Access, Apply, Layout};
-use super::reservation::Reservation;
 use super::system;
 use crate::align::Alignment;
 use crate::device::pages::{HUGE_PAGE, Held, check_capacity, check_confinement, claim_default};
@@ -37,7 +37,7 @@ const PIECE: Alignment = Alignment::from_log2(22);
 /// ```
 #[derive(Debug)]
 pub struct CpuDevice {
-    reservation: Reservation,
+    claim: Claim,
     /// Never locked while pages are filled or freed.
     pages: Lock<(Held, Layout)>,
     confined_to: AtomicUsize,
@@ -97,26 +97,26 @@ impl CpuBuilder {
     pub fn build(self) -> Result<CpuDevice> {
         let Self { capacity, alignment, prefault } = self;
         let page = Alignment::new(system::page_size())?;
-        let reserve = |bytes| {
+        let claim = |bytes| {
             let rounded = page
                 .round_up(bytes)
                 .ok_or_else(|| error!(Overflow, "cpu: capacity {bytes} overflows"))?;
-            Reservation::new(rounded, alignment.max(HUGE_PAGE))
+            Claim::new(rounded, alignment.max(HUGE_PAGE))
         };
-        let reservation = match capacity {
-            Some(bytes) => reserve(bytes)?,
+        let claim = match capacity {
+            Some(bytes) => claim(bytes)?,
             // Trying for twice as much shows whether the process would keep as much as it gives.
-            None => match claim_default(2 * DEFAULT_CAPACITY, HUGE_PAGE, reserve)? {
+            None => match claim_default(2 * DEFAULT_CAPACITY, HUGE_PAGE, claim)? {
                 half if half.len() <= DEFAULT_CAPACITY => half,
                 twice => {
                     drop(twice);
-                    reserve(DEFAULT_CAPACITY)?
+                    claim(DEFAULT_CAPACITY)?
                 }
             },
         };
-        let pages = Lock::new((Held::default(), Layout::new(reservation.len())));
+        let pages = Lock::new((Held::default(), Layout::new(claim.len())));
         let confined_to = AtomicUsize::new(usize::MAX);
-        Ok(CpuDevice { reservation, pages, confined_to, page, alignment, prefault })
+        Ok(CpuDevice { claim, pages, confined_to, page, alignment, prefault })
     }
 }
 
@@ -125,7 +125,7 @@ impl CpuDevice {
         |range: Range<usize>, from, to| {
             let len = Size(range.len());
             // SAFETY: the layout deals in whole pages, and closes only those that are not held.
-            unsafe { system::change(self.reservation.at(range), from, to) }
+            unsafe { system::change(self.claim.at(range), from, to) }
                 .map_err(|cause| error!(OutOfMemory, "cpu: the system refused {len}: {cause}"))
         }
     }
@@ -153,8 +153,8 @@ impl CpuDevice {
         layout.prefer(whole.clone(), Access::Huge, &apply);
         let opened = new.start..self.around(OPENING.max(self.page), new.clone()).end;
         let backed = layout.replace(opened, Access::Closed, &apply).and_then(|()| {
-            // SAFETY: the pages are open, and in the reservation.
-            unsafe { system::back(self.reservation.at(new.clone())) }.map_err(|cause| {
+            // SAFETY: the pages are open, and in the claim.
+            unsafe { system::back(self.claim.at(new.clone())) }.map_err(|cause| {
                 error!(OutOfMemory, "cpu: the system refused {}: {cause}", Size(new.len()))
             })
         });
@@ -170,15 +170,15 @@ impl CpuDevice {
     /// Makes the pages resident.
     fn touch(&self, range: Range<usize>) {
         #[cfg(target_os = "linux")]
-        // SAFETY: they are whole pages of the reservation.
-        if unsafe { system::populate(self.reservation.at(range.clone())) } {
+        // SAFETY: they are whole pages of the claim.
+        if unsafe { system::populate(self.claim.at(range.clone())) } {
             return;
         }
         let pages = self.pages.lock();
         for part in pages.0.present(range) {
             poison::allow(self.data(), part.clone());
             for offset in part.step_by(self.page.get()) {
-                let byte = self.reservation.at(offset..offset + 1).cast().as_ptr();
+                let byte = self.claim.at(offset..offset + 1).cast().as_ptr();
                 // SAFETY: the lock keeps the page held, and the exchange changes no value.
                 let _ =
                     unsafe { AtomicU8::from_ptr(byte) }.compare_exchange(0, 0, Relaxed, Relaxed);
@@ -204,15 +204,14 @@ impl CpuDevice {
             let cut = HUGE_PAGE.round_down(edge);
             if cut != edge && run.contains(&cut) {
                 let part = cut.max(range.start)..range.end.min(cut + HUGE_PAGE.get());
-                // SAFETY: they are whole pages of the reservation.
-                unsafe { system::split(self.reservation.at(part)) };
+                // SAFETY: they are whole pages of the claim.
+                unsafe { system::split(self.claim.at(part)) };
             }
         }
         let mut done = range.start;
         let result = pieces(range.clone()).try_for_each(|piece| {
             // SAFETY: the caller's promise.
-            unsafe { system::discard(self.reservation.at(piece.clone())) }
-                .map(|()| done = piece.end)
+            unsafe { system::discard(self.claim.at(piece.clone())) }.map(|()| done = piece.end)
         });
 
         let (held, layout) = &mut *self.pages.lock();
@@ -239,7 +238,7 @@ fn pieces(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     starts.map(move |start| start.max(range.start)..range.end.min(start + PIECE.get()))
 }
 
-// SAFETY: the device owns the reservation, which never moves and is aligned. Held pages are open,
+// SAFETY: the device owns the claim, which never moves and is aligned. Held pages are open,
 // and read as zeros wherever they have not been written.
 unsafe impl Device for CpuDevice {
     fn id(&self) -> DeviceId {
@@ -247,7 +246,7 @@ unsafe impl Device for CpuDevice {
     }
 
     fn data(&self) -> Data {
-        self.reservation.start()
+        self.claim.start()
     }
 
     fn size(&self) -> usize {
@@ -255,7 +254,7 @@ unsafe impl Device for CpuDevice {
     }
 
     fn capacity(&self) -> usize {
-        self.reservation.len()
+        self.claim.len()
     }
 
     fn alignment(&self) -> Alignment {
@@ -301,11 +300,11 @@ unsafe impl Extension for CpuDevice {
         let whole = self.page.inward(range.clone());
         // SAFETY: the caller's promise.
         unsafe {
-            if whole.is_empty() || !system::zero_sparingly(self.reservation.at(whole.clone())) {
+            if whole.is_empty() || !system::zero_sparingly(self.claim.at(whole.clone())) {
                 return false;
             }
             for edge in [range.start..whole.start, whole.end..range.end] {
-                self.reservation.at(edge.clone()).cast::<u8>().write_bytes(0, edge.len());
+                self.claim.at(edge.clone()).cast::<u8>().write_bytes(0, edge.len());
             }
         }
         true
@@ -315,9 +314,9 @@ unsafe impl Extension for CpuDevice {
     fn consolidate(&self, range: Range<usize>) {
         let range = HUGE_PAGE.inward(range.start..range.end.min(self.capacity()));
         if !range.is_empty() {
-            // SAFETY: they are whole pages of the reservation. The kernel refuses any that may not
+            // SAFETY: they are whole pages of the claim. The kernel refuses any that may not
             // be huge, which all are that are not held.
-            unsafe { system::collapse(self.reservation.at(range)) };
+            unsafe { system::collapse(self.claim.at(range)) };
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Which parts of a reservation are accessible, within a bounded number of mappings.
+//! Which parts of a claim are accessible, within a bounded number of mappings.
 //!
 //! Addresses that are not held should be closed, or `mlockall` would fill them and a core dump
 //! would cover them. Huge pages should be allowed only where all 2 MiB are held, or one touched

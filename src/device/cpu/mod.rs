@@ -1,8 +1,8 @@
 //! Host memory that grows in place.
 
+mod claim;
 mod device;
 mod layout;
-mod reservation;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;

@@ -1,6 +1,6 @@
 //! What Unix can do with pages.
 //!
-//! Every `unsafe` function here asks for whole pages of a reservation, and for what it adds.
+//! Every `unsafe` function here asks for whole pages of a claim, and for what it adds.
 
 use std::ffi::c_int;
 use std::io::{Error, Result};
@@ -27,7 +27,7 @@ fn check(status: c_int) -> Result<()> {
 }
 
 /// Closed addresses, which even strict overcommit does not charge for.
-pub fn reserve(len: usize) -> Result<NonNull<u8>> {
+pub fn claim(len: usize) -> Result<NonNull<u8>> {
     // SAFETY: a new mapping disturbs nothing.
     let start = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_NONE, PRIVATE, -1, 0) };
     let start = NonNull::new(start).filter(|start| start.as_ptr() != libc::MAP_FAILED);
@@ -40,7 +40,7 @@ pub fn reserve(len: usize) -> Result<NonNull<u8>> {
     Ok(start)
 }
 
-/// `pages` is a whole reservation, which nothing uses again.
+/// `pages` is a whole claim, which nothing uses again.
 pub unsafe fn free(pages: Pages) {
     // SAFETY: the caller's promise.
     unsafe { libc::munmap(pages.as_ptr().cast(), pages.len()) };
@@ -107,10 +107,10 @@ mod linux {
     }
 
     /// The kernel merges two mappings only if their memory descends from the same first touch.
-    /// Touching one page before the reservation is ever split lets all its parts merge again.
+    /// Touching one page before the claim is ever split lets all its parts merge again.
     pub(super) unsafe fn prepare(whole: Pages) {
         let first = NonNull::slice_from_raw_parts(whole.cast(), page_size());
-        // SAFETY: nothing uses the reservation yet.
+        // SAFETY: nothing uses the claim yet.
         unsafe {
             let _ = advise_for(whole, Access::Huge, Access::Closed);
             if protect(first, OPEN).is_ok() {

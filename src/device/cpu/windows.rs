@@ -1,6 +1,6 @@
 //! What Windows can do with pages. Exactly those that are held are committed.
 //!
-//! Every `unsafe` function here asks for whole pages of a reservation, and for what it adds.
+//! Every `unsafe` function here asks for whole pages of a claim, and for what it adds.
 
 use std::io::{Error, Result};
 use std::ptr::{self, NonNull};
@@ -19,13 +19,13 @@ pub fn page_size() -> usize {
     4096
 }
 
-pub fn reserve(len: usize) -> Result<NonNull<u8>> {
-    // SAFETY: a new reservation disturbs nothing.
+pub fn claim(len: usize) -> Result<NonNull<u8>> {
+    // SAFETY: a new claim disturbs nothing.
     let start = unsafe { VirtualAlloc(ptr::null(), len, MEM_RESERVE, PAGE_NOACCESS) };
     NonNull::new(start.cast()).ok_or_else(Error::last_os_error)
 }
 
-/// `pages` is a whole reservation, which nothing uses again.
+/// `pages` is a whole claim, which nothing uses again.
 pub unsafe fn free(pages: Pages) {
     // SAFETY: the caller's promise.
     unsafe { VirtualFree(pages.as_ptr().cast(), 0, MEM_RELEASE) };

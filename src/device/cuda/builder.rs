@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::CudaDevice;
 use super::context::Context;
-use super::device::Memory;
+use super::device::Storage;
 use super::driver::{call, failure, total_memory, while_doing};
 use super::mapping::Mapping;
 use super::physical::{Physical, Sharing};
@@ -142,7 +142,7 @@ impl CudaBuilder {
         let default = page.round_down(total.saturating_mul(ADDRESSES_PER_BYTE));
         let mapping = capacity.map_or_else(|| claim_default(default, page, claim), claim)?;
         let range = (mapping.address, mapping.len);
-        Ok(CudaDevice::assemble(place, range, alignment, Memory::Mapped(Box::new(mapping))))
+        Ok(CudaDevice::assemble(place, range, alignment, Storage::Mapped(Box::new(mapping))))
     }
 
     /// A device over cudarc's allocation, which it frees when dropped. It starts at the first
@@ -247,8 +247,8 @@ fn new_stream(context: &Context) -> Result<Stream> {
     Stream::from_cuda(&stream.map_err(|cause| failure(context.id, "making a stream", cause.0))?)
 }
 
-fn fixed(owner: impl Send + 'static) -> Memory {
-    Memory::Fixed { _owner: Mutex::new(Box::new(owner)) }
+fn fixed(owner: impl Send + 'static) -> Storage {
+    Storage::Fixed { _owner: Mutex::new(Box::new(owner)) }
 }
 
 /// One allocation, with room to align its start. The context is current.

@@ -47,7 +47,7 @@ pub struct CudaDevice {
     address: u64,
     capacity: usize,
     alignment: Alignment,
-    memory: ManuallyDrop<Memory>,
+    memory: ManuallyDrop<Storage>,
     /// The end that `Extension::confine` set.
     confined_to: AtomicUsize,
     copier: Copier,
@@ -55,7 +55,7 @@ pub struct CudaDevice {
     context: Context,
 }
 
-pub(super) enum Memory {
+pub(super) enum Storage {
     Mapped(Box<Mapping>),
     /// Dropping the owner frees the memory. The mutex only makes it shareable.
     Fixed {
@@ -92,7 +92,7 @@ impl CudaDevice {
         (context, stream): (Context, Stream),
         (address, len): (u64, usize),
         alignment: Alignment,
-        memory: Memory,
+        memory: Storage,
     ) -> Self {
         let skip = alignment.padding(address as usize);
         let (address, capacity) = (address + skip as u64, len.saturating_sub(skip));
@@ -111,8 +111,8 @@ impl CudaDevice {
 
     fn mapping(&self) -> Option<&Mapping> {
         match &*self.memory {
-            Memory::Mapped(mapping) => Some(mapping),
-            Memory::Fixed { .. } => None,
+            Storage::Mapped(mapping) => Some(mapping),
+            Storage::Fixed { .. } => None,
         }
     }
 

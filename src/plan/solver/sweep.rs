@@ -20,7 +20,7 @@ const TOP: u32 = 0;
 pub(super) fn pack(part: Part) -> Vec<u64> {
     let mut offsets: Vec<u64> = part.blocks.iter().map(|b| b.fixed.unwrap_or(0)).collect();
     let fixed_tops = part.blocks.iter().filter_map(|b| Some(b.fixed? + part.padded(b)));
-    let mut memory = Memory::new(fixed_tops.max().unwrap_or(0));
+    let mut memory = Occupancy::new(fixed_tops.max().unwrap_or(0));
     // For each section, a list of the ranges that are free from its start on.
     let mut ending = vec![NONE; part.sections + 1];
     let mut first = 0;
@@ -54,7 +54,7 @@ struct Range {
     next_ending: u32,
 }
 
-struct Memory {
+struct Occupancy {
     ranges: Vec<Range>,
     /// Entries of `ranges` to use again.
     spare: Vec<u32>,
@@ -66,7 +66,7 @@ fn class(len: u64) -> usize {
     (log2(len) / (DOUBLING / FINENESS)) as usize
 }
 
-impl Memory {
+impl Occupancy {
     fn new(start: u64) -> Self {
         let top = Range { start, len: 0, below: TOP, above: TOP, place: NONE, next_ending: NONE };
         Self {

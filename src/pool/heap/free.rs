@@ -25,7 +25,7 @@ impl Heap {
         }
     }
 
-    /// Frees any block, or sets it aside if a graph may still use it.
+    /// Frees any block, or parks it if a graph may still use it.
     ///
     /// # Safety
     /// As [`Heap::free_plain`].
@@ -35,7 +35,7 @@ impl Heap {
         unsafe { Self::give_back(this, Freed { node, extra }, true) }
     }
 
-    /// Frees a block that was set aside.
+    /// Frees a block that was parked.
     pub fn free_captured(&self, freed: Freed) {
         // SAFETY: the heap outlives the borrow.
         unsafe { Self::give_back(self.into(), freed, false) }
@@ -44,13 +44,13 @@ impl Heap {
     #[inline(always)]
     unsafe fn give_back(this: NonNull<Self>, Freed { node, mut extra }: Freed, owned: bool) {
         // The driver is asked before the lock is taken.
-        let (mut set_aside, mut fences) = (std::mem::take(&mut extra.set_aside), Vec::new());
+        let (mut parked, mut fences) = (std::mem::take(&mut extra.parked), Vec::new());
         if let Some(Streams { own, others }) = &mut extra.streams {
             let others = others.get_mut();
-            set_aside |= own.raw().is_capturing();
+            parked |= own.raw().is_capturing();
             if !others.is_empty() {
-                set_aside |= others.iter().any(|stream| stream.raw().is_capturing());
-                if !set_aside {
+                parked |= others.iter().any(|stream| stream.raw().is_capturing());
+                if !parked {
                     fences = others.drain(..).chain([own.clone()]).map(Fence::now).collect();
                 }
             }
@@ -60,9 +60,9 @@ impl Heap {
         let heap = unsafe { this.as_ref() };
         let mut guard = heap.state.lock();
         let state = &mut *guard;
-        state.counts.kept = state.counts.kept + usize::from(set_aside) - usize::from(!owned);
+        state.counts.kept = state.counts.kept + usize::from(parked) - usize::from(!owned);
         let mut unwanted = None;
-        if set_aside {
+        if parked {
             state.captured.push(Freed { node, extra });
         } else {
             state.counts.headroom += extra.len;

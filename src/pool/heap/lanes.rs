@@ -21,7 +21,7 @@ pub struct Extra {
     pub len: usize,
     pub streams: Option<Streams>,
     pub entry: Option<EntryId>,
-    pub set_aside: bool,
+    pub parked: bool,
 }
 
 #[derive(Default)]

@@ -14,4 +14,4 @@ pub(super) use fences::Settle;
 pub(super) use lanes::Extra;
 pub(super) use ledger::EntryId;
 pub(crate) use ledger::Recording;
-pub(super) use state::{Freed, Heap, SharedDevice, State};
+pub(super) use state::{Freed, Heap, PoolDevice, State};

@@ -13,13 +13,13 @@ use crate::pool::index::{COMMON, Index, ListId, NodeId};
 use crate::sync::Lock;
 
 /// The pool's device. It goes with the last heap.
-pub struct SharedDevice {
+pub struct PoolDevice {
     pub device: Box<dyn Device>,
     /// Under AddressSanitizer, no byte from this offset on is poisoned.
     poisoned_to: AtomicUsize,
 }
 
-impl SharedDevice {
+impl PoolDevice {
     pub fn new(device: Box<dyn Device>) -> Arc<Self> {
         Arc::new(Self { device, poisoned_to: AtomicUsize::new(0) })
     }
@@ -39,7 +39,7 @@ impl SharedDevice {
     }
 }
 
-impl Drop for SharedDevice {
+impl Drop for PoolDevice {
     fn drop(&mut self) {
         poison::allow(self.device.data(), 0..*self.poisoned_to.get_mut());
     }
@@ -50,7 +50,7 @@ pub struct Heap {
     /// The device's `data`, and its position.
     pub data: Data,
     pub base: usize,
-    pub device: Arc<SharedDevice>,
+    pub device: Arc<PoolDevice>,
 }
 
 pub struct State {
@@ -78,7 +78,7 @@ pub struct Freed {
 
 impl Heap {
     /// An empty heap, with the pool as its one owner.
-    pub fn new(device: &Arc<SharedDevice>) -> Arc<Self> {
+    pub fn new(device: &Arc<PoolDevice>) -> Arc<Self> {
         let state = Lock::new(State {
             counts: Counts { owners: 1, ..Counts::default() },
             index: Index::new(),

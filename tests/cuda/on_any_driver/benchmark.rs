@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use cudarc::driver::result::{free_async, free_sync, malloc_async, malloc_sync};
-use device_arena::{Arena, CudaDevice, Device};
+use device_arena::{Arena, CpuDevice, CudaDevice, Device, Pool};
 
 use crate::conformance::MIB;
 use crate::driver;
@@ -55,6 +55,27 @@ fn allocation_beside_the_driver() {
         println!("  {name:<16} {time:>12.1} ns {:>10.0} x", time / ours);
     }
     println!("  target: cuMemAllocAsync at 100 x or more");
+}
+
+#[test]
+#[ignore = "needs an optimised build for its figures"]
+fn a_block_on_a_stream_beside_one_on_the_host() {
+    let _driver = driver();
+    let pools = [Pool::new(CpuDevice::new().unwrap()), Pool::new(CudaDevice::new(0).unwrap())];
+    let (pools, mut live, mut seed) = (pools.map(Result::unwrap), Vec::new(), 0);
+    println!("\nallocate and free, in ns: host, stream, ratio");
+    for (name, jitter) in [("the same sizes again", 0), ("new sizes each time", 256)] {
+        for _round in 0..3 {
+            let [host, stream] = pools.each_ref().map(|pool| {
+                nanoseconds_per_block(2000, |sizes| {
+                    seed = (seed + 1) % 16;
+                    live.extend(sizes.iter().map(|len| pool.alloc(len + seed * jitter).unwrap()));
+                    live.clear();
+                })
+            });
+            println!("  {name:<24} {host:>8.1} {stream:>8.1} {:>6.2}", stream / host);
+        }
+    }
 }
 
 #[test]

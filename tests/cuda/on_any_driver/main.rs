@@ -12,6 +12,7 @@ mod support;
 
 mod benchmark;
 mod graphs;
+mod kv_cache;
 mod pool;
 mod shapes;
 mod streams;

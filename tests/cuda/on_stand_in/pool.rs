@@ -208,7 +208,7 @@ fn an_allocator_dropped_during_a_capture_does_not_free_its_block_under_queued_wo
 }
 
 #[test]
-fn a_shape_whose_readers_cannot_be_waited_for_is_set_aside() {
+fn a_shape_whose_readers_cannot_be_waited_for_is_parked() {
     let driver = StandIn::start();
     let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
     let cached = ShapeCache::builder(&pool).build().intern(&Shape::new(DType::F32, &[2]).unwrap());
@@ -253,4 +253,20 @@ fn a_trim_runs_no_deleter_under_the_pools_lock() {
     pool.trim().unwrap();
     pool.device().synchronize().unwrap();
     assert_eq!(pool.stats().live_blocks(), 1);
+}
+
+#[test]
+fn a_steady_decode_makes_no_driver_call() {
+    let driver = StandIn::start();
+    let pool = Pool::builder(CudaDevice::new(0).unwrap()).limit(8 * MIB).build().unwrap();
+    let cache = device_arena::KvCache::builder(&pool, 60, 384).build().unwrap();
+    let request = |first: u32| {
+        let mut sequence = cache.lookup(&[]);
+        (0..100).for_each(|_| sequence.grow(1).unwrap());
+        sequence.publish(&Vec::from_iter(first..first + 100)).unwrap();
+    };
+    (0..10).for_each(request);
+    let (calls, evictions) = (driver.count("calls"), cache.stats().evictions());
+    request(10);
+    assert!(driver.count("calls") == calls && cache.stats().evictions() > evictions);
 }

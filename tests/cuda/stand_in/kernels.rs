@@ -7,7 +7,7 @@ use crate::memory::Memory;
 use crate::strided::Strided;
 use crate::work::Work;
 
-const NAMES: [&str; 4] = ["fill", "copy", "gather", "strided"];
+const NAMES: [&str; 5] = ["fill", "copy", "gather", "paged", "strided"];
 
 /// A test kernel. Each takes four 64-bit arguments, and the first is its output.
 #[derive(Clone)]
@@ -22,6 +22,7 @@ impl Launch {
         match (self.name, self.arguments) {
             ("fill", [target, _, len, _]) => vec![(target, len)],
             ("copy", [target, source, len, _]) => vec![(target, len), (source, len)],
+            ("paged", [target, _, table, sizes]) => vec![(target, 1), (table, 4), (sizes, 24)],
             (_, [target, source, len, shape]) => vec![(target, 4 * len), (source, 4), (shape, 8)],
         }
     }
@@ -30,6 +31,7 @@ impl Launch {
         let bytes = match (self.name, self.arguments) {
             ("fill", [_, value, len, _]) => vec![value as u8; len],
             ("copy", [_, source, len, _]) => memory.read(gpu, source, len)?,
+            ("paged", [_, plane, table, sizes]) => paged(gpu, memory, plane, table, sizes)?,
             (_, [_, source, len, shape]) => gather(gpu, memory, source, len, shape)?,
         };
         memory.write(gpu, self.arguments[0], &bytes)
@@ -57,6 +59,24 @@ fn gather(
             rest /= dim;
         }
         bytes.extend(memory.read(gpu, source + 4 * offset, 4)?);
+    }
+    Ok(bytes)
+}
+
+fn paged(
+    gpu: usize,
+    memory: &Memory,
+    plane: usize,
+    table: usize,
+    sizes: usize,
+) -> Outcome<Vec<u8>> {
+    let sizes = memory.read(gpu, sizes, 24)?;
+    let size = |at: usize| usize::from_ne_bytes(sizes[8 * at..][..8].try_into().unwrap());
+    let ([len, plane_bytes, stride], mut bytes) = ([0, 1, 2].map(size), Vec::new());
+    for index in 0..len.div_ceil(plane_bytes) {
+        let block = u32::from_ne_bytes(memory.read(gpu, table + 4 * index, 4)?.try_into().unwrap());
+        let count = plane_bytes.min(len - bytes.len());
+        bytes.extend(memory.read(gpu, plane + block as usize * stride, count)?);
     }
     Ok(bytes)
 }

@@ -24,14 +24,15 @@ pub struct Kernels {
     fill: CudaFunction,
     copy: CudaFunction,
     gather: CudaFunction,
+    paged: CudaFunction,
 }
 
 impl Kernels {
     pub fn load(context: &Arc<CudaContext>) -> Self {
         let module = context.load_module(Ptx::from_src(include_str!("kernels.ptx"))).unwrap();
-        let [fill, copy, gather] =
-            ["fill", "copy", "gather"].map(|name| module.load_function(name).unwrap());
-        Self { fill, copy, gather }
+        let [fill, copy, gather, paged] =
+            ["fill", "copy", "gather", "paged"].map(|name| module.load_function(name).unwrap());
+        Self { fill, copy, gather, paged }
     }
 
     /// Queues a slow fill of `target` with `value`.
@@ -70,6 +71,21 @@ impl Kernels {
         let mut launch = stream.launch_builder(&self.gather);
         // SAFETY: the arguments are the kernel's, and it reads only elements of `source`.
         unsafe { launch.arg(target).arg(source).arg(&len).arg(descriptor).launch(CONFIG) }.unwrap();
+    }
+
+    /// Queues a copy of one plane of a sequence's tokens into `target`. The kernel knows only the
+    /// `plane`'s address, the sequence's row of the `table`, and the `sizes` in `kernels.ptx`.
+    pub fn paged(
+        &self,
+        stream: &CudaStream,
+        target: &mut BlockOf<impl Writable>,
+        plane: u64,
+        table: &TensorOf<i32, impl Owner>,
+        sizes: &TensorOf<u64, impl Owner>,
+    ) {
+        let mut launch = stream.launch_builder(&self.paged);
+        // SAFETY: the arguments are the kernel's, and it reads only blocks of the table.
+        unsafe { launch.arg(target).arg(&plane).arg(table).arg(sizes).launch(CONFIG) }.unwrap();
     }
 }
 

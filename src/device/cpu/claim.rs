@@ -10,17 +10,17 @@ use crate::error::{Result, Size, error};
 
 /// Closed when it is made. Offsets count from its first aligned address.
 #[derive(Debug)]
-pub(super) struct Reservation {
+pub(super) struct Claim {
     /// All that the system gave, which is one alignment more than `len`.
     whole: (Data, usize),
     start: Data,
     len: usize,
 }
 
-impl Reservation {
+impl Claim {
     pub fn new(len: usize, alignment: Alignment) -> Result<Self> {
         let padded = len.saturating_add(alignment.get());
-        let whole = system::reserve(padded).map(Data::Host).map_err(|cause| {
+        let whole = system::claim(padded).map(Data::Host).map_err(|cause| {
             let len = Size(len);
             error!(
                 OutOfMemory,
@@ -46,12 +46,12 @@ impl Reservation {
 }
 
 fn bytes(start: Data, len: usize) -> NonNull<[u8]> {
-    NonNull::slice_from_raw_parts(start.host().expect("a reservation is on the host"), len)
+    NonNull::slice_from_raw_parts(start.host().expect("a claim is on the host"), len)
 }
 
-impl Drop for Reservation {
+impl Drop for Claim {
     fn drop(&mut self) {
-        // SAFETY: this is what was reserved, and its device is gone.
+        // SAFETY: this is what was claimed, and its device is gone.
         unsafe { system::free(bytes(self.whole.0, self.whole.1)) };
     }
 }

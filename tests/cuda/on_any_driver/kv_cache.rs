@@ -1,0 +1,76 @@
+//! A KV cache as a paged kernel reads it, and its blocks between streams.
+
+use device_arena::{CudaDevice, KvCache, Pool, Sequence};
+
+use crate::conformance::{MIB, contents, pattern};
+use crate::support::kernels::Kernels;
+use crate::support::pinned;
+use crate::{driver, second_stream};
+
+const TOKEN_BYTES: usize = 384;
+
+fn open(pool: &Pool) -> KvCache {
+    KvCache::builder(pool, 4, TOKEN_BYTES).zeroed(true).build().unwrap()
+}
+
+/// Adds tokens whose last plane has `bytes`.
+fn append(sequence: &mut Sequence, bytes: &[u8]) {
+    for token in bytes.chunks(TOKEN_BYTES) {
+        sequence.grow(1).unwrap();
+        sequence.token_mut(3, sequence.len() - 1).unwrap().copy_from_host(token).unwrap();
+    }
+}
+
+#[test]
+fn a_paged_kernel_gathers_each_sequence_of_a_batch() {
+    let _driver = driver();
+    let device = CudaDevice::new(0).unwrap();
+    let (kernels, stream) = (Kernels::load(device.context()), device.cuda_stream().clone());
+    let pool = Pool::builder(device).limit(16 * MIB).build().unwrap();
+    let (cache, host) = (open(&pool), open(&Pool::new(pinned(MIB).unwrap()).unwrap()));
+
+    // They share a block, copy one, take turns for more, and one has been away.
+    let part = |seed| pattern(seed, 20 * TOKEN_BYTES);
+    let mut first = cache.lookup(&[]);
+    append(&mut first, &part(0));
+    let mut second = first.fork();
+    append(&mut second, &part(1));
+    append(&mut first, &part(2));
+    append(&mut second, &part(3));
+    let mut third = second.fork();
+    third.move_to(&host).and_then(|()| third.move_to(&cache)).unwrap();
+
+    let batch = cache.batch(&pool, &[(&first, 0), (&second, 0), (&third, 0)]).unwrap();
+    for (row, seeds) in [&[0, 2][..], &[0, 1, 3], &[0, 1, 3]].into_iter().enumerate() {
+        let len = batch.lengths.to_vec().unwrap()[row] as usize * TOKEN_BYTES;
+        let (mut target, mut sizes) = (pool.alloc(len).unwrap(), pool.empty(&[3]).unwrap());
+        let words = [len, cache.block_tokens() * TOKEN_BYTES, cache.block_stride()];
+        sizes.copy_from_host(&words.map(|word| word as u64)).unwrap();
+        let table = batch.tables.view().narrow(0, row..row + 1).unwrap();
+        let plane = cache.plane(3).unwrap().address().unwrap();
+        kernels.paged(&stream, &mut target, plane, &table, &sizes);
+        assert!(
+            contents(target.view())
+                == seeds.iter().flat_map(|&seed| part(seed)).collect::<Vec<_>>()
+        );
+    }
+}
+
+#[test]
+fn a_block_is_reused_only_after_another_streams_work_on_it() {
+    let _driver = driver();
+    let device = CudaDevice::new(0).unwrap();
+    let (kernels, second) = (Kernels::load(device.context()), second_stream(&device));
+    let cache = open(&Pool::new(device).unwrap());
+    let mut sequence = cache.lookup(&[]);
+    sequence.grow(1).unwrap();
+    let block = sequence.table()[0];
+    cache.use_on(&second).unwrap();
+    kernels.fill(second.as_cuda().unwrap(), &mut sequence.token_mut(0, 0).unwrap(), 7);
+
+    sequence.truncate(0);
+    sequence.grow(1).unwrap();
+    cache.stream().unwrap().synchronize().and_then(|()| second.synchronize()).unwrap();
+    assert_eq!(sequence.table(), [block]);
+    assert_eq!(contents(sequence.token(0, 0).unwrap()), [0; TOKEN_BYTES]);
+}
