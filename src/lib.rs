@@ -37,7 +37,6 @@
 //!     assert_eq!(pool.stats().live_bytes(), 4096);
 //!     drop(block);
 //!     pool.trim()?;
-//! #   #[cfg(unix)]
 //!     assert_eq!(pool.stats().held_bytes(), 0);
 //!     Ok(())
 //! }

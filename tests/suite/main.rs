@@ -15,6 +15,8 @@ mod shape_cache;
 mod strided;
 mod tensor;
 mod trace;
+#[cfg(windows)]
+mod windows;
 
 #[allow(dead_code)]
 #[path = "../models/plan.rs"]

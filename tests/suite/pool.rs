@@ -23,7 +23,6 @@ fn a_request_over_the_limit_says_what_is_live_and_the_next_succeeds() {
 }
 
 #[test]
-#[cfg(unix)]
 fn fragmentation_cannot_break_the_limit() {
     let pool = cpu_pool(8 * MIB);
     let mut blocks: Vec<_> = (0..64).map(|_| pool.zeros::<u8>(&[MIB / 8]).unwrap()).collect();
@@ -48,7 +47,6 @@ fn an_exact_fit_succeeds_behind_many_near_misses_of_its_class() {
 }
 
 #[test]
-#[cfg(unix)]
 fn sizes_and_counts_go_beyond_32_and_16_bits() {
     let pool = Pool::builder(CpuDevice::builder().capacity(8 << 30).build().unwrap())
         .limit(8 << 30)
@@ -60,7 +58,6 @@ fn sizes_and_counts_go_beyond_32_and_16_bits() {
 }
 
 #[test]
-#[cfg(unix)]
 fn a_reserved_device_is_brought_under_the_limit() {
     let mut device = cpu();
     device.reserve(8 * MIB).unwrap();
@@ -69,7 +66,6 @@ fn a_reserved_device_is_brought_under_the_limit() {
 }
 
 #[test]
-#[cfg(unix)]
 fn a_growable_block_takes_memory_only_as_it_grows_and_never_moves() {
     let pool = cpu_pool(4 * MIB);
     let mut cache = pool.growable(1 << 30).unwrap();
@@ -148,7 +144,6 @@ fn threads_under_a_tight_limit_never_see_each_others_bytes() {
 }
 
 #[test]
-#[cfg(unix)]
 fn a_refusal_says_when_pages_or_claims_are_the_cause() {
     let pool = cpu_pool(1000);
     assert_eq!((pool.limit(), Pool::new(cpu()).unwrap().limit()), (Some(1000), None));

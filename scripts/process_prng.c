@@ -1,0 +1,8 @@
+// Rust's standard library takes its random numbers from `ProcessPrng`, which Wine 8 lacks.
+
+#include <windows.h>
+#include <ntsecapi.h>
+
+__declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE *bytes, SIZE_T len) {
+    return len <= MAXDWORD && RtlGenRandom(bytes, (ULONG)len);
+}

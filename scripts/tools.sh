@@ -1,0 +1,26 @@
+# Installs what the scripts beside this one need. Source it.
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/device-arena-toolchains
+
+# Installs these Debian packages, unless they are all there.
+debian() {
+    dpkg --status "$@" >/dev/null 2>&1 && return
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+# Makes `cargo` and `rustc` those of conda-forge's Rust $1, with the other packages that are named.
+use_rust() {
+    local prefix=$cache/$1
+    [ -x "$prefix/bin/cargo" ] ||
+        micromamba create --quiet --yes --prefix "$prefix" -c conda-forge "rust=$1" "${@:2}"
+    export PATH=$prefix/bin:$PATH CARGO_TARGET_DIR=$PWD/target/rust-$1
+    export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
+    export CARGO_PROFILE_DEV_DEBUG=0
+}
+
+# The newest Rust for which conda-forge has the standard library of each of these systems.
+use_cross_rust() {
+    use_rust 1.94.0 rust-src rust-std-{aarch64-unknown-linux-gnu,aarch64-apple-darwin} \
+        rust-std-{x86_64-pc-windows-msvc,wasm32-unknown-unknown}
+}
