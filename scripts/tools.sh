@@ -1,6 +1,7 @@
-# Installs what the scripts beside this one need. Source it.
+# Installs what the checks need. Source it.
 
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/device-arena-toolchains
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/device-arena-ci
+mkdir -p "$cache"
 
 # Installs these Debian packages, unless they are all there.
 debian() {
@@ -9,12 +10,17 @@ debian() {
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
 
+# Installs these packages of conda-forge in the cache's folder $1, unless it is there.
+conda() {
+    [ -e "$cache/$1/complete" ] && return
+    micromamba create --quiet --yes --prefix "$cache/$1" -c conda-forge "${@:2}"
+    touch "$cache/$1/complete"
+}
+
 # Makes `cargo` and `rustc` those of conda-forge's Rust $1, with the other packages that are named.
 use_rust() {
-    local prefix=$cache/$1
-    [ -x "$prefix/bin/cargo" ] ||
-        micromamba create --quiet --yes --prefix "$prefix" -c conda-forge "rust=$1" "${@:2}"
-    export PATH=$prefix/bin:$PATH CARGO_TARGET_DIR=$PWD/target/rust-$1
+    conda "rust-$1" "rust=$1" "${@:2}"
+    export PATH=$cache/rust-$1/bin:$PATH CARGO_TARGET_DIR=$PWD/target/rust-$1
     export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
     export CARGO_PROFILE_DEV_DEBUG=0
 }

@@ -73,10 +73,10 @@ fn compare<'a>(
     contenders: impl Fn(&'a Workload) -> Vec<(usize, Contender<'a>)>,
 ) {
     let mut table = Table::new(title, columns, 1);
-    let mut means = vec![vec![1.0; ROUNDS]; columns.len()];
+    let mut means = vec![vec![1.0; columns.len()]; ROUNDS];
     for work in workloads {
         let (contenders, mut times) = (contenders(work), vec![Vec::new(); columns.len()]);
-        for round in 0..ROUNDS {
+        for round in &mut means {
             for (at, (threads, run)) in contenders.iter().enumerate() {
                 let (ready, slowest) = (Barrier::new(*threads), Mutex::new(0f64));
                 on_threads(*threads, |_| {
@@ -86,14 +86,15 @@ fn compare<'a>(
                 });
                 let each =
                     *slowest.lock() * 1e9 / (threads * passes(work) * work.sizes.len()) as f64;
-                means[at][round] *= each.powf(1.0 / workloads.len() as f64);
+                round[at] *= each.powf(1.0 / workloads.len() as f64);
                 times[at].push(each);
             }
         }
         table.row(&work.name, times.into_iter().map(median).collect());
     }
     table.mean();
-    let spreads = means.into_iter().map(|rounds| format!("{:>13}", Spread::of(rounds).range(1)));
+    let spread = |at: usize| Spread::of(means.iter().map(|round| round[at]).collect());
+    let spreads = (0..columns.len()).map(|at| format!("{:>13}", spread(at).range(1)));
     println!("{:<38}{}", "middle half of the rounds", spreads.collect::<String>());
 }
 
@@ -131,11 +132,14 @@ fn tensors(work: &Workload) -> Contender<'_> {
     Box::new(move |ready| run(ready, work, &alloc, drop))
 }
 
+/// An address and a size.
+type Raw = (usize, usize);
+
 /// How to allocate and free with a general allocator.
 fn raw(
     heap: &(impl GlobalAlloc + Sync),
     alignment: usize,
-) -> (impl Fn(usize) -> (usize, usize) + Sync, impl Fn((usize, usize)) + Sync) {
+) -> (impl Fn(usize) -> Raw + Sync, impl Fn(Raw) + Sync) {
     let layout = move |size: usize| Layout::from_size_align(size.max(1), alignment).unwrap();
     // SAFETY: no size is 0, and each block is freed once, with its layout.
     unsafe {
