@@ -118,8 +118,8 @@ mod manual {
     #[doc = include_str!("../docs/finding-leaks.md")]
     struct FindingLeaks;
     #[cfg(feature = "onnxruntime")]
-    #[doc = include_str!("../docs/c-and-onnxruntime.md")]
-    struct Interop;
+    #[doc = include_str!("../docs/onnxruntime.md")]
+    struct OnnxRuntime;
     #[doc = include_str!("../docs/safety.md")]
     struct Safety;
 }
