@@ -281,8 +281,12 @@ da_status da_arena_destroy(da_arena *arena);
 // A size of 0 counts as 1, so that the block has an address of its own.
 da_status da_pool_alloc(const da_pool *pool, size_t size, size_t alignment, void **block);
 
-// As da_pool_alloc, for use on `stream`: a cudaStream_t, or null for the default stream. Once
-// freed, the memory serves that stream at once, and others when the GPU has passed the free.
+// As da_pool_alloc, for use on `stream`, a cudaStream_t. Once freed, the memory serves that stream
+// at once, and others when the GPU has passed the free.
+//
+// Here and in every other function, a null stream is the legacy default stream, however the
+// program was compiled. With `--default-stream per-thread`, pass cudaStreamPerThread instead: it
+// is the calling thread's default stream. On a device without streams, pass null.
 //
 // The pool goes on using the stream. Before you destroy that, and outside any capture, free its
 // blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape

@@ -103,8 +103,12 @@ pub extern "C" fn da_pool_alloc(
     unsafe { da_pool_alloc_on(pool, size, alignment, std::ptr::null_mut(), block) }
 }
 
-/// As da_pool_alloc, for use on `stream`: a cudaStream_t, or null for the default stream. Once
-/// freed, the memory serves that stream at once, and others when the GPU has passed the free.
+/// As da_pool_alloc, for use on `stream`, a cudaStream_t. Once freed, the memory serves that stream
+/// at once, and others when the GPU has passed the free.
+///
+/// Here and in every other function, a null stream is the legacy default stream, however the
+/// program was compiled. With `--default-stream per-thread`, pass cudaStreamPerThread instead: it
+/// is the calling thread's default stream. On a device without streams, pass null.
 ///
 /// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
 /// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
