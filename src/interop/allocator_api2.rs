@@ -46,13 +46,14 @@ unsafe impl<D: Device> Allocator for &Arena<D> {
         self.device().data().host().ok_or(AllocError)?;
         let block = self.alloc_aligned(layout.size(), alignment(layout));
         let bytes = block.and_then(|block| block.host()).map_err(|_| AllocError)?;
-        self.collections.set(self.collections.get() + 1);
+        // An empty `Box` is given back without having been asked for, so none is counted.
+        self.collections.set(self.collections.get() + usize::from(layout.size() > 0));
         Ok(bytes)
     }
 
     #[inline]
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
-        self.collections.set(self.collections.get() - 1);
+        self.collections.set(self.collections.get() - usize::from(layout.size() > 0));
         // SAFETY: the caller gives back a block of this size.
         unsafe { start.write_bytes(0, layout.size()) }
     }
@@ -103,7 +104,7 @@ mod tests {
     #[test]
     fn a_leaked_collection_leaves_only_zeros() {
         let mut arena = Arena::new(CpuDevice::new().unwrap());
-        arena.scope(|scope| Ok(std::mem::forget(Box::new_in((1u8, 2u64), scope)))).unwrap();
+        arena.scope(|scope| Ok(Box::leak(Box::new_in((1u8, 2u64), scope)).0)).unwrap();
         assert_eq!(arena.alloc(16).unwrap().as_slice().unwrap(), [0; 16]);
         arena.reset();
         std::mem::forget(Box::new_in((1u8, 2u64), &arena));

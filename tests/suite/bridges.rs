@@ -94,6 +94,19 @@ fn a_vec_lives_in_a_scope_and_leaves_only_zeros() {
 
 #[test]
 #[cfg(feature = "allocator-api2")]
+fn an_empty_box_neither_fails_nor_hides_a_leaked_one() {
+    use allocator_api2::boxed::Box;
+
+    let mut arena = cpu_arena();
+    drop(Box::new_in((), &arena));
+    std::mem::forget(Box::new_in((1u8, 2u64), &arena));
+    drop(Box::new_in((), &arena));
+    arena.reset();
+    assert_eq!(arena.alloc(16).unwrap().as_slice().unwrap(), [0; 16]);
+}
+
+#[test]
+#[cfg(feature = "allocator-api2")]
 fn a_vec_in_a_pool_keeps_to_its_limit_and_frees_its_blocks() {
     use allocator_api2::alloc::{Allocator, Layout};
 
