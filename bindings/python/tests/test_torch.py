@@ -164,7 +164,7 @@ def test_cuda_pools_serve_the_pluggable_allocator_on_a_stand_in_driver(
 ) -> None:
     """A mock takes PyTorch's place, and calls the functions that it was given."""
     root = Path(__file__).parents[3]
-    subprocess.run([root / "tests/stand_in/build", root / "target/c"], check=True)
+    subprocess.run([root / "tests/cuda/stand_in/build", root / "target/c"], check=True)
     program = """
         import ctypes, json, torch, device_arena, device_arena.torch
         from ctypes import c_int, c_size_t, c_void_p
