@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use arbitrary::{Result, Unstructured};
 use device_arena::{
     Alignment, Block, CpuDevice, Device, ErrorKind, GrowableBlock, Pool, PoolBlock, WrappedDevice,
 };
+
+const IDLE: Duration = Duration::from_millis(2);
 
 enum Live {
     Plain(PoolBlock),
@@ -33,6 +36,8 @@ impl Live {
 struct Shadow {
     pool: Pool,
     limit: usize,
+    /// With `trim_after`, free pages may be on their way out at any moment.
+    timed: bool,
     /// How often the hook was called.
     refusals: Arc<AtomicUsize>,
     /// By offset. Each block is filled with its mark.
@@ -101,10 +106,13 @@ impl Shadow {
 
     fn step(&mut self, input: &mut Unstructured) -> Result<()> {
         let len = input.int_in_range(0..=60_000)? >> input.int_in_range(0..=8)?;
-        let (mark, unit) = (input.int_in_range(1..=255)?, self.pool.device().alignment().get());
+        let (mark, unit) = (input.int_in_range(1..=255u8)?, self.pool.device().alignment().get());
         let page = self.pool.device().page_size().map(Alignment::get);
         let (hooked, held_peak) = (self.refusals.load(Relaxed), self.pool.stats().held_peak());
         let chosen = self.live.keys().nth(input.int_in_range(0..=self.live.len())?).copied();
+        if self.timed && mark.is_multiple_of(16) {
+            std::thread::sleep(IDLE);
+        }
         match (input.int_in_range(0..=18)?, chosen) {
             (0..=4, Some(at)) => drop(self.remove(at)),
             (5..=7, Some(at)) => {
@@ -134,7 +142,7 @@ impl Shadow {
                 let expected = page.map_or(before, |page| {
                     self.touched(page).max(keep.next_multiple_of(page).min(before))
                 });
-                assert_eq!(self.pool.stats().held_bytes(), expected);
+                assert!(self.timed || self.pool.stats().held_bytes() == expected);
             }
             (9, _) => match self.pool.growable(len) {
                 Ok(block) => self.admit(Live::Growable(block), unit, mark),
@@ -145,7 +153,8 @@ impl Shadow {
             (17, _) => {
                 let available = self.pool.available();
                 if let Some(page) = page {
-                    assert_eq!(available, (self.limit - self.touched(page)) / page * page);
+                    let room = (self.limit - self.touched(page)) / page * page;
+                    assert!(available == room || (self.timed && available < room));
                 }
                 drop(self.pool.alloc(available).unwrap());
             }
@@ -192,12 +201,13 @@ pub fn check(input: &mut Unstructured) -> Result<()> {
         }
         false => Box::new(WrappedDevice::from_vec(vec![0; 150_001]).with_alignment(alignment)),
     };
-    let pool = Pool::builder(device).limit(limit).build().unwrap();
+    let (builder, timed) = (Pool::builder(device).limit(limit), input.int_in_range(0..=15)? == 15);
+    let pool = if timed { builder.trim_after(IDLE) } else { builder }.build().unwrap();
     let refusals = Arc::new(AtomicUsize::new(0));
     let counter = refusals.clone();
     // Having freed nothing, it is not called twice for one request, whatever it says.
     pool.on_out_of_memory(move |_| counter.fetch_add(1, Relaxed).is_multiple_of(2));
-    let mut shadow = Shadow { pool, limit, refusals, live: BTreeMap::new() };
+    let mut shadow = Shadow { pool, limit, timed, refusals, live: BTreeMap::new() };
     for _ in 0..(input.len() / 8).min(400) {
         shadow.step(input)?;
     }
