@@ -1,5 +1,5 @@
-//! Serves all-MiniLM-L6-v2 with ONNX Runtime three ways, each in its own process: on the runtime's
-//! own arena, with that arena off, and on a pool. Linux only, since it reads `/proc`.
+//! Serves all-MiniLM-L6-v2 with ONNX Runtime four ways, each in its own process: on the runtime's
+//! own arena, with that arena shrinking or off, and on a pool. Linux only, since it reads `/proc`.
 //!
 //! `ORT_DYLIB_PATH` names `libonnxruntime.so`; the model is `onnx/model.onnx` of
 //! Xenova/all-MiniLM-L6-v2.
@@ -12,7 +12,7 @@ use bytesize::ByteSize;
 use clap::{Parser, ValueEnum};
 use device_arena::{CpuDevice, Pool, interop::onnxruntime};
 use ort::environment::Environment;
-use ort::session::Session;
+use ort::session::{RunOptions, Session};
 use ort::value::Tensor;
 use serde_json::{Value, json};
 
@@ -36,6 +36,8 @@ struct Arguments {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Way {
     Arena,
+    /// The arena, which gives back its unused regions after each request
+    Shrinking,
     NoArena,
     Pool,
     /// Two models on one pool, under a limit that the large request exceeds
@@ -83,10 +85,11 @@ fn compare() -> Result<()> {
         );
         Ok(figures)
     };
-    let (arena, no_arena, pool) = (measure("arena")?, measure("no-arena")?, measure("pool")?);
+    let (arena, shrinking) = (measure("arena")?, measure("shrinking")?);
+    let (no_arena, pool) = (measure("no-arena")?, measure("pool")?);
     require(
         "identical outputs",
-        pool["outputs"] == arena["outputs"] && pool["outputs"] == no_arena["outputs"],
+        [&arena, &shrinking, &no_arena].iter().all(|other| other["outputs"] == pool["outputs"]),
     )?;
     require("a peak no higher than the arena's", pool["peak"].as_u64() <= arena["peak"].as_u64())?;
     require(
@@ -109,6 +112,10 @@ fn serve(environment: &Environment, way: Way, arguments: &Arguments) -> Result<(
     let loaded = resident("VmRSS:")?;
 
     let (mut random, mut outputs) = (fastrand::Rng::with_seed(0), DefaultHasher::new());
+    let mut options = RunOptions::new()?;
+    if way == Way::Shrinking {
+        options.set("memory.enable_memory_arena_shrinkage", "cpu:0")?;
+    }
     let started = Instant::now();
     for request in 0..REQUESTS {
         let dims = if request == REQUESTS / 2 {
@@ -116,7 +123,7 @@ fn serve(environment: &Environment, way: Way, arguments: &Arguments) -> Result<(
         } else {
             [random.usize(1..=8), random.usize(16..=128)]
         };
-        infer(&mut session, dims)?.hash(&mut outputs);
+        infer_with(&options, &mut session, dims)?.hash(&mut outputs);
     }
     let seconds = started.elapsed().as_secs_f64();
     pool.trim()?;
@@ -162,7 +169,8 @@ fn share_under_a_limit(environment: &Environment, model: &Path) -> Result<()> {
 
 fn load(environment: &Environment, way: Way, model: &Path) -> Result<Session> {
     let builder = Session::builder(environment)?.with_intra_threads(1)?;
-    let cpu = ort::ep::CPU::default().with_arena_allocator(way == Way::Arena);
+    let cpu =
+        ort::ep::CPU::default().with_arena_allocator(matches!(way, Way::Arena | Way::Shrinking));
     let mut builder = match way {
         Way::Pool => builder.with_env_allocators()?.with_memory_pattern(false)?,
         _ => builder.with_execution_providers([cpu.build()])?,
@@ -170,19 +178,24 @@ fn load(environment: &Environment, way: Way, model: &Path) -> Result<Session> {
     Ok(builder.commit_from_file(model)?)
 }
 
-/// Runs one batch of made-up tokens, and gives a hash of every bit of the result.
 fn infer(session: &mut Session, dims: [usize; 2]) -> Result<u64> {
+    infer_with(&RunOptions::new()?, session, dims)
+}
+
+/// Runs one batch of made-up tokens, and gives a hash of every bit of the result.
+fn infer_with(options: &RunOptions, session: &mut Session, dims: [usize; 2]) -> Result<u64> {
     let input = |token: fn(i64) -> i64| {
         Tensor::from_array((
             dims,
             (0..dims[0] * dims[1]).map(|at| token(at as i64)).collect::<Vec<_>>(),
         ))
     };
-    let outputs = session.run(ort::inputs![
+    let inputs = ort::inputs![
         "input_ids" => input(|at| 1000 + at * 7919 % 19_000)?,
         "attention_mask" => input(|_| 1)?,
         "token_type_ids" => input(|_| 0)?,
-    ])?;
+    ];
+    let outputs = session.run_with_options(inputs, options)?;
     let mut hasher = DefaultHasher::new();
     hasher.write(bytemuck::cast_slice(outputs[0].try_extract_tensor::<f32>()?.1));
     Ok(hasher.finish())
