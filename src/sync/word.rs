@@ -60,13 +60,22 @@ impl Word {
     pub fn wait(&self, tries: u32) -> bool {
         let mut backoff = Backoff::default();
         loop {
-            match self.0.load(Relaxed) {
+            match self.owner() {
                 0 if self.try_lock() => return true,
                 owner if owner == thread_id() => reentered(),
                 _ if backoff.0 == tries && tries < u32::MAX => return false,
                 _ => backoff.pause(),
             }
         }
+    }
+
+    fn owner(&self) -> usize {
+        // `loom` lets a load see a stale owner for as long as another thread keeps locking, which
+        // no processor does. An exchange, even one that fails, sees the latest.
+        #[cfg(all(test, loom))]
+        return self.0.compare_exchange(usize::MAX, 0, Relaxed, Relaxed).unwrap_err();
+        #[cfg(not(all(test, loom)))]
+        self.0.load(Relaxed)
     }
 
     #[inline(always)]
