@@ -49,7 +49,7 @@ impl KvCache {
         memory: &'a A,
         sequences: &[(&Sequence, usize)],
     ) -> Result<Batch<A::Owner<'a>>> {
-        let width = sequences.iter().map(|(sequence, _)| sequence.table.len()).max().unwrap_or(0);
+        let width = sequences.iter().map(|(sequence, _)| sequence.width()).max().unwrap_or(0);
         let mut tables = vec![0; sequences.len() * width];
         let (mut lengths, mut slots) = (vec![0; sequences.len()], Vec::new());
         self.describe(sequences, &mut tables, &mut lengths, &mut slots)?;

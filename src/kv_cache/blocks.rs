@@ -11,7 +11,7 @@ pub const NO_BLOCK: u32 = u32::MAX;
 #[derive(Clone, Copy, Default)]
 struct Block {
     /// The tables that have it.
-    users: u32,
+    users: u64,
     node: Option<NodeId>,
 }
 
@@ -19,8 +19,14 @@ pub struct Blocks {
     blocks: Vec<Block>,
     /// The most recently freed come last, and are used first.
     spare: Vec<u32>,
-    /// How many at the start of `spare` have stayed there since the last tick, and the one before.
+    /// The fewest that have been spare since the last tick, and since the one before.
     rested: [usize; 2],
+    /// The spare blocks that requests under way are counting on, which a trim leaves.
+    pub awaited: usize,
+    /// How many blocks are to be evicted before the pool's free pages are traded for new ones.
+    evictions_owed: usize,
+    /// How often a table has let go of blocks.
+    pub releases: u64,
     pub prefixes: Prefixes,
     eviction: Eviction,
     stats: KvStats,
@@ -53,6 +59,10 @@ impl KvStats {
         self.spare
     }
 
+    pub(super) fn unused_blocks(&self) -> usize {
+        self.idle + self.spare
+    }
+
     /// The tokens of all prompts that were looked up.
     pub fn prompt_tokens(&self) -> u64 {
         self.prompt_tokens
@@ -72,38 +82,65 @@ impl KvStats {
 impl Blocks {
     pub fn new() -> Self {
         let (blocks, spare, rested, prefixes, stats) = Default::default();
-        Self { blocks, spare, rested, prefixes, eviction: Eviction::new(), stats }
+        let (awaited, evictions_owed, releases, eviction) = (0, 0, 0, Eviction::new());
+        Self { blocks, spare, rested, awaited, evictions_owed, releases, prefixes, eviction, stats }
     }
 
     pub fn stats(&self) -> KvStats {
         KvStats { idle: self.eviction.len, spare: self.spare.len(), ..self.stats }
     }
 
-    /// The blocks that are not live.
-    pub fn unused(&self) -> Vec<u32> {
-        self.spare.iter().copied().chain(self.eviction.iter()).collect()
+    /// The blocks that are not live, roughly in the order in which they would go.
+    pub fn unused(&self) -> impl Iterator<Item = u32> {
+        self.spare.iter().rev().copied().chain(self.eviction.iter())
     }
 
-    /// Moves up to `count` spare blocks to `taken`.
-    pub fn take_spare(&mut self, count: usize, taken: &mut Vec<u32>) {
+    fn take_spare(&mut self, count: usize) -> Vec<u32> {
         let left = self.spare.len().saturating_sub(count);
-        taken.extend(self.spare.drain(left..).rev());
         self.rested = self.rested.map(|rested| rested.min(left));
+        self.spare.drain(left..).rev().collect()
     }
 
-    /// One tick of `trim_after`: takes the blocks that have been spare for two.
-    pub fn take_rested(&mut self) -> Vec<u32> {
+    /// Takes up to `count` blocks whose memory is to go back: spare ones, and idle ones if the pool
+    /// is `pressed`.
+    pub fn surrender(&mut self, count: usize, pressed: bool) -> Vec<u32> {
+        if !pressed {
+            return self.take_spare(count.min(self.spare.len().saturating_sub(self.awaited)));
+        }
+        self.evict_for(count);
+        self.put_off_trading();
+        self.take_spare(count)
+    }
+
+    /// Whether the pool's free pages should go before idle blocks do. They may be left from one
+    /// large request, or be wanted again at the next step. Only taking them shows which.
+    pub fn may_trade(&self) -> bool {
+        self.evictions_owed == 0
+    }
+
+    /// The pool has no pages to spare, so the cache turns over once before it tries again.
+    pub fn put_off_trading(&mut self) {
+        self.evictions_owed = self.stats.live + self.eviction.len;
+    }
+
+    /// One tick of `trim_after`. Gives how many blocks have been spare for two.
+    pub fn tick(&mut self) -> usize {
         let [for_one, for_two] = self.rested;
         self.rested = [self.spare.len() - for_two, for_one - for_two];
-        self.spare.drain(..for_two).collect()
+        for_two
     }
 
-    pub fn add_spare(&mut self, blocks: Vec<u32>) {
-        self.spare.extend(blocks.into_iter().rev());
+    /// Puts neighbours together, so that their pages go back in few calls.
+    pub fn sort_spare(&mut self) {
+        self.spare.sort_unstable();
+    }
+
+    pub fn add_spare(&mut self, blocks: impl DoubleEndedIterator<Item = u32>) {
+        self.spare.extend(blocks.rev());
     }
 
     /// Evicts idle blocks until `count` are spare, or none is left.
-    pub fn evict_for(&mut self, count: usize) {
+    fn evict_for(&mut self, count: usize) {
         while self.spare.len() < count
             && let Some(victim) = self.eviction.victim()
         {
@@ -120,16 +157,24 @@ impl Blocks {
         prefixes.clear(name, |block| uncache(block, blocks, eviction, spare));
     }
 
-    /// Makes blocks that were taken live, with one user each.
-    pub fn issue(&mut self, taken: &[u32]) {
-        for &block in taken {
+    /// Makes `count` spare or idle blocks live, with one user each, if there are so many.
+    pub fn issue(&mut self, count: usize) -> Option<Vec<u32>> {
+        if self.stats().unused_blocks() < count {
+            return None;
+        }
+        let missing = count.saturating_sub(self.spare.len());
+        self.evictions_owed = self.evictions_owed.saturating_sub(missing);
+        self.evict_for(count);
+        let taken = self.take_spare(count);
+        for &block in &taken {
             if self.blocks.len() <= block as usize {
                 self.blocks.resize(block as usize + 1, Block::default());
             }
             debug_assert!(matches!(self.blocks[block as usize], Block { users: 0, node: None }));
             self.blocks[block as usize].users = 1;
         }
-        self.stats.live += taken.len();
+        self.stats.live += count;
+        Some(taken)
     }
 
     /// Gives each of these live or cached blocks one more user.
@@ -146,6 +191,7 @@ impl Blocks {
 
     /// Takes one user from each. The last goes first, so that it is evicted before its parent.
     pub fn release(&mut self, table: &[u32], returning: bool) {
+        self.releases += u64::from(!table.is_empty());
         for &number in table.iter().rev() {
             let block = &mut self.blocks[number as usize];
             block.users -= 1;
@@ -231,7 +277,7 @@ impl Blocks {
         assert_eq!(count(|block| block.users > 0), self.stats.live);
         assert_eq!(count(|block| block.node.is_some()), self.prefixes.len());
         assert_eq!(count(|block| block.users == 0 && block.node.is_some()), self.eviction.len);
-        let mut unused = self.unused();
+        let mut unused: Vec<_> = self.unused().collect();
         assert!(
             unused.iter().all(|&at| self.blocks.get(at as usize).is_none_or(|it| it.users == 0))
         );

@@ -44,7 +44,7 @@ impl KvCacheBuilder {
     ///
     /// On a device with pages the cache sets addresses aside for this many. By default that is
     /// twice the limit or an eighth of the capacity, whichever is more, but at most half of the
-    /// pool's longest vacant range.
+    /// pool's longest vacant range. It stays as it is when the limit moves.
     pub fn max_blocks(mut self, blocks: usize) -> Self {
         self.max_blocks = Some(blocks);
         self

@@ -55,8 +55,9 @@ impl KvCache {
             (root, blocks.lookup(root, prompt, block_tokens))
         });
         let (len, own_from) = (table.len() * block_tokens, table.len().into());
-        let member = Member { store: self.0.clone(), root };
-        Sequence { table, len, start: 0, own_from, returning, member, former: Vec::new() }
+        let member = Member { store: Arc::downgrade(&self.0), root };
+        let store = self.0.clone();
+        Sequence { table, len, start: 0, own_from, returning, store, member, former: Vec::new() }
     }
 
     /// Grows each sequence by its number of tokens, or none of them.
@@ -80,12 +81,14 @@ impl KvCache {
 
     /// The blocks that sequences could take now: spare ones, idle ones, and those that the pool's
     /// limit leaves memory for, if the system has it.
+    ///
+    /// This takes time for each of the pool's free ranges of a page or more.
     pub fn available_blocks(&self) -> usize {
         self.0.available()
     }
 
     pub(super) fn check_own(&self, sequence: &Sequence) -> Result<()> {
-        if !Arc::ptr_eq(&self.0, &sequence.member.store) {
+        if !Arc::ptr_eq(&self.0, &sequence.store) {
             return Err(error!(InvalidInput, "{sequence:?} is in another KV cache"));
         }
         Ok(())

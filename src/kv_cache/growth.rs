@@ -8,6 +8,11 @@ use super::sequence::Sequence;
 use super::store::Store;
 use crate::error::Result;
 
+/// Shared blocks that are to be copied, each with the place in its batch of the sequence that has it.
+pub(super) type Copies = SmallVec<[(u32, usize); 4]>;
+/// A number of new blocks, and the copies among them.
+pub(super) type Demand = (usize, Copies);
+
 impl Sequence {
     /// Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs,
     /// unless the cache is [`zeroed`](super::KvCacheBuilder::zeroed).
@@ -28,7 +33,7 @@ impl Sequence {
 
     #[cold]
     fn grow_slowly(&mut self, tokens: usize) -> Result<()> {
-        let store = self.member.store.clone();
+        let store = self.store.clone();
         grow(&store, &mut [(self, tokens)])
     }
 
@@ -54,32 +59,39 @@ impl Store {
     /// The blocks that sequences could take now.
     pub(super) fn available(&self) -> usize {
         let stats = self.blocks.lock().stats();
-        stats.spare_blocks() + stats.idle_blocks() + self.slab.room(self)
+        stats.unused_blocks() + self.slab.room(self)
     }
 
-    /// `count` blocks, of which the first are copies of `sources`, which the caller's sequences have.
-    pub(super) fn acquire_copies(&self, count: usize, sources: &[u32]) -> Result<Vec<u32>> {
-        if !sources.is_empty() {
+    /// The blocks that `demand` asks for, of which the first are the copies, and its last answer.
+    pub(super) fn acquire_copies(&self, demand: impl Fn() -> Demand) -> Result<(Vec<u32>, Copies)> {
+        let (count, mut copies) = demand();
+        if count == 0 {
+            return Ok((Vec::new(), copies));
+        } else if !copies.is_empty() {
             self.refuse_capture()?;
         }
-        let (new, all) = (self.acquire(count)?, 0..self.layout.block_bytes());
-        for (&target, &source) in new.iter().zip(sources) {
+        let recount = || {
+            let count;
+            (count, copies) = demand();
+            count
+        };
+        let (new, all) = (self.acquire(count, recount)?, 0..self.layout.block_bytes());
+        for (&target, &(source, _)) in new.iter().zip(&copies) {
             // SAFETY: the new block is nobody's yet, and nobody writes the shared one.
             let (mut to, from) =
                 unsafe { (self.part_mut(target, all.clone()), self.part(source, all.clone())) };
             to.copy_from(&from)
                 .inspect_err(|_| self.change(|blocks| blocks.release(&new, false)))?;
         }
-        Ok(new)
+        Ok((new, copies))
     }
 }
 
-/// The blocks that a batch takes in order to grow; and, by their places in the batch, the sequences
-/// that copy their last block, each with that block.
+/// The blocks that a batch takes in order to grow.
 pub(super) fn demand<'a>(
     store: &Store,
     batch: impl Iterator<Item = (&'a Sequence, usize)>,
-) -> (usize, SmallVec<[(u32, usize); 4]>) {
+) -> Demand {
     let (mut count, mut tails) = (0usize, SmallVec::<[_; 4]>::new());
     for (at, (sequence, tokens)) in batch.enumerate().filter(|(_, (_, tokens))| *tokens > 0) {
         let blocks = sequence.len.saturating_add(tokens).div_ceil(store.layout.block_tokens);
@@ -100,9 +112,8 @@ pub(super) fn demand<'a>(
 
 /// Grows every sequence, all of which are in `store`, or none.
 pub(super) fn grow(store: &Store, batch: &mut [(&mut Sequence, usize)]) -> Result<()> {
-    let (count, copies) = demand(store, batch.iter().map(|(it, tokens)| (&**it, *tokens)));
-    let sources: SmallVec<[u32; 4]> = copies.iter().map(|&(block, _)| block).collect();
-    let new = if count > 0 { store.acquire_copies(count, &sources)? } else { Vec::new() };
+    let wanted = || demand(store, batch.iter().map(|(it, tokens)| (&**it, *tokens)));
+    let (new, copies) = store.acquire_copies(wanted)?;
     let mut new = new.into_iter();
     for (&(shared, at), copy) in copies.iter().zip(&mut new) {
         let sequence = &mut *batch[at].0;

@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use super::blocks::{Blocks, NO_BLOCK};
 use super::prefixes::NodeId;
@@ -35,14 +35,15 @@ pub struct Sequence {
     /// From this index of the table on, every block is known to be this sequence's alone.
     pub(super) own_from: AtomicUsize,
     pub(super) returning: bool,
+    pub(super) store: Arc<Store>,
     pub(super) member: Member,
     /// Its name space in each cache that it has been moved from, in case one is cleared meanwhile.
     pub(super) former: Vec<Member>,
 }
 
-/// A place in a cache's name space.
+/// A place in a cache's name space. It does not keep the cache alive.
 pub(super) struct Member {
-    pub store: Arc<Store>,
+    pub store: Weak<Store>,
     pub root: NodeId,
 }
 
@@ -54,7 +55,7 @@ impl Sequence {
 
     #[inline]
     pub(super) fn store(&self) -> &Store {
-        &self.member.store
+        &self.store
     }
 
     #[inline]
@@ -84,6 +85,11 @@ impl Sequence {
         &self.table
     }
 
+    /// The columns that a kernel may look at. After a cut, the table can be one short of that.
+    pub(crate) fn width(&self) -> usize {
+        self.len.div_ceil(self.block_tokens())
+    }
+
     /// The indices in the table of the blocks that have not been forgotten.
     pub(super) fn kept(&self) -> Range<usize> {
         self.start / self.block_tokens()..self.table.len()
@@ -96,10 +102,14 @@ impl Sequence {
         let member = self.member.duplicate(&mut blocks);
         drop(blocks);
         self.own_from.store(self.table.len(), Relaxed);
-        let former = self.former.iter().map(|it| it.duplicate(&mut it.store.blocks.lock()));
+        let former = self
+            .former
+            .iter()
+            .filter_map(|it| Some(it.duplicate(&mut it.store.upgrade()?.blocks.lock())));
         let (table, own_from) = (self.table.clone(), self.table.len().into());
         let Self { len, start, returning, .. } = *self;
-        Self { table, len, start, own_from, returning, member, former: former.collect() }
+        let (store, former) = (self.store.clone(), former.collect());
+        Self { table, len, start, own_from, returning, store, member, former }
     }
 
     /// Drops the tokens from position `len` on. Forgotten tokens cannot be written again, so a
@@ -109,7 +119,7 @@ impl Sequence {
         if len >= self.len {
             return;
         }
-        let (kept, mut count) = (self.kept(), len.div_ceil(block_tokens));
+        let (kept, mut count) = (self.kept(), len.div_ceil(block_tokens).min(self.table.len()));
         let freed = count.max(kept.start)..kept.end;
         self.store().change(|blocks| blocks.release(&self.table[freed], self.returning));
         // A partly filled block that is forgotten has to be made anew.
@@ -170,7 +180,7 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.store.blocks.lock().prefixes.leave(self.root);
+        self.store.upgrade().inspect(|store| store.blocks.lock().prefixes.leave(self.root));
     }
 }
 

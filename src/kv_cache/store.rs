@@ -7,7 +7,7 @@ use crate::block::{Backing, Block, BlockOf, BlockView, Shared, Unique};
 use crate::device::{Data, Device, Streams};
 use crate::error::{Result, error};
 use crate::pool::{Refusal, Slab, Tenant, Unused};
-use crate::sync::Lock;
+use crate::sync::{ForkDelay, Lock, Pace};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Layout {
@@ -48,43 +48,50 @@ impl Store {
         result
     }
 
-    /// `count` live blocks with one user each, or none.
-    pub fn acquire(&self, count: usize) -> Result<Vec<u32>> {
-        self.slab.persist(self, count, || {
-            let mut taken = Vec::new();
-            let gathered = self.gather(count, &mut taken);
-            match gathered.and_then(|()| Ok(self.prepare(&taken)?)) {
-                Ok(()) => {
-                    self.change(|blocks| blocks.issue(&taken));
-                    Ok(taken)
-                }
-                Err(refusal) => {
-                    self.blocks.lock().add_spare(taken);
-                    Err(refusal)
-                }
-            }
-        })
+    /// `count` live blocks with one user each, or none. The pool's hook may make fewer enough, so
+    /// each further attempt has its count from `recount`.
+    pub fn acquire(&self, count: usize, mut recount: impl FnMut() -> usize) -> Result<Vec<u32>> {
+        let mut first = Some(count);
+        let attempt = || self.gather(first.take().unwrap_or_else(&mut recount));
+        let taken = self.slab.persist(self, count, attempt)?;
+        self.prepare(&taken).inspect_err(|_| self.change(|it| it.release(&taken, false)))?;
+        Ok(taken)
     }
 
-    /// Takes spare blocks; then backs new ones while the limit has room; then evicts. The pool's
-    /// free pages, which the next step will want again, are traded only for what is left.
-    fn gather(&self, count: usize, taken: &mut Vec<u32>) -> Result<(), Refusal> {
-        let mut blocks = self.blocks.lock();
-        blocks.take_spare(count, taken);
-        let idle = blocks.stats().idle_blocks();
-        drop(blocks);
-        // What may fail comes first, so that a refusal has evicted nothing.
-        if let beyond @ 1.. = (count - taken.len()).saturating_sub(idle) {
-            self.slab.back(beyond, true, taken)?;
+    /// Blocks stay spare until all are there, so a request that fails keeps none from others.
+    fn gather(&self, count: usize) -> Result<Vec<u32>, Refusal> {
+        let issue = || self.change(|blocks| blocks.issue(count)).ok_or(Refusal::Busy);
+        if self.blocks.lock().stats().spare_blocks() >= count {
+            return issue();
         }
-        if taken.len() < count {
-            self.slab.back(count - taken.len(), false, taken)?;
-            let (mut blocks, missing) = (self.blocks.lock(), count - taken.len());
-            blocks.evict_for(missing);
-            blocks.take_spare(missing, taken);
+        self.slab.check_limit(count)?;
+        let (_fork, awaited) = (ForkDelay::new(), count.min(self.slab.capacity));
+        self.blocks.lock().awaited += awaited;
+        let _served = scopeguard::guard((), |()| self.blocks.lock().awaited -= awaited);
+        self.back_for(count).and_then(|()| issue())
+    }
+
+    /// Backs new blocks until `count` are spare, or else spare or idle.
+    fn back_for(&self, count: usize) -> Result<(), Refusal> {
+        let stats = || self.blocks.lock().stats();
+        let back =
+            |more, trade| self.slab.back(more, trade, |run| self.blocks.lock().add_spare(run));
+        let unused = stats().unused_blocks();
+        if count > unused {
+            back(count - unused, true).map_err(|refusal| match refusal {
+                Refusal::Device(_) => refusal,
+                _ if stats().unused_blocks() > unused => Refusal::Busy,
+                _ => refusal,
+            })?;
         }
-        // Another thread may have taken the idle blocks.
-        if taken.len() < count { Err(Refusal::Busy) } else { Ok(()) }
+        let missing = || count.saturating_sub(stats().spare_blocks());
+        if missing() > 0 && self.blocks.lock().may_trade() && back(missing(), true).is_err() {
+            self.blocks.lock().put_off_trading();
+        }
+        match missing() {
+            0 => Ok(()),
+            missing => back(missing, false),
+        }
     }
 
     /// Orders new blocks after their earlier use, and clears them if that was asked for.
@@ -140,7 +147,7 @@ impl Store {
     /// Unbacks the blocks that `take` gives.
     fn unback(&self, take: impl FnOnce(&mut Blocks) -> Vec<u32>) -> Result<Option<usize>> {
         let mut joined = Ok(());
-        let keep = |kept| self.blocks.lock().add_spare(kept);
+        let keep = |kept: Vec<_>| self.blocks.lock().add_spare(kept.into_iter());
         let take = || {
             let taken = take(&mut self.blocks.lock());
             joined = if taken.is_empty() { Ok(()) } else { self.join() };
@@ -153,35 +160,40 @@ impl Store {
 }
 
 impl Tenant for Store {
+    /// Blocks may share pages, so this looks at twice as many each time, until it has seen enough.
     fn idle_bytes(&self, enough: usize) -> usize {
-        let blocks = self.blocks.lock();
-        let stats = blocks.stats();
-        let least = (stats.idle_blocks() + stats.spare_blocks()) * self.slab.least_bytes();
-        if least >= enough {
-            return least;
+        let mut count = (enough / self.slab.stride).saturating_add(2);
+        loop {
+            let unused: Vec<_> = self.blocks.lock().unused().take(count).collect();
+            let all = unused.len() < count;
+            let bytes = self.slab.bytes_under(unused);
+            if all || bytes >= enough {
+                return bytes;
+            }
+            count *= 2;
         }
-        let unused = blocks.unused();
-        drop(blocks);
-        self.slab.bytes_under(unused)
     }
 
     fn give_up(&self, kind: Unused, bytes: usize) -> Result<bool> {
-        if kind == Unused::Rested {
-            return self.unback(Blocks::take_rested).map(|freed| freed.is_some());
+        let mut blocks = self.blocks.lock();
+        let mut due = if kind == Unused::Rested { blocks.tick() } else { usize::MAX };
+        if due.min(bytes / self.slab.stride) > self.slab.turn() {
+            blocks.sort_spare();
         }
-        let (mut left, mut any) = (bytes, false);
-        while left > 0 {
-            let count = left.div_ceil(self.slab.stride);
-            let take = |blocks: &mut Blocks| {
-                let mut taken = Vec::new();
-                blocks.evict_for(if kind == Unused::Cached { count } else { 0 });
-                blocks.take_spare(count, &mut taken);
-                taken
-            };
+        drop(blocks);
+        let (mut left, mut any, mut pace) = (bytes, false, Pace::new());
+        while left > 0 && due > 0 {
+            let count = left.div_ceil(self.slab.stride).min(due).min(self.slab.turn());
+            let take = |blocks: &mut Blocks| blocks.surrender(count, kind == Unused::Cached);
             let Some(freed) = self.unback(take)? else { break };
-            (left, any) = (left.saturating_sub(freed), true);
+            (left, due, any) = (left.saturating_sub(freed), due - count, true);
+            pace.between_turns();
         }
         Ok(any)
+    }
+
+    fn releases(&self) -> u64 {
+        self.blocks.lock().releases
     }
 }
 

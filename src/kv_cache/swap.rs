@@ -27,7 +27,7 @@ impl Sequence {
     /// as [`grow`](Self::grow) and [`BlockOf::copy_from`](crate::BlockOf::copy_from). The sequence
     /// is then as it was.
     pub fn move_to(&mut self, cache: &KvCache) -> Result<()> {
-        let (from, to) = (self.member.store.clone(), &cache.0);
+        let (from, to) = (self.store.clone(), &cache.0);
         if Arc::ptr_eq(&from, to) {
             return Ok(());
         } else if from.layout != to.layout {
@@ -36,7 +36,7 @@ impl Sequence {
         }
         let (kept, all) = (self.kept(), 0..to.layout.block_bytes());
         from.refuse_capture().and(to.refuse_capture())?;
-        let new = to.acquire(kept.len())?;
+        let new = to.acquire(kept.len(), || kept.len())?;
         for (&target, &source) in new.iter().zip(&self.table[kept.clone()]) {
             // SAFETY: the new block is nobody's yet, and nobody writes one that this sequence has.
             let (mut target, source) =
@@ -47,14 +47,16 @@ impl Sequence {
         self.table[kept.clone()].copy_from_slice(&new);
         *self.own_from.get_mut() = kept.start;
 
-        let member = match self.former.iter().position(|it| Arc::ptr_eq(&it.store, to)) {
+        self.former.retain(|it| it.store.strong_count() > 0);
+        let member = match self.former.iter().position(|it| it.store.as_ptr() == Arc::as_ptr(to)) {
             Some(at) => self.former.swap_remove(at),
             None => {
                 let name = from.blocks.lock().prefixes.name(self.member.root).cloned();
                 let root = to.blocks.lock().prefixes.join_or_none(name.as_deref());
-                Member { store: to.clone(), root }
+                Member { store: Arc::downgrade(to), root }
             }
         };
+        self.store = to.clone();
         self.former.push(std::mem::replace(&mut self.member, member));
         Ok(())
     }

@@ -97,9 +97,13 @@ impl Sequence {
 
     #[cold]
     fn make_own(&mut self, index: usize) -> Result<()> {
-        let (store, shared) = (&*self.member.store, self.table[index]);
-        if store.blocks.lock().copies(shared, 1) > 0 {
-            self.table[index] = store.acquire_copies(1, &[shared])?[0];
+        let (store, shared) = (&*self.store, self.table[index]);
+        let demand = || {
+            let count = store.blocks.lock().copies(shared, 1);
+            (count, std::iter::repeat_n((shared, 0), count).collect())
+        };
+        if let Some(&copy) = store.acquire_copies(demand)?.0.first() {
+            self.table[index] = copy;
             store.change(|blocks| blocks.release(&[shared], self.returning));
         }
         let own_from = self.own_from.get_mut();

@@ -63,9 +63,9 @@ impl Writable for Growable {}
 impl Core {
     /// Sets addresses aside. Any pages that they hold become the block's tail.
     pub(super) fn set_aside(&self, need: &Need<'_>) -> Result<(Locked<'_>, Range<usize>), Refusal> {
-        self.wake(self.lock());
         for thorough in [false, true] {
             if thorough {
+                self.wake(self.lock());
                 self.first.settle(Settle::Wait)?;
                 self.merge_addresses(need)?;
             }
@@ -81,7 +81,8 @@ impl Core {
                 continue;
             };
             if let Some(pages) = held.map(|node| all.heaps[0].index.disown(node)) {
-                all.books.pages.tails.insert(range.start, Tail { pages, age: 0 });
+                let reached = [pages.end; 2];
+                all.books.pages.tails.insert(range.start, Tail { pages, reached });
             }
             all.books.pages.set_aside += range.len();
             return Ok((all, range));
@@ -145,7 +146,9 @@ impl Core {
         if more > 0 {
             all.check_limit(more)?;
         }
-        let mut held = all.books.pages.tails.remove(&start).map_or(from, |tail| tail.pages.end);
+        let tail = all.books.pages.tails.remove(&start);
+        let (mut held, [lately, before]) =
+            tail.map_or((from, [0; 2]), |tail| (tail.pages.end, tail.reached));
         let mut result = Ok(());
         if to > held {
             transit.begin(&mut all.books.pages, held - from);
@@ -163,7 +166,8 @@ impl Core {
         }
         let pages = if result.is_ok() { to } else { from }..held;
         if !pages.is_empty() {
-            all.books.pages.tails.insert(start, Tail { pages, age: 0 });
+            let reached = [lately.max(from).max(pages.start), before];
+            all.books.pages.tails.insert(start, Tail { pages, reached });
         }
         result.map(|()| all)
     }

@@ -153,9 +153,13 @@ impl Pool {
     /// Sets the one hook that is called before a request fails for lack of memory. If it returns
     /// true, the request is tried again.
     ///
-    /// It runs on the request's thread with no lock held, so it may drop blocks, allocate or move
-    /// the limit. It is called again only if a block was freed or the limit moved meanwhile, and never for its
-    /// own requests. It is dropped with the last `Pool`, so it should not own one.
+    /// It runs on the request's thread with none of this crate's locks held, so it may drop blocks
+    /// and sequences, allocate or move the limit. Your own locks may be held, so use `try_lock`. It
+    /// is called again only if something was dropped or the limit moved meanwhile, and a request
+    /// that it makes, of any pool, calls no hook.
+    ///
+    /// It is dropped with the last `Pool`. A [`KvCache`](crate::KvCache) and its sequences each keep
+    /// one, so a hook should reach those, and the pool, through a [`Weak`](std::sync::Weak).
     ///
     /// ```
     /// use std::sync::Mutex;
@@ -163,7 +167,10 @@ impl Pool {
     ///
     /// let pool = Pool::builder(CpuDevice::new()?).limit(64 << 20).build()?;
     /// let cache = Mutex::new(vec![pool.alloc(30 << 20)?, pool.alloc(30 << 20)?]);
-    /// pool.on_out_of_memory(move |_error| cache.lock().unwrap().pop().is_some());
+    /// pool.on_out_of_memory(move |error| {
+    ///     let hopeless = error.limit().is_some() && error.requested() > error.limit();
+    ///     !hopeless && cache.try_lock().is_ok_and(|mut cache| cache.pop().is_some())
+    /// });
     /// pool.alloc(60 << 20)?;
     /// # Ok::<(), device_arena::Error>(())
     /// ```

@@ -83,7 +83,7 @@ impl Core {
             tenant.give_up(Unused::Rested, usize::MAX)?;
         }
         for tail in self.books.lock().pages.tails.values_mut() {
-            tail.age = tail.age.saturating_add(1);
+            tail.reached = [tail.pages.start, tail.reached[0]];
         }
         for heap in self.heaps() {
             for step in [State::age, State::rest] {

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::heap::Settle;
 use super::index::{COMMON, Grid};
+use super::pages::Pages;
 use super::refusal::Refusal;
 use super::shared::{Core, Locked, Tenant, Unused};
 use super::transit::{Transit, Victims};
@@ -56,11 +57,11 @@ impl Core {
     /// Lowering the limit is a request for the room above it, which is then never given back.
     fn move_limit(&self, limit: usize) -> Result<(), Refusal> {
         let mut transit = Transit::new(self);
+        let above = |pages: &Pages| pages.limit.saturating_sub(limit);
         loop {
             let mut all = self.lock();
             let pages = &mut all.books.pages;
-            let above = pages.limit.saturating_sub(limit);
-            if transit.take_room(pages, above) == 0
+            if transit.take_room(pages, above(pages)) == 0
                 || pages.held.saturating_add(pages.promised) <= limit
             {
                 transit.end(pages);
@@ -70,7 +71,7 @@ impl Core {
             }
             drop(all);
             self.first.settle(Settle::Wait)?;
-            transit.gather(above)?;
+            transit.gather_by(above)?;
         }
     }
 

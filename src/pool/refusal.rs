@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result, Size, error};
 use crate::sync::{self, Backoff};
 
 pub(crate) enum Refusal {
-    /// The live bytes and the request alone exceed the limit.
+    /// The live bytes and the request alone exceed the limit, or a device without pages.
     Hopeless,
     /// With whole pages counted, the limit is `short` bytes too low.
     Limit {
@@ -20,6 +20,8 @@ pub(crate) enum Refusal {
     Addresses,
     /// What is needed may be among the pages that other threads are moving.
     Busy,
+    /// A tenant has reached a bound of its own, so no other can help.
+    Quota(Error),
     Device(Error),
 }
 
@@ -120,15 +122,16 @@ impl Core {
     }
 
     /// Whether the hook wants another attempt. It is asked again only if it has changed something
-    /// since it was last `asked`, and never for a request of its own.
-    fn ask_hook(&self, error: &Error, asked: &mut Option<(usize, usize)>) -> bool {
+    /// since it was last `asked`, and never for a request that a hook makes.
+    fn ask_hook(&self, error: &Error, asked: &mut Option<(u64, usize)>) -> bool {
         let hook = self.helpers.lock().hook.clone();
         let Some(hook) = hook.filter(|_| error.kind() == ErrorKind::OutOfMemory) else {
             return false;
         };
+        let releases: u64 = self.tenants(None).iter().map(|tenant| tenant.releases()).sum();
         let all = self.lock();
         let stats = all.stats();
-        let now = (stats.allocations as usize - stats.live_blocks, all.books.pages.limit);
+        let now = (stats.allocations - stats.live_blocks as u64 + releases, all.books.pages.limit);
         drop(all);
         if asked.replace(now) == Some(now) || IN_HOOK.with(|flag| flag.replace(true)) {
             return false;
@@ -148,7 +151,9 @@ impl Core {
 impl Locked<'_> {
     /// Refuses at once what no trade could make room for.
     pub fn check_limit(&self, len: usize) -> Result<(), Refusal> {
-        match self.live_bytes().saturating_add(len).saturating_sub(self.books.pages.limit) {
+        let pages = &self.books.pages;
+        let most = if self.core.paged { pages.limit } else { pages.ceiling };
+        match self.live_bytes().saturating_add(len).saturating_sub(most) {
             0 => Ok(()),
             _ => Err(Refusal::Hopeless),
         }
@@ -166,11 +171,15 @@ impl Locked<'_> {
         let (limit, ceiling) = (Size(pages.limit), Size(pages.ceiling));
         let limited = pages.ceiling < core.device().capacity();
         let (why, by_limit) = match refusal {
-            Refusal::Device(error) if error.kind() == ErrorKind::OutOfMemory => {
+            Refusal::Device(error) if error.kind() != ErrorKind::OutOfMemory => return error,
+            Refusal::Device(error) | Refusal::Quota(error) => {
                 return error.with_sizes(len, Some(live), None);
             }
-            Refusal::Device(error) => return error,
-            Refusal::Hopeless => (format!("the limit is {limit}"), true),
+            Refusal::Hopeless
+                if core.paged || limited || live.saturating_add(len) > pages.limit =>
+            {
+                (format!("the limit is {limit}"), true)
+            }
             Refusal::Limit { .. } | Refusal::Busy => {
                 let page = Size(core.page.get());
                 let rule = format!("each page of {page} that a block touches counts whole");
@@ -179,7 +188,7 @@ impl Locked<'_> {
             Refusal::Addresses if limited => {
                 (format!("no free range is that long within the limit of {ceiling}"), true)
             }
-            Refusal::Addresses => {
+            Refusal::Addresses | Refusal::Hopeless => {
                 let mut why = format!(
                     "addresses ran out: no free range is that long within the capacity of {ceiling}"
                 );

@@ -67,6 +67,9 @@ pub(crate) trait Tenant: Send + Sync {
 
     /// Frees about `bytes`. False if it had nothing of that kind.
     fn give_up(&self, kind: Unused, bytes: usize) -> Result<bool>;
+
+    /// A count that rises whenever a user lets go of some of its memory, shared or not.
+    fn releases(&self) -> u64;
 }
 
 /// What a tenant is asked to give up.

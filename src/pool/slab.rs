@@ -17,13 +17,15 @@ use super::place::Need;
 use super::refusal::Refusal;
 use super::serve::Means;
 use super::shared::{Core, Tenant};
-use super::transit::Transit;
+use super::transit::{TURN, Transit};
 use crate::device::{Data, Device, Stream};
 use crate::error::{Result, Size, error};
-use crate::sync::{ForkDelay, Lock};
+use crate::sync::{ForkDelay, Lock, Pace};
 
 /// Kernels read a slot's number as an `i32`.
 const MAX_SLOTS: usize = i32::MAX as usize;
+/// How much is backed or unbacked in one turn at the slots' lock.
+const BYTES_AT_ONCE: usize = 8 << 20;
 
 pub(crate) struct Slab {
     pub stride: usize,
@@ -34,7 +36,7 @@ pub(crate) struct Slab {
     /// The stream that the slots are used on.
     stream: Option<Stream>,
     entry: EntryId,
-    /// Only those who back or unback slots take this, and they keep it while the device works.
+    /// Neighbours share pages, so this is kept while the device works on [`Slab::turn`] slots.
     slots: Lock<Slots>,
     abandoned: bool,
     pool: Pool,
@@ -59,6 +61,17 @@ impl Slab {
     ) -> Result<Self> {
         let (core, mut slots) = (&*pool.core, Slots::default());
         let mut all = core.lock();
+        let pages = &all.books.pages;
+        let wanted = capacity
+            .map_or((pages.ceiling - pages.set_aside.min(pages.ceiling)) / 2, |it| {
+                it.saturating_mul(stride)
+            });
+        if core.paged && pages.vacant.longest().len() < wanted {
+            // Free pages may be all that is in the way.
+            drop(all);
+            core.trim(0)?;
+            all = core.lock();
+        }
         let pages = &mut all.books.pages;
         let (start, capacity) = if core.paged {
             let longest = pages.vacant.longest();
@@ -170,22 +183,71 @@ impl Slab {
         chosen
     }
 
-    /// Backs `count` more slots, and adds their numbers to `backed`. With `trade` it is an error if
-    /// they cannot all be had; without, it backs only as many as the limit has room for.
-    pub fn back(&self, count: usize, trade: bool, backed: &mut Vec<u32>) -> Result<(), Refusal> {
+    /// The most slots that are backed or unbacked at once.
+    pub fn turn(&self) -> usize {
+        (BYTES_AT_ONCE / self.stride).clamp(1, TURN)
+    }
+
+    /// Refuses at once so many more live slots as nobody could make room for.
+    pub fn check_limit(&self, slots: usize) -> Result<(), Refusal> {
+        self.core().lock().check_limit(slots.saturating_mul(self.stride))
+    }
+
+    /// Backs up to `count` more slots, and gives each run of them to `backed` as it is ready. With
+    /// `trade` it is an error if they do not all fit; without, it backs those that there is room for.
+    pub fn back(
+        &self,
+        count: usize,
+        trade: bool,
+        backed: impl Fn(Range<u32>),
+    ) -> Result<(), Refusal> {
         let result = match self.core().paged {
             true => self.back_pages(count, trade, backed),
-            false => self.back_ranges(count, trade, backed),
+            false => (0..count).try_for_each(|_| self.back_range(trade, &backed)),
         };
         self.core().lock().finish();
         if trade { result } else { Ok(()) }
     }
 
-    fn back_pages(&self, count: usize, trade: bool, backed: &mut Vec<u32>) -> Result<(), Refusal> {
-        let core = self.core();
+    fn back_pages(
+        &self,
+        mut count: usize,
+        trade: bool,
+        backed: impl Fn(Range<u32>),
+    ) -> Result<(), Refusal> {
+        let (core, mut pace) = (self.core(), Pace::new());
         let mut transit = Transit::new(core);
-        let mut slots = self.slots.lock();
-        let mut all = core.lock();
+        let mut bytes = self.gather_room(&mut transit, count, trade)?;
+        while count > 0 {
+            pace.between_turns();
+            let mut slots = self.slots.lock();
+            let chosen = self.choose(&slots.bare, count.min(self.turn()), bytes);
+            if chosen.is_empty() {
+                break;
+            }
+            for [run, pages] in chosen {
+                if !pages.is_empty() {
+                    transit.commit(pages.clone(), trade)?;
+                    core.consolidate(self.start, pages.clone());
+                    core.first.device.poison(|| pages.clone(), 0, pages.len());
+                }
+                slots.bare.remove(run.clone());
+                backed(run.start as u32..run.end as u32);
+                transit.arrive(&mut core.books.lock().pages);
+                (count, bytes) = (count - run.len(), bytes - pages.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// Gets the room under the limit for `count` more slots, and gives its bytes.
+    fn gather_room(
+        &self,
+        transit: &mut Transit<'_>,
+        count: usize,
+        trade: bool,
+    ) -> Result<usize, Refusal> {
+        let (slots, mut all) = (self.slots.lock(), self.core().lock());
         let room = if trade { usize::MAX } else { all.books.pages.room() };
         let chosen = self.choose(&slots.bare, count, room);
         if trade && chosen.iter().map(|[slots, _]| slots.len()).sum::<usize>() < count {
@@ -193,46 +255,43 @@ impl Slab {
         }
         let bytes = chosen.iter().map(|[_, pages]| pages.len()).sum();
         let short = transit.take_room(&mut all.books.pages, bytes);
-        drop(all);
+        drop((all, slots));
         if short > 0 && trade {
-            core.first.settle(Settle::Wait)?;
+            self.core().first.settle(Settle::Wait)?;
             transit.gather(bytes)?;
         }
-        for [run, pages] in chosen {
-            if !pages.is_empty() {
-                transit.commit(pages.clone(), trade)?;
-                core.consolidate(self.start, pages.clone());
-                core.first.device.poison(|| pages.clone(), 0, pages.len());
-            }
-            slots.bare.remove(run.clone());
-            backed.extend(run.start as u32..run.end as u32);
-        }
-        Ok(())
+        Ok(bytes)
     }
 
-    fn back_ranges(&self, count: usize, trade: bool, backed: &mut Vec<u32>) -> Result<(), Refusal> {
+    fn back_range(&self, trade: bool, backed: impl Fn(Range<u32>)) -> Result<(), Refusal> {
         let (len, grid) = (self.stride, Grid::multiples_of(self.stride));
         let need = Need { len, size: len, grid, stream: self.stream.as_ref(), home: 0 };
         let _fork = ForkDelay::new();
-        let mut slots = self.slots.lock();
-        for _ in 0..count {
-            if slots.nodes.len() == self.capacity {
-                return Err(self.full());
-            }
-            let (mut all, node) =
-                self.core().serve(&need, if trade { Means::Trade } else { Means::Room })?;
-            let range = all.heaps[0].index.range(node);
-            all.note_end(range.end);
-            self.core().first.device.poison(|| range.clone(), 0, len);
-            slots.nodes.insert((range.start / len) as u32, node);
-            backed.push((range.start / len) as u32);
+        if self.slots.lock().nodes.len() == self.capacity {
+            return Err(self.full());
         }
+        let (mut all, node) =
+            self.core().serve(&need, if trade { Means::Trade } else { Means::Room })?;
+        let range = all.heaps[0].index.range(node);
+        all.note_end(range.end);
+        drop(all);
+        let (mut slots, slot) = (self.slots.lock(), (range.start / len) as u32);
+        if slots.nodes.len() == self.capacity {
+            self.free(std::iter::once(node));
+            return Err(Refusal::Busy);
+        }
+        self.core().first.device.poison(|| range.clone(), 0, len);
+        slots.nodes.insert(slot, node);
+        backed(slot..slot + 1);
         Ok(())
     }
 
     fn full(&self) -> Refusal {
         let (id, most) = (self.core().id(), self.capacity);
-        error!(OutOfMemory, "{id}: the KV cache would have more than its {most} blocks").into()
+        Refusal::Quota(error!(
+            OutOfMemory,
+            "{id}: the KV cache would have more than its {most} blocks; build it with a larger `max_blocks`"
+        ))
     }
 
     /// How many more slots [`Slab::back`] could back, if all other tenants gave way.
@@ -258,22 +317,20 @@ impl Slab {
         if !self.core().paged {
             return idle.len() * self.stride;
         }
-        let slots = self.slots.lock();
-        let mut runs: Vec<_> = slots.bare.iter().chain(runs(idle)).collect();
-        let bare: usize = slots.bare.iter().map(|run| self.pages_of(run).len()).sum();
+        let (mut runs, slots) = (runs(idle), self.slots.lock());
+        let beside = |run: &Range<_>| [slots.bare.ending_at(run.start), slots.bare.around(run.end)];
+        let mut neighbours: Vec<_> = runs.iter().flat_map(beside).flatten().collect();
         drop(slots);
+        neighbours.dedup();
+        let bare: usize = neighbours.iter().map(|run| self.pages_of(run.clone()).len()).sum();
+        runs.extend(neighbours);
         runs.sort_unstable_by_key(|run| run.start);
         let merged = runs.chunk_by(|low, high| high.start <= low.end);
         let pages = merged.map(|runs| self.pages_of(runs[0].start..runs[runs.len() - 1].end));
         pages.map(|pages| pages.len()).sum::<usize>().saturating_sub(bare)
     }
 
-    /// The least that unbacking any one slot frees.
-    pub fn least_bytes(&self) -> usize {
-        self.stride.saturating_sub(2 * self.core().page.get())
-    }
-
-    /// Unbacks the slots that `take` gives, and gives the bytes that this freed. After an error,
+    /// Unbacks the turn of slots that `take` gives, and gives the bytes that this freed. After an error,
     /// `keep` gets those that are still backed. Whoever calls this meanwhile waits, and so does not
     /// mistake slots on their way out for memory that cannot be had.
     ///

@@ -50,10 +50,15 @@ impl<'a> Transit<'a> {
         self.moving += held;
     }
 
-    /// Notes that everything is in its place again.
-    pub fn end(&mut self, pages: &mut Pages) {
+    /// Notes that all pages are with their owners again. The room stays.
+    pub fn arrive(&mut self, pages: &mut Pages) {
         pages.transits -= usize::from(std::mem::take(&mut self.begun));
         pages.moving -= std::mem::take(&mut self.moving);
+    }
+
+    /// The same, and gives back the room.
+    pub fn end(&mut self, pages: &mut Pages) {
+        self.arrive(pages);
         pages.promised -= std::mem::take(&mut self.room);
     }
 
@@ -70,8 +75,14 @@ impl<'a> Transit<'a> {
 
     /// Gathers `bytes` of room under the limit, trading free pages for it.
     pub fn gather(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.gather_by(|_| bytes)
+    }
+
+    /// The same for an amount that other threads can change meanwhile.
+    pub fn gather_by(&mut self, wanted: impl Fn(&Pages) -> usize) -> Result<(), Refusal> {
         let mut all = self.core.lock();
         loop {
+            let bytes = wanted(&all.books.pages);
             let short @ 1.. = self.take_room(&mut all.books.pages, bytes) else { return Ok(()) };
             let (leaving, exhausted) = all.evict(Victims::Any, short);
             if leaving.is_empty() && exhausted {
@@ -267,11 +278,11 @@ impl Locked<'_> {
                 }
             }
         }
-        let age = if let Victims::Rested = victims { 2 } else { 0 };
+        let rested = matches!(victims, Victims::Rested);
         while left > 0 && leaving.len() < TURN {
-            let Some((block, pages)) = self.books.pages.shed(age, left) else {
+            let Some((block, pages)) = self.books.pages.shed(rested, left) else {
                 // What is left of a tail can be had once its present release has ended.
-                return (leaving, self.books.pages.tails.is_empty() || age > 0);
+                return (leaving, self.books.pages.tails.is_empty() || rested);
             };
             left -= pages.len();
             leaving.push((pages, Some(block)));

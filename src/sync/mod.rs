@@ -6,4 +6,4 @@ mod word;
 
 pub(crate) use fork::{ForkDelay, after_fork};
 pub(crate) use lock::{Guard, Lock};
-pub(crate) use word::{Backoff, let_others_in, thread_id, thread_local};
+pub(crate) use word::{Backoff, Pace, let_others_in, thread_id, thread_local};

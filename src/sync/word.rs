@@ -5,7 +5,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[cfg(all(test, loom))]
 use loom::sync::atomic;
@@ -113,4 +113,21 @@ impl Backoff {
 /// Sleeps for as long as a waiter does. Long work calls this between its turns at a lock.
 pub(crate) fn let_others_in() {
     std::thread::sleep(Duration::from_micros(50));
+}
+
+/// For work that takes a lock again and again, in turns that may be short or slow.
+pub(crate) struct Pace(Instant);
+
+impl Pace {
+    pub fn new() -> Self {
+        Self(Instant::now())
+    }
+
+    /// Lets others in once a millisecond.
+    pub fn between_turns(&mut self) {
+        if self.0.elapsed() > Duration::from_millis(1) {
+            let_others_in();
+            self.0 = Instant::now();
+        }
+    }
 }

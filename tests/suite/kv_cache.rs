@@ -1,5 +1,7 @@
+use std::sync::{Arc, Mutex};
+
 use device_arena::ErrorKind::{InvalidInput, OutOfMemory, Overflow};
-use device_arena::{KvCache, Pool, Sequence};
+use device_arena::{CpuDevice, KvCache, Pool, Sequence, WrappedDevice};
 
 use crate::events::events;
 use crate::{MIB, cpu_arena, cpu_pool, refused};
@@ -210,4 +212,105 @@ fn threads_that_fit_together_share_prefixes_and_are_never_refused() {
     assert!(cache.stats().hit_tokens() > 0 && cache.stats().evictions() > 0);
     cache.check();
     pool.check();
+}
+
+fn grown(cache: &KvCache, tokens: usize) -> Sequence {
+    let mut sequence = cache.lookup(&[]);
+    sequence.grow(tokens).unwrap();
+    sequence
+}
+
+#[test]
+fn a_sequence_can_be_cut_again_and_again_among_forgotten_blocks() {
+    let ((_pool, cache), step) = (open(8), cpu_arena());
+    let mut sequence = grown(&cache, 16);
+    sequence.forget_before(12);
+    for len in [7, 6, 5] {
+        sequence.truncate(len);
+        assert_eq!(cache.batch(&step, &[(&sequence, 0)]).unwrap().tables.dims(), [1, 2]);
+    }
+    sequence.grow(1).unwrap();
+    assert_eq!((sequence.start(), sequence.len(), cache.stats().live_blocks()), (5, 6, 1));
+}
+
+#[test]
+fn the_pages_of_one_large_request_go_to_prefixes() {
+    let (pool, cache) = open(64);
+    drop(pool.alloc(63 << 16).unwrap());
+    (0..10).for_each(|first| drop(publish(&cache, "", &prompt(100 * first, 16))));
+    assert_eq!((cache.stats().idle_blocks(), cache.stats().evictions()), (40, 0));
+}
+
+#[test]
+fn pages_that_each_step_needs_are_seldom_taken_for_prefixes() {
+    let (pool, cache) = open(64);
+    let serve = |requests: std::ops::Range<u32>| {
+        for first in requests {
+            drop((publish(&cache, "", &prompt(100 * first, 4)), pool.alloc(16 << 16).unwrap()));
+        }
+    };
+    serve(0..100);
+    let grew = events(|| serve(100..300)).iter().filter(|it| it.contains("pool grew")).count();
+    assert!(grew <= 12, "{grew} times in 200 steps");
+}
+
+#[test]
+fn a_request_that_cannot_fit_makes_no_other_fail() {
+    let (pool, cache) = open(64);
+    drop(grown(&cache, 4 * 64));
+    std::thread::scope(|threads| {
+        let others = threads.spawn(|| {
+            for _ in 0..2000 {
+                drop((grown(&cache, 1), pool.alloc(1 << 16).unwrap()));
+            }
+        });
+        while !others.is_finished() {
+            cache.lookup(&[]).grow(4 * 65).unwrap_err();
+        }
+    });
+}
+
+#[test]
+fn no_prefix_gives_way_to_a_request_that_it_cannot_help() {
+    let wrapped = Pool::new(WrappedDevice::from_vec(vec![0; 4 * MIB])).unwrap();
+    for pool in [wrapped, cpu_pool(4 * MIB)] {
+        let builder = || KvCache::builder(&pool, 2, 8192).block_tokens(4);
+        let (cache, small) = (builder().build().unwrap(), builder().max_blocks(2).build().unwrap());
+        publish(&cache, "", &prompt(0, 40));
+        refused(small.lookup(&[]).grow(12), OutOfMemory, &["2 blocks", "max_blocks"]);
+        builder().build().unwrap().lookup(&[]).grow(4 * 65).unwrap_err();
+        pool.alloc(5 * MIB).unwrap_err();
+        assert_eq!(cache.stats().idle_blocks(), 10);
+    }
+}
+
+#[test]
+fn the_hook_may_drop_forks_that_free_no_block() {
+    let (pool, cache) = open(2);
+    let (mut kept, other) = (grown(&cache, 2), grown(&cache, 2));
+    let victims = Arc::new(Mutex::new(vec![other, kept.fork(), kept.fork()]));
+    let queue = Arc::downgrade(&victims);
+    pool.on_out_of_memory(move |_| queue.upgrade().unwrap().lock().unwrap().pop().is_some());
+    // Once its forks are gone it needs no copy, so the other sequence stays.
+    kept.grow(1).unwrap();
+    assert_eq!((victims.lock().unwrap().len(), pool.stats().failures()), (1, 0));
+}
+
+#[test]
+fn a_cache_gets_the_addresses_of_free_pages() {
+    let pool = Pool::new(CpuDevice::builder().capacity(16 * MIB).build().unwrap()).unwrap();
+    drop(pool.alloc(16 * MIB).unwrap());
+    let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).build().unwrap();
+    assert_eq!(cache.available_blocks(), 128);
+}
+
+#[test]
+fn a_sequence_does_not_keep_a_cache_that_it_has_left() {
+    let ((_pool, cache), (host_pool, host)) = (open(8), open(8));
+    let mut sequence = grown(&cache, 8);
+    sequence.move_to(&host).and_then(|()| sequence.publish(&prompt(0, 8))).unwrap();
+    sequence.move_to(&cache).unwrap();
+    drop(host);
+    host_pool.trim().unwrap();
+    assert_eq!((host_pool.stats().held_bytes(), sequence.fork().len()), (0, 8));
 }

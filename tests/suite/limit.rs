@@ -188,3 +188,36 @@ fn threads_that_fit_together_are_never_refused_and_the_peak_is_exact() {
     assert_eq!((stats.live_bytes(), stats.live_peak()), (0, 4 * MIB));
     pool.check();
 }
+
+#[test]
+fn idle_pages_go_back_beside_growable_blocks_that_are_busy() {
+    let pool = Pool::builder(cpu()).trim_after(Duration::from_millis(20)).build().unwrap();
+    let mut reused = pool.growable(64 * MIB).unwrap();
+    reused.resize(64 * MIB).unwrap();
+    drop(pool.alloc(64 * MIB).unwrap());
+    let started = Instant::now();
+    while pool.stats().held_bytes() > 8 * MIB {
+        assert!(started.elapsed().as_secs() < 60, "{:?}", pool.stats());
+        reused.resize(0).and_then(|()| reused.resize(MIB)).unwrap();
+        pool.growable(MIB).unwrap().resize(1).unwrap();
+    }
+}
+
+#[test]
+fn threads_may_move_the_limit_at_once() {
+    let pool = cpu_pool(64 * MIB);
+    let _live = pool.alloc(8 * MIB).unwrap();
+    std::thread::scope(|threads| {
+        for _ in 0..3 {
+            threads.spawn(|| {
+                for _ in 0..1000 {
+                    pool.set_limit(64 * MIB).unwrap();
+                    // Another thread may have lowered it again.
+                    let _ = pool.device().commit(0..32 * MIB);
+                    pool.set_limit(12 * MIB).unwrap();
+                }
+            });
+        }
+    });
+    assert!(pool.stats().held_bytes() <= 12 * MIB);
+}

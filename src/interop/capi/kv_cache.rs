@@ -217,7 +217,7 @@ pub unsafe extern "C" fn da_kv_cache_describe(
         let cache = &given(cache, "cache")?.cache;
         // SAFETY: the header's contract.
         let batch = unsafe { shared_batch(sequences, tokens, count)? };
-        let longest = batch.iter().map(|(it, _)| it.table().len()).max().unwrap_or(0);
+        let longest = batch.iter().map(|(it, _)| it.width()).max().unwrap_or(0);
         if width < longest {
             return Err(error!(
                 InvalidInput,

@@ -38,8 +38,8 @@ pub struct Pages {
 
 pub struct Tail {
     pub pages: Range<usize>,
-    /// The ticks of `trim_after` since the block was resized.
-    pub age: u8,
+    /// How far the block has reached since the last tick of `trim_after`, and in the tick before.
+    pub reached: [usize; 2],
 }
 
 impl Pages {
@@ -48,12 +48,16 @@ impl Pages {
         self.limit.saturating_sub(self.held).saturating_sub(self.promised)
     }
 
-    /// Cuts up to `most` bytes off a tail of at least `age`, and gives them with its block's offset.
-    pub fn shed(&mut self, age: u8, most: usize) -> Option<(usize, Range<usize>)> {
-        let wanted =
-            |(block, tail): &(&usize, &mut Tail)| tail.age >= age && !self.shedding.contains(block);
-        let (&block, Tail { pages, .. }) = self.tails.iter_mut().find(wanted)?;
-        let cut = pages.end - most.min(pages.len())..pages.end;
+    /// Cuts up to `most` bytes off a tail, and gives them with its block's offset. With `rested`,
+    /// only what the block has not reached for two ticks.
+    pub fn shed(&mut self, rested: bool, most: usize) -> Option<(usize, Range<usize>)> {
+        let others = self.tails.iter_mut().filter(|(block, _)| !self.shedding.contains(block));
+        let mut offers = others.map(|(&block, Tail { pages, reached: [lately, before] })| {
+            let keep = if rested { pages.start.max(*lately).max(*before) } else { pages.start };
+            (block, pages.end.saturating_sub(keep), pages)
+        });
+        let (block, len, pages) = offers.find(|&(_, len, _)| len > 0)?;
+        let cut = pages.end - most.min(len)..pages.end;
         pages.end = cut.start;
         if pages.start == pages.end {
             self.tails.remove(&block);
@@ -67,7 +71,7 @@ impl Pages {
         self.shedding.remove(&block);
         if let Some(pages) = kept {
             let end = pages.end;
-            self.tails.entry(block).or_insert(Tail { pages, age: 0 }).pages.end = end;
+            self.tails.entry(block).or_insert(Tail { pages, reached: [0; 2] }).pages.end = end;
         }
     }
 }
