@@ -88,6 +88,7 @@ impl<T, O: Owner> TensorOf<T, O> {
     /// The caller upholds what the fields' comments say.
     #[inline]
     pub(crate) fn new(block: BlockOf<O>, shape: Shape) -> Self {
+        debug_assert_eq!(block.len, shape.byte_len(), "the block ends with the last element");
         Self { block, shape, element: PhantomData }
     }
 

@@ -75,7 +75,9 @@ impl<T> TensorView<'_, T> {
     /// # Errors
     /// `InvalidInput` if the dimensions do not match; otherwise as [`Shape::new`](crate::Shape::new).
     pub fn broadcast(self, dims: &[usize]) -> Result<Self> {
-        Ok(Self::new(self.block, self.shape.broadcast(dims)?))
+        let shape = self.shape.broadcast(dims)?;
+        // An element that is repeated no times leaves the view without bytes.
+        Ok(Self::new(self.block.narrow(0..shape.byte_len())?, shape))
     }
 }
 

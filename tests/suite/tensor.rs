@@ -126,6 +126,17 @@ fn a_broadcast_repeats_elements_and_can_be_cut_and_copied() {
 }
 
 #[test]
+fn a_broadcast_to_no_elements_shows_none() {
+    let arena = cpu_arena();
+    let bias = arena.zeros::<i32>(&[1, 2]).unwrap();
+    for dims in [&[0, 2][..], &[0, 3, 2]] {
+        let none = bias.view().broadcast(dims).unwrap();
+        assert_eq!((none.to_vec(), none.as_slice()), (Ok(vec![]), Ok(&[][..])));
+        assert_eq!(none.into_block().unwrap().len(), 0);
+    }
+}
+
+#[test]
 #[cfg_attr(asan, ignore = "AddressSanitizer ends the process where the heap would refuse")]
 fn a_vector_too_large_for_the_heap_is_an_error() {
     let arena = cpu_arena();
