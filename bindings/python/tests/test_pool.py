@@ -108,6 +108,7 @@ def test_a_recording_survives_an_exception_and_a_second_attempt(tmp_path: Path) 
         ({"trim_after": 0}, ValueError, "positive"),
         ({"trim_after": float("nan")}, ValueError, "positive"),
         ({"device": "tpu"}, ValueError, "tpu"),
+        ({"device": 4096}, ValueError, "not a device"),
         ({"device": "opencl:0"}, device_arena.Error, "addresses"),
     ],
 )

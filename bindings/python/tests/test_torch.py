@@ -170,7 +170,8 @@ def test_cuda_pools_serve_the_pluggable_allocator_on_a_stand_in_driver(
         from ctypes import c_int, c_size_t, c_void_p
         from unittest import mock
 
-        pools = [device_arena.Pool(f"cuda:{gpu}", capacity="1GiB") for gpu in range(2)]
+        names = [torch.device("cuda"), "CUDA:1"]
+        pools = [device_arena.Pool(name, capacity="1GiB") for name in names]
         errors = []
 
         def refused(pool):

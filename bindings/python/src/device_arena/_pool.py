@@ -66,6 +66,8 @@ class Pool:
         capacity: int | str | None = None,
     ) -> None:
         options = PoolOptions(limit=_bound(limit, "limit"), trim_after_ms=_milliseconds(trim_after))
+        # The library reads a name in any letter case, and the engines' modules go by this one.
+        device = str(device).lower()
         # PyTorch aligns to 512 on a GPU, and cuBLAS chooses kernels by alignment.
         alignment = 512 if device.startswith("cuda") else 0
         layout = DeviceOptions(capacity=_bound(capacity, "capacity"), alignment=alignment)
@@ -84,7 +86,7 @@ class Pool:
 
     @property
     def device(self) -> str:
-        """The name of the device."""
+        """The name of the device, in lower case."""
         return self._device
 
     @property
