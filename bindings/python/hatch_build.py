@@ -23,7 +23,11 @@ CRATE = HERE / "crate" if (HERE / "PKG-INFO").exists() else HERE.parents[1]
 def cargo(*arguments: str) -> str:
     if not shutil.which("cargo"):
         raise RuntimeError("building device-arena needs Rust 1.92 or later; cargo is not on PATH")
-    return subprocess.check_output(["cargo", *arguments], cwd=CRATE, encoding="utf-8")
+    # The wheel needs no CUDA toolkit, and cudarc stops the build if it finds one that it does not
+    # know. The library looks up each function of the driver by name, so any version serves.
+    environment = {"CUDARC_CUDA_VERSION": "13040", **os.environ}
+    command = ["cargo", *arguments]
+    return subprocess.check_output(command, cwd=CRATE, env=environment, encoding="utf-8")
 
 
 def build_library() -> str:
