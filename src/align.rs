@@ -39,6 +39,7 @@ impl Alignment {
         Ok(Self { mask: bytes - 1 })
     }
 
+    #[inline]
     pub(crate) const fn from_log2(log2: u32) -> Self {
         Self { mask: (1 << log2) - 1 }
     }

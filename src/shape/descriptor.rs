@@ -17,6 +17,7 @@ const SCALAR: [i64; 2] = [0, 1];
 
 pub(super) type Words = SmallVec<[i64; INLINE]>;
 
+#[inline]
 const fn word_count(rank: usize) -> usize {
     if rank == 0 { 6 } else { 2 * rank + 4 }
 }
