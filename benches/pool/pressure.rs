@@ -71,7 +71,7 @@ pub fn at_the_limit() {
 pub fn beside_a_trim() {
     let device = CpuDevice::builder().prefault(true).build().unwrap();
     let pool = Pool::builder(device).limit(3 << 30).build().unwrap();
-    let worst = |_| {
+    let worst = |work: &dyn Fn()| {
         let (done, mut worst) = (AtomicBool::new(false), 0f64);
         std::thread::scope(|threads| {
             threads.spawn(|| {
@@ -79,15 +79,19 @@ pub fn beside_a_trim() {
                 done.store(true, Relaxed);
             });
             while !done.load(Relaxed) {
-                worst = worst.max(seconds(|| drop(pool.alloc(4096).unwrap())));
+                worst = worst.max(seconds(work));
             }
         });
         worst * 1e3
     };
-    let worsts: Vec<_> = (0..9).map(worst).collect();
-    let most = worsts.iter().copied().fold(0.0, f64::max);
-    let worsts = Spread::of(worsts);
-    println!(
-        "\nlongest small request beside a prefault and trim of 2 GiB: {worsts:.2} ms, {most:.2} at most"
-    );
+    // The control shows how long the machine itself keeps a thread waiting.
+    let request = || drop(pool.alloc(4096).unwrap());
+    let control = || (0..100).for_each(|step| _ = std::hint::black_box(step));
+    let rounds: Vec<_> = (0..21).map(|_| [worst(&request), worst(&control)]).collect();
+    println!("\nlongest ms in each of 21 prefaults and trims of 2 GiB, on another thread");
+    for (at, name) in ["a small request", "a loop without the pool"].into_iter().enumerate() {
+        let worsts: Vec<_> = rounds.iter().map(|round| round[at]).collect();
+        let most = worsts.iter().copied().fold(0.0, f64::max);
+        println!("{name:<26}{:.2}, {most:.2} at most", Spread::of(worsts));
+    }
 }

@@ -4,8 +4,9 @@
 #![forbid(unsafe_code)]
 
 use std::backtrace::Backtrace;
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::align::Alignment;
 use crate::pool::report::Sighting;
@@ -106,7 +107,7 @@ impl Ledger {
 
 impl Recording {
     pub fn new(max_rows: usize) -> Self {
-        Self { rows: Vec::new(), clock: 0, truncated: false, max_rows, live: HashMap::new() }
+        Self { rows: Vec::new(), clock: 0, truncated: false, max_rows, live: HashMap::default() }
     }
 
     fn open(&mut self, id: EntryId, row: Row) {
