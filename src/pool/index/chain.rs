@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::classes::{Classes, class_of};
 
-/// A range in the index.
+/// A range in the index. Only the index that gave it out may be given it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeId(u32);
 
@@ -61,15 +61,22 @@ pub(super) trait Nodes {
     fn range(&self, id: NodeId) -> Range<usize>;
 }
 
+// Checking the bounds here costs a tenth of an allocation's time. An id from another index would
+// make the pool hand out live memory whether or not it is in bounds, so the check would save nothing.
+#[allow(unsafe_code)]
 impl Nodes for [Node] {
     #[inline(always)]
     fn node(&self, id: NodeId) -> &Node {
-        &self[id.0 as usize]
+        debug_assert!((id.0 as usize) < self.len());
+        // SAFETY: an id is made only together with its node, and nodes are never removed.
+        unsafe { self.get_unchecked(id.0 as usize) }
     }
 
     #[inline(always)]
     fn node_mut(&mut self, id: NodeId) -> &mut Node {
-        &mut self[id.0 as usize]
+        debug_assert!((id.0 as usize) < self.len());
+        // SAFETY: as above.
+        unsafe { self.get_unchecked_mut(id.0 as usize) }
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@
 //! the end; it may be empty, and is used last. Any other free range is filed by size class in one
 //! *list*. Lists keep apart ranges that not everyone may use, and neighbours merge only within one.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod chain;
 mod check;
