@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use super::Settle;
 use super::lanes::{Extra, Fence};
 use super::state::{Freed, Heap, State};
-use crate::device::Streams;
+use crate::device::{Streams, poison};
 use crate::pool::index::NodeId;
 use crate::sync::Guard;
 
@@ -30,7 +30,23 @@ impl Heap {
     /// # Safety
     /// As [`Heap::free_plain`].
     #[inline(never)]
-    pub unsafe fn free(this: NonNull<Self>, node: NodeId, extra: Box<Extra>) {
+    pub unsafe fn free(this: NonNull<Self>, node: NodeId, mut extra: Box<Extra>) {
+        // The usual block on a GPU: one stream has used it, and that stream has a lane.
+        if let Extra { streams: Some(Streams { own, others }), entry: None, parked: false, len } =
+            &mut *extra
+            && others.get_mut().is_empty()
+            && node != NodeId::NONE
+            && !poison::ENABLED
+            && !own.raw().is_capturing()
+        {
+            // SAFETY: the block keeps the heap alive, and here is not its last owner.
+            let State { counts, index, lanes, .. } = &mut *unsafe { this.as_ref() }.state.lock();
+            if let Some(lane) = lanes.of(own).filter(|_| counts.owners > 1) {
+                (counts.headroom, counts.owners) = (counts.headroom + *len, counts.owners - 1);
+                index.free(node, lane.lists[0]);
+                return lane.spare.push(extra);
+            }
+        }
         // SAFETY: the caller's promise.
         unsafe { Self::give_back(this, Freed { node, extra }, true) }
     }
@@ -41,7 +57,7 @@ impl Heap {
         unsafe { Self::give_back(self.into(), freed, false) }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn give_back(this: NonNull<Self>, Freed { node, mut extra }: Freed, owned: bool) {
         // The driver is asked before the lock is taken.
         let (mut parked, mut fences) = (std::mem::take(&mut extra.parked), Vec::new());

@@ -92,7 +92,13 @@ impl Lanes {
     #[inline(always)]
     fn position(&self, stream: &Stream) -> Option<usize> {
         let same = self.lanes.iter().position(|lane| lane.stream.is_clone_of(stream));
-        same.or_else(|| self.lanes.iter().position(|lane| lane.stream == *stream))
+        same.or_else(|| self.position_of_equal(stream))
+    }
+
+    /// Two handles can be the same stream of the driver's.
+    #[inline(never)]
+    fn position_of_equal(&self, stream: &Stream) -> Option<usize> {
+        self.lanes.iter().position(|lane| lane.stream == *stream)
     }
 
     #[inline(always)]
