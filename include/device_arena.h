@@ -303,9 +303,9 @@ da_status da_pool_alloc_with(const da_pool *pool,
                              const da_block_options *options,
                              void **block);
 
-// Changes the size of a block that was made with a `max_size`. It does not move, and the bytes that
-// stay are unchanged. After an error it is as it was. No other thread may pass the block to the
-// pool meanwhile.
+// Changes the size of a block that was made with a `max_size`. It does not move, and the bytes
+// that stay are unchanged. After an error it is as it was. No other thread may pass the block to
+// the pool meanwhile.
 da_status da_pool_resize(const da_pool *pool, void *block, size_t size);
 
 // Prepares a block for work on another stream, which then waits for the block's earlier work.
@@ -381,7 +381,8 @@ da_status da_kv_cache_blocks_needed(const da_kv_cache *cache,
 da_status da_kv_cache_available_blocks(const da_kv_cache *cache, size_t *blocks);
 
 // Describes a batch for a paged-attention kernel, which will write each sequence's last `tokens`:
-// those that it has just grown by. The three arrays are on the host, and an error leaves them alone.
+// those that it has just grown by. The three arrays are on the host, and an error leaves them
+// alone.
 //
 // - `tables` has `count` rows of `width` block numbers. Padding and forgotten blocks repeat a live
 //   block of the batch, so a kernel may read them but must mask them.
@@ -456,7 +457,7 @@ da_status da_pool_available(const da_pool *pool, size_t *size);
 
 // Sets the one hook that is called before a request fails for lack of memory; null removes it.
 //
-// It runs on the request's thread with no lock held, so it may free, allocate or move the limit.
+// It runs on the request's thread with no lock taken, so it may free, allocate or move the limit.
 // It is called again only if a block was freed or the limit moved meanwhile, and never for its own
 // requests. It must not throw, nor use the block or the sequences that the request is for.
 // `context` may be null; it must last until the hook is replaced or the pool is destroyed, and

@@ -98,8 +98,8 @@ impl Alignment {
         Some(start..start.checked_add(len)?)
     }
 
-    /// The bump step: the cursor after `len` bytes, or `None` if that is beyond `end`. A cursor of 0
-    /// may give `None` too.
+    /// The bump step: the cursor after `len` bytes, or `None` if that is beyond `end`. A cursor of
+    /// 0 may give `None` too.
     ///
     /// `cursor` and `end` are aligned, so whatever fits also fits once rounded. Rounding the last
     /// byte, not the one after it, takes one instruction.

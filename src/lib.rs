@@ -42,8 +42,9 @@
 //! }
 //! ```
 //!
-//! A device's *capacity* is the most that it can reach. Memory is *held* when it is backed by the
-//! system, and *live* when it is handed out.
+//! A device's *capacity* is the most that it can reach: it *claims* that many addresses when it is
+//! made. Memory is *held* when it is backed by the system, and *live* when it is handed out. A new
+//! block's contents are *left-overs*: whatever was last written there.
 //!
 //! The features are `cuda`, `opencl`, `onnxruntime`, `safetensors`, `half`, `ndarray`,
 //! `allocator-api2`, `capi` and `cli`; none is on by default. The manual is in the package's

@@ -5,8 +5,8 @@ use crate::device::Device;
 use crate::error::{Result, Size, error};
 
 impl<D: Device> Arena<D> {
-    /// Bounds the used bytes, and returns the free pages beyond the limit's last. Blocks that are
-    /// live beyond it stay so; [`set_limit`](Self::set_limit) makes that an error.
+    /// Bounds the used bytes, and returns the free pages that lie wholly beyond the limit. Blocks
+    /// that are live beyond it stay so; [`set_limit`](Self::set_limit) makes that an error.
     #[must_use]
     pub fn with_limit(mut self, bytes: usize) -> Self {
         if let Err(error) = self.impose(bytes) {
@@ -15,7 +15,7 @@ impl<D: Device> Arena<D> {
         self
     }
 
-    /// Moves the limit, and returns the pages beyond its last.
+    /// Moves the limit, and returns the pages that lie wholly beyond it.
     ///
     /// ```
     /// use device_arena::{Arena, CpuDevice};

@@ -26,7 +26,8 @@ impl<O: Owner> BlockOf<O> {
     /// Copies the block into `target`, after the work queued on it.
     ///
     /// # Errors
-    /// `InvalidInput` unless the lengths are equal; otherwise as [`Device::read`](crate::Device::read).
+    /// `InvalidInput` unless the lengths are equal; otherwise as
+    /// [`Device::read`](crate::Device::read).
     pub fn copy_to_host(&self, target: &mut [u8]) -> Result<()> {
         if common_len(self.len, target.len())? == 0 {
             return Ok(());
@@ -56,7 +57,8 @@ impl<O: Writable> BlockOf<O> {
     /// Copies `source` into the block.
     ///
     /// # Errors
-    /// `InvalidInput` unless the lengths are equal; otherwise as [`Device::write`](crate::Device::write).
+    /// `InvalidInput` unless the lengths are equal; otherwise as
+    /// [`Device::write`](crate::Device::write).
     pub fn copy_from_host(&mut self, source: &[u8]) -> Result<()> {
         if common_len(source.len(), self.len)? == 0 {
             return Ok(());
@@ -69,7 +71,8 @@ impl<O: Writable> BlockOf<O> {
     /// does not wait.
     ///
     /// # Errors
-    /// `InvalidInput` unless the lengths are equal, or between two contexts; `Capturing` or `System`.
+    /// `InvalidInput` unless the lengths are equal, or between two contexts; `Capturing` or
+    /// `System`.
     pub fn copy_from(&mut self, source: &BlockOf<impl Owner>) -> Result<()> {
         if common_len(source.len, self.len)? == 0 {
             return Ok(());

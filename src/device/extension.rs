@@ -12,7 +12,7 @@ use crate::error::Result;
 /// Each method does what it says, and keeps the device's own promises.
 pub unsafe trait Extension: Sync {
     /// Makes [`commit`](super::Device::commit) refuse ranges that end after `end`, until the next
-    /// call. An arena lends out its device, and keeps its limit so.
+    /// call. An arena lends out its device, and this keeps the borrower within the arena's limit.
     ///
     /// # Safety
     /// The caller is the device's allocator.

@@ -19,9 +19,11 @@ pub struct Blocks {
     blocks: Vec<Block>,
     /// The most recently freed come last, and are used first.
     spare: Vec<u32>,
-    /// The fewest that have been spare since the last tick, and since the one before.
+    /// The fewest blocks that have been spare at any time since the last tick of `trim_after`, and
+    /// since the tick before.
     rested: [usize; 2],
-    /// The spare blocks that requests under way are counting on, which a trim leaves.
+    /// How many spare blocks the requests under way are counting on. A trim leaves so many, but a
+    /// request at the pool's limit may take them.
     pub awaited: usize,
     /// How many blocks are to be evicted before the pool's free pages are traded for new ones.
     evictions_owed: usize,
@@ -112,18 +114,20 @@ impl Blocks {
         self.take_spare(count)
     }
 
-    /// Whether the pool's free pages should go before idle blocks do. They may be left from one
-    /// large request, or be wanted again at the next step. Only taking them shows which.
+    /// Whether to trade the pool's free pages for new blocks before evicting idle ones. Those pages
+    /// may be left from one large request, or be wanted again at the next step, and only taking
+    /// them shows which.
     pub fn may_trade(&self) -> bool {
         self.evictions_owed == 0
     }
 
-    /// The pool has no pages to spare, so the cache turns over once before it tries again.
+    /// The pool has no pages to spare, so the cache evicts as many blocks as it has before it tries
+    /// to trade again.
     pub fn put_off_trading(&mut self) {
         self.evictions_owed = self.stats.live + self.eviction.len;
     }
 
-    /// One tick of `trim_after`. Gives how many blocks have been spare for two.
+    /// One tick of `trim_after`. Gives how many blocks have been spare for two ticks.
     pub fn tick(&mut self) -> usize {
         let [for_one, for_two] = self.rested;
         self.rested = [self.spare.len() - for_two, for_one - for_two];

@@ -51,8 +51,9 @@ impl KvCacheBuilder {
     }
 
     /// Whether each new block is filled with zeros. Otherwise the slots that no token has been
-    /// written to hold left-overs, which may be NaN to a kernel that reads whole blocks. Either way,
-    /// slots that were cut off by [`truncate`](super::Sequence::truncate) keep what was written.
+    /// written to have left-overs, which may be NaN to a kernel that reads whole blocks. Either
+    /// way, slots that were cut off by [`truncate`](super::Sequence::truncate) keep what was
+    /// written.
     pub fn zeroed(mut self, zeroed: bool) -> Self {
         self.zeroed = zeroed;
         self
@@ -64,11 +65,12 @@ impl KvCacheBuilder {
         self
     }
 
-    /// Makes the cache. It holds no memory yet.
+    /// Makes the cache. It holds no memory yet. If free pages may be in the way of its addresses,
+    /// the pool is [trimmed](Pool::trim) first.
     ///
     /// # Errors
     /// `InvalidInput` if a size is 0, or for a stream of another device. `Overflow` if a block's
-    /// size does. `OutOfMemory` if the pool lacks the addresses.
+    /// size does. `OutOfMemory` if the pool lacks the addresses. Otherwise as that trim.
     pub fn build(self) -> Result<KvCache> {
         let Self { pool, layout, max_blocks, zeroed, stream } = self;
         let (Layout { planes, token_bytes, block_tokens }, device) = (layout, pool.device());

@@ -70,7 +70,8 @@ impl KvCache {
     }
 
     /// The blocks that [`grow`](Self::grow) would take for this batch, counting partly filled and
-    /// shared ones. It fits exactly if that is at most [`available_blocks`](Self::available_blocks).
+    /// shared ones. It fits exactly if that is at most
+    /// [`available_blocks`](Self::available_blocks).
     ///
     /// # Errors
     /// `InvalidInput` for a sequence of another cache.

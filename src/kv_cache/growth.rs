@@ -8,7 +8,8 @@ use super::sequence::Sequence;
 use super::store::Store;
 use crate::error::Result;
 
-/// Shared blocks that are to be copied, each with the place in its batch of the sequence that has it.
+/// Shared blocks that are to be copied, each with the place in its batch of the sequence that has
+/// it.
 pub(super) type Copies = SmallVec<[(u32, usize); 4]>;
 /// A number of new blocks, and the copies among them.
 pub(super) type Demand = (usize, Copies);
@@ -21,7 +22,8 @@ impl Sequence {
     /// `OutOfMemory` if that is more than [`room`](Self::room); `Capturing` or `System`.
     #[inline]
     pub fn grow(&mut self, tokens: usize) -> Result<()> {
-        // The table falls short of `len` only after a cut, and no block of it is then known to be own.
+        // The subtraction cannot overflow: the table falls short of `len` only after `truncate` has
+        // cut among forgotten blocks, and `own_from` is then at least its length.
         if *self.own_from.get_mut() < self.table.len()
             && tokens <= self.table.len() * self.block_tokens() - self.len
         {
@@ -62,7 +64,9 @@ impl Store {
         stats.unused_blocks() + self.slab.room(self)
     }
 
-    /// The blocks that `demand` asks for, of which the first are the copies, and its last answer.
+    /// Takes the blocks that `demand` asks for, and fills the first of them with its copies.
+    /// `demand` is asked again before each further attempt, so its last list of copies is given
+    /// too.
     pub(super) fn acquire_copies(&self, demand: impl Fn() -> Demand) -> Result<(Vec<u32>, Copies)> {
         let (count, mut copies) = demand();
         if count == 0 {

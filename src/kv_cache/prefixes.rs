@@ -64,7 +64,8 @@ impl<S: BuildHasher> Prefixes<S> {
         self.rejoin(root)
     }
 
-    /// The same, or without a name a root that is as good as cleared.
+    /// As [`join`](Self::join). Without a name, gives a new root under which nothing can be
+    /// published, like that of a cleared name space.
     pub fn join_or_none(&mut self, name: Option<&str>) -> NodeId {
         name.map(|name| self.join(name)).unwrap_or_else(|| {
             let root = self.add();

@@ -85,7 +85,8 @@ impl Sequence {
         &self.table
     }
 
-    /// The columns that a kernel may look at. After a cut, the table can be one short of that.
+    /// The entries of the table that a kernel may look at. After `truncate` has cut among forgotten
+    /// blocks, the table can be one short of that.
     pub(crate) fn width(&self) -> usize {
         self.len.div_ceil(self.block_tokens())
     }

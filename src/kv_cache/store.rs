@@ -33,7 +33,8 @@ pub struct Store {
     pub zeroed: bool,
     /// Never locked while the device is called.
     pub blocks: Lock<Blocks>,
-    /// One set for all blocks: a reused block waits for every stream that the cache has been used on.
+    /// The streams of all blocks together: a reused block waits for every stream that the cache has
+    /// been used on.
     pub streams: Option<Streams>,
     pub slab: Slab,
 }
@@ -48,8 +49,9 @@ impl Store {
         result
     }
 
-    /// `count` live blocks with one user each, or none. The pool's hook may make fewer enough, so
-    /// each further attempt has its count from `recount`.
+    /// Gives `count` live blocks with one user each, or none. The pool's hook may drop a sequence
+    /// that shared a block, which then needs no copy, so each further attempt asks `recount` for
+    /// its count.
     pub fn acquire(&self, count: usize, mut recount: impl FnMut() -> usize) -> Result<Vec<u32>> {
         let mut first = Some(count);
         let attempt = || self.gather(first.take().unwrap_or_else(&mut recount));
@@ -58,7 +60,8 @@ impl Store {
         Ok(taken)
     }
 
-    /// Blocks stay spare until all are there, so a request that fails keeps none from others.
+    /// One attempt to get `count` blocks. They stay spare until all are there, so a request that
+    /// fails keeps none from others.
     fn gather(&self, count: usize) -> Result<Vec<u32>, Refusal> {
         let issue = || self.change(|blocks| blocks.issue(count)).ok_or(Refusal::Busy);
         if self.blocks.lock().stats().spare_blocks() >= count {
@@ -71,7 +74,8 @@ impl Store {
         self.back_for(count).and_then(|()| issue())
     }
 
-    /// Backs new blocks until `count` are spare, or else spare or idle.
+    /// Backs new blocks until `count` are spare or idle, which must succeed. Then backs more in
+    /// place of the idle ones where it can, so that those need not be evicted.
     fn back_for(&self, count: usize) -> Result<(), Refusal> {
         let stats = || self.blocks.lock().stats();
         let back =
@@ -137,7 +141,8 @@ impl Store {
     }
 
     /// # Safety
-    /// `bytes` lies within a block. While the result lives, `block` is backed and the caller's alone.
+    /// `bytes` lies within a block. While the result lives, `block` is backed and the caller's
+    /// alone.
     #[inline]
     pub unsafe fn part_mut(&self, block: u32, bytes: Range<usize>) -> Block<'_> {
         // SAFETY: the caller's promise.

@@ -64,7 +64,8 @@ impl Plan {
         Self::from_trace(Trace::load(path)?)
     }
 
-    /// The blocks with their offsets, in the order that they were given. Write this to store the plan.
+    /// The blocks with their offsets, in the order that they were given. Write this to store the
+    /// plan.
     pub fn trace(&self) -> &Trace {
         &self.trace
     }

@@ -138,7 +138,8 @@ impl<D: Device> PlannedArena<D> {
     ///
     /// # Errors
     /// `OffPlan` if `len` is larger than planned, if the plan has no more blocks, or if an earlier
-    /// block that shares this one's memory has not been released. The same block is then still next.
+    /// block that shares this one's memory has not been released. The same block is then still
+    /// next.
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<PlannedBlock<'_>> {
         let next = self.next.get();
@@ -213,9 +214,9 @@ impl<D: Device> PlannedArena<D> {
     /// As [`reset`](Self::reset), for a request that should have followed the plan to its end.
     ///
     /// # Errors
-    /// As [`reset`](Self::reset). `OffPlan`, after the reset, if the request stopped early or forgot
-    /// a block. With a plan for [several recordings](Trace::covering), early is before the end of
-    /// the shortest.
+    /// As [`reset`](Self::reset). `OffPlan`, after the reset, if the request stopped early or
+    /// forgot a block. With a plan for [several recordings](Trace::covering), early is before the
+    /// end of the shortest.
     pub fn finish(&mut self) -> Result<()> {
         let (forgotten, served) = (self.forgotten(), self.next.get());
         self.reset()?;

@@ -38,11 +38,12 @@ impl PoolBuilder {
     /// Bounds the held bytes.
     ///
     /// At the limit the pool returns the pages under free ranges and goes on. A request fails only
-    /// if the pages that live blocks touch, plus its own, exceed the limit, or if addresses run out.
-    /// A block reaches to the next multiple of the device's alignment.
+    /// if the pages that live blocks touch, plus its own, exceed the limit, or if addresses run
+    /// out. A block reaches to the next multiple of the device's alignment.
     ///
     /// On a device that cannot return pages (one without a [`page_size`](Device::page_size)), the
-    /// pool uses the first `bytes` bytes, and a request fails if no free range there is long enough.
+    /// pool uses the first `bytes` bytes, and a request fails if no free range there is long
+    /// enough.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.limit = Some(bytes);
         self

@@ -25,8 +25,8 @@ pub struct Captured {
 }
 
 impl Pool {
-    /// Takes the blocks of `stream` that were dropped during graph capture. For a capture that spans
-    /// several streams, take each one's.
+    /// Takes the blocks of `stream` that were dropped during graph capture. For a capture that
+    /// spans several streams, take each one's.
     ///
     /// Each replay of the graph uses them again, so they stay live until the result is dropped.
     pub fn take_captured(&self, stream: &Stream) -> Captured {

@@ -153,13 +153,13 @@ impl Pool {
     /// Sets the one hook that is called before a request fails for lack of memory. If it returns
     /// true, the request is tried again.
     ///
-    /// It runs on the request's thread with none of this crate's locks held, so it may drop blocks
-    /// and sequences, allocate or move the limit. Your own locks may be held, so use `try_lock`. It
-    /// is called again only if something was dropped or the limit moved meanwhile, and a request
-    /// that it makes, of any pool, calls no hook.
+    /// It runs on the request's thread with none of this crate's locks taken, so it may drop blocks
+    /// and sequences, allocate or move the limit. That thread may have locks of yours, so use
+    /// `try_lock`. It is called again only if something was dropped or the limit moved meanwhile,
+    /// and a request that it makes, of any pool, calls no hook.
     ///
-    /// It is dropped with the last `Pool`. A [`KvCache`](crate::KvCache) and its sequences each keep
-    /// one, so a hook should reach those, and the pool, through a [`Weak`](std::sync::Weak).
+    /// It is dropped with the last `Pool`. A [`KvCache`](crate::KvCache) and its sequences each
+    /// keep one, so a hook should reach those, and the pool, through a [`Weak`](std::sync::Weak).
     ///
     /// ```
     /// use std::sync::Mutex;

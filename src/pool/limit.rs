@@ -105,7 +105,8 @@ impl Core {
         Ok(())
     }
 
-    /// The bytes under the limit that neither a live block touches, nor the tenant `except` has.
+    /// The bytes under the limit that no live block touches. The idle bytes of tenants count among
+    /// them, but not those of `except`.
     pub(super) fn untouched(&self, except: Option<&dyn Tenant>) -> usize {
         let cached: usize = self.tenants(except).iter().map(|it| it.idle_bytes(usize::MAX)).sum();
         self.lock().untouched(cached)

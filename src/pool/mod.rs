@@ -14,7 +14,7 @@
 //!                   ┌─────▼─────┐
 //!                   │   pages   │    the held bytes, the limit, the vacant addresses
 //!                   └─────┬─────┘
-//!                      transit       commits and releases, with no lock held
+//!                      transit       commits and releases, with no lock taken
 //!                         ▼
 //!                       Device
 //! ```
@@ -29,9 +29,14 @@
 //! | *vacant* | Addresses that nobody owns. They are never held. |
 //! | *heap* | Held pages under one lock. A pool starts with one, and adds more as threads meet. |
 //! | *set aside* | Addresses of a growable block or a KV cache, which it backs as it needs them. |
-//! | *room* | The limit less the held bytes. |
+//! | *tail* | Held pages after those that a growable block uses. The pool may *shed* them. |
+//! | *slab* | A KV cache's memory: equal *slots*, each of them backed or *bare*. |
+//! | *ceiling* | The offset by which blocks end: the capacity or, without pages, the limit. |
+//! | *room* | The limit less the held bytes, and less what transits have been promised. |
 //! | *trade* | To release free pages, and so make room for others at addresses that fit. |
+//! | *turn* | A bounded piece of work under a lock. Long work lets others in between turns. |
 //! | *transit* | One thread's work on pages between two turns at the locks. |
+//! | *resting* | A free range that `trim_after` is watching, to see whether it stays free. |
 //! | *lane* | A heap's ranges that were freed on one stream, and that only it may use for now. |
 //! | *parked* | A block that was dropped while a graph that uses it was being captured. It stays live. |
 //! | *tenant* | A KV cache, which gives up what it only caches before a request fails. |

@@ -16,7 +16,8 @@ use crate::device::pages::HUGE_PAGE;
 /// How many of the largest free ranges are tried as the start or the end of a block that grows the
 /// pool.
 const CANDIDATES: usize = 4;
-/// Heaps that take pages from each other more often than this are all busy, and grow instead.
+/// Heaps that take pages from each other this many times within this long are all busy, and grow
+/// instead.
 const BORROWING: (u32, Duration) = (32, Duration::from_millis(10));
 
 /// What a request needs.

@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result, Size, error};
 use crate::sync::{self, Backoff};
 
 pub(crate) enum Refusal {
-    /// The live bytes and the request alone exceed the limit, or a device without pages.
+    /// The live bytes and the request alone exceed the limit or, without pages, the ceiling.
     Hopeless,
     /// With whole pages counted, the limit is `short` bytes too low.
     Limit {
@@ -58,7 +58,8 @@ impl Core {
         result.inspect_err(|error| self.note_failure(error))
     }
 
-    /// Repeats `attempt` while tenants but `except` give way to it, or `refused` has no error.
+    /// Repeats `attempt` for as long as tenants other than `except` give way to it. When none does,
+    /// `refused` decides: its error ends the request, and `Ok` has it tried again.
     pub(super) fn with_tenants<T>(
         &self,
         except: Option<&dyn Tenant>,

@@ -210,7 +210,8 @@ impl<'a> Request<'a> {
         offset..offset
     }
 
-    /// Counts a block of `len` bytes in `node` as live, and makes its owner.
+    /// Counts a block of `len` bytes in `node` as live, and makes its owner. A `special` block, one
+    /// that is empty or growable, always gets an [`Extra`]: it may have no node to keep its length.
     fn admit(
         self,
         all: &mut Locked<'_>,
@@ -238,7 +239,7 @@ impl<'a> Request<'a> {
 }
 
 impl Core {
-    /// The fast path: held memory, the device's alignment, one lock and no record.
+    /// The fast path: held memory, the device's alignment, one lock, and no new peak.
     #[inline(always)]
     fn alloc_quickly(&self, len: usize, stream: Option<&Stream>) -> Option<PoolBlock> {
         let size = self.fast_size(len)?;

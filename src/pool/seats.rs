@@ -1,4 +1,5 @@
-//! Which heap a thread allocates from. All start at the first, and two that meet at one part.
+//! Which heap a thread allocates from: its *seat*. Every thread starts at the first heap. When two
+//! keep meeting at one heap's lock, one of them moves to the next.
 
 #![forbid(unsafe_code)]
 
@@ -21,8 +22,9 @@ impl Core {
         self.heaps[SEAT.with(Cell::get) % MAX_HEAPS].get().unwrap_or(&self.first)
     }
 
-    /// Waits for a heap that was found locked. The first thread to find it so stays, and the next
-    /// moves on. A thread that only frees here drives nobody away.
+    /// Waits for a heap that was found locked. The first thread to find it so becomes its
+    /// *resident* and stays. The next moves to another heap, and gets `None`. A thread that only
+    /// frees here drives nobody away.
     #[cold]
     pub(super) fn wait_for<'a>(&self, heap: &'a Heap) -> Option<Guard<'a, State>> {
         let mut state = heap.state.lock();
@@ -31,7 +33,7 @@ impl Core {
             state.resident = thread_id();
             return Some(state);
         }
-        // The resident may have ended, and if not it will say so again.
+        // The resident thread may have ended. If not, it takes its place again at its next wait.
         state.resident = 0;
         drop(state);
         let next = (self.home() + 1) % MAX_HEAPS;

@@ -31,7 +31,7 @@ pub(super) enum Means {
 pub(super) type Served<'a> = (Locked<'a>, NodeId);
 
 impl Core {
-    /// One attempt, with no more than `means`.
+    /// One attempt to get a range, by the cheapest means up to `means`.
     pub(super) fn serve(&self, need: &Need<'_>, means: Means) -> Result<Served<'_>, Refusal> {
         macro_rules! try_with {
             ($means:expr) => {

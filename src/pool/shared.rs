@@ -20,13 +20,13 @@ use crate::sync::{Guard, Lock};
 pub(super) const MAX_HEAPS: usize = 16;
 
 pub(crate) struct Core {
-    /// The longest block that may take the fast path, which is none while each needs a line in the
-    /// ledger.
+    /// The longest block that may take the fast path. It is 0 while every block needs more than a
+    /// range: with tracking, during a recording, and under AddressSanitizer.
     pub(super) fast_len: AtomicUsize,
     pub(super) alignment: Alignment,
     pub(super) stream: Option<Stream>,
     pub(super) first: Arc<Heap>,
-    /// Filled from the start, under the lock of `books`. The first is `first`.
+    /// Heaps are added in order, under the lock of `books`. The first is `first`.
     pub(super) heaps: [OnceLock<Arc<Heap>>; MAX_HEAPS],
     pub(super) books: Lock<Books>,
     pub(super) helpers: Lock<Helpers>,
@@ -60,9 +60,10 @@ pub(super) struct Helpers {
 
 pub(super) type Hook = Arc<dyn Fn(&Error) -> bool + Send + Sync>;
 
-/// Keeps pages of the pool that it can do without. It is called with no lock held.
+/// A user of the pool that keeps memory which it can do without. It is called with no lock taken.
 pub(crate) trait Tenant: Send + Sync {
-    /// The bytes that it would free if it gave up all that it can. It may stop counting at `enough`.
+    /// The bytes that it would free if it gave up all that it can. It may stop counting at
+    /// `enough`.
     fn idle_bytes(&self, enough: usize) -> usize;
 
     /// Frees about `bytes`. False if it had nothing of that kind.
@@ -207,7 +208,8 @@ impl Locked<'_> {
         self.core.paged && self.books.pages.held > self.books.pages.limit
     }
 
-    /// Notes that a block ends at `end`, and tells the heaps how far their fast paths may go.
+    /// Notes that a block ends at `end`, and tells the heaps how far their fast paths may go. An
+    /// `end` of 0 does only the second, as is needed after the limit or the held bytes change.
     pub fn note_end(&mut self, end: usize) {
         self.books.high_water = self.books.high_water.max(end);
         let reach = self.books.high_water.min(self.books.pages.ceiling);

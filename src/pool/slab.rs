@@ -3,6 +3,9 @@
 //! On a device with pages the slab has addresses set aside, and holds exactly the pages that its
 //! backed slots touch. On any other, a slot is a range of the heap that starts at a multiple of
 //! the stride, so the slab takes no share of the device until it needs one.
+//!
+//! To *back* a slot is to give it memory, and to *unback* it is to give that up. A slot without
+//! memory is *bare*. The locks are taken in this order: the slots', the KV cache's, the pool's.
 
 use std::ops::Range;
 use std::sync::Weak;
@@ -36,7 +39,8 @@ pub(crate) struct Slab {
     /// The stream that the slots are used on.
     stream: Option<Stream>,
     entry: EntryId,
-    /// Neighbours share pages, so this is kept while the device works on [`Slab::turn`] slots.
+    /// Neighbouring slots share pages, so this lock is kept while the device commits or releases
+    /// them, for up to [`Slab::turn`] slots at a time.
     slots: Lock<Slots>,
     abandoned: bool,
     pool: Pool,
@@ -135,7 +139,7 @@ impl Slab {
         self.core().persist_for(Some(tenant), slots.saturating_mul(self.stride), attempt)
     }
 
-    /// Counts so many more slots as live blocks of the pool.
+    /// Counts so many more slots as live blocks of the pool, or fewer if `slots` is negative.
     pub fn count_live(&self, slots: isize) {
         if slots != 0 {
             let (mut all, bytes) = (self.core().lock(), slots * self.stride as isize);
@@ -188,13 +192,15 @@ impl Slab {
         (BYTES_AT_ONCE / self.stride).clamp(1, TURN)
     }
 
-    /// Refuses at once so many more live slots as nobody could make room for.
+    /// Refuses at once if the live bytes and `slots` more slots alone exceed the limit.
     pub fn check_limit(&self, slots: usize) -> Result<(), Refusal> {
         self.core().lock().check_limit(slots.saturating_mul(self.stride))
     }
 
     /// Backs up to `count` more slots, and gives each run of them to `backed` as it is ready. With
-    /// `trade` it is an error if they do not all fit; without, it backs those that there is room for.
+    /// `trade` it releases the pool's free pages for them, and is an error if they do not all fit.
+    /// Without, it backs those that there is room for. Either way it may back fewer if another
+    /// thread takes the same slots, so the caller counts what it got.
     pub fn back(
         &self,
         count: usize,
@@ -330,9 +336,10 @@ impl Slab {
         pages.map(|pages| pages.len()).sum::<usize>().saturating_sub(bare)
     }
 
-    /// Unbacks the turn of slots that `take` gives, and gives the bytes that this freed. After an error,
-    /// `keep` gets those that are still backed. Whoever calls this meanwhile waits, and so does not
-    /// mistake slots on their way out for memory that cannot be had.
+    /// Unbacks the slots that `take` gives, at most a [`turn`](Self::turn) of them. The result is
+    /// the bytes that this freed, or `None` if `take` gave no slot. After an error, `keep` gets
+    /// those that are still backed. Whoever calls this meanwhile waits, and so does not mistake
+    /// slots on their way out for memory that cannot be had.
     ///
     /// # Safety
     /// Nothing uses those slots but work that is queued on the slab's stream.

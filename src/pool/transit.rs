@@ -1,4 +1,5 @@
-//! Moving pages between the system and the pool. The device is called with no lock held.
+//! Moving pages between the system and the pool. The device is called with none of the pool's locks
+//! taken.
 
 use std::ops::Range;
 
@@ -27,7 +28,8 @@ pub(super) enum Victims {
 /// Pages on their way out, and the offset of the growable block that they were the tail of.
 type Leaving = Vec<(Range<usize>, Option<usize>)>;
 
-/// One thread's work on pages. Dropping it gives back its room, so no lock may be held then.
+/// One thread's work on pages. Dropping it gives back its room, which takes the pool's locks, so
+/// the thread must not have them then.
 pub(super) struct Transit<'a> {
     core: &'a Core,
     /// Its parts of [`Pages::promised`], [`Pages::moving`] and [`Pages::transits`].
@@ -38,7 +40,7 @@ pub(super) struct Transit<'a> {
 }
 
 impl<'a> Transit<'a> {
-    /// No lock may be held.
+    /// This waits for a fork that has begun, so the thread must have no lock.
     pub fn new(core: &'a Core) -> Self {
         Self { core, room: 0, moving: 0, begun: false, _fork: ForkDelay::new() }
     }
@@ -113,7 +115,7 @@ impl<'a> Transit<'a> {
         Ok(())
     }
 
-    /// Unlocks, releases, and locks again.
+    /// Unlocks, returns the `leaving` pages to the system, and locks again.
     fn release(&mut self, mut all: Locked<'a>, leaving: Leaving) -> Result<Locked<'a>> {
         let bytes = leaving.iter().map(|(range, _)| range.len()).sum();
         let others = !self.begun;

@@ -64,7 +64,8 @@ impl Shape {
     /// A contiguous, row-major shape. No dimensions make a scalar.
     ///
     /// # Errors
-    /// `InvalidInput` above rank 32, or if packed elements end inside a byte. `Overflow` if the size in bytes or a stride exceeds `i64`.
+    /// `InvalidInput` above rank 32, or if packed elements end inside a byte. `Overflow` if the
+    /// size in bytes or a stride exceeds `i64`.
     #[inline]
     pub fn new(dtype: DType, dims: &[usize]) -> Result<Self> {
         Self::with_order(dtype, dims, Order::RowMajor)

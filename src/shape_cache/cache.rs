@@ -55,7 +55,8 @@ struct Writer {
     /// Entries that are out of the table, but that queued work may still read.
     evicted: Vec<Arc<Entry>>,
     /// The number of misses from which the next sweep looks at every entry. A last handle that is
-    /// dropped in the middle of a sweep can leave its entry idle and no candidate, and this finds it.
+    /// dropped in the middle of a sweep can leave its entry idle and no candidate, and this finds
+    /// it.
     full_sweep_at: u64,
 }
 
@@ -244,7 +245,7 @@ impl ShapeCache {
             blocks: 1,
             bytes: entry.block.len(),
         };
-        // No sweep may take the references made here for handles.
+        // As the writer, so that no sweep mistakes the references made here for `CachedShape`s.
         self.write(|_| {
             let in_use = self.table.entries().into_iter().filter(|entry| entry.strong_count() > 1);
             Report::new(in_use.filter_map(|entry| entry.upgrade()).map(sighting).collect())

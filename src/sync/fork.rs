@@ -84,7 +84,8 @@ mod with {
     pub(crate) struct ForkDelay(PhantomData<*mut ()>);
 
     impl ForkDelay {
-        /// They nest. The outermost waits for a fork that has begun, so its thread must have no lock.
+        /// Delays nest. The outermost waits for a fork that has begun, so its thread must have no
+        /// lock.
         pub fn new() -> Self {
             if DEPTH.replace(DEPTH.get() + 1) == 0 {
                 let mut backoff = Backoff::default();

@@ -73,7 +73,8 @@ impl<T> TensorView<'_, T> {
     /// ```
     ///
     /// # Errors
-    /// `InvalidInput` if the dimensions do not match; otherwise as [`Shape::new`](crate::Shape::new).
+    /// `InvalidInput` if the dimensions do not match; otherwise as
+    /// [`Shape::new`](crate::Shape::new).
     pub fn broadcast(self, dims: &[usize]) -> Result<Self> {
         let shape = self.shape.broadcast(dims)?;
         // An element that is repeated no times leaves the view without bytes.

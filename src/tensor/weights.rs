@@ -85,7 +85,8 @@ impl<'a> Weights<'a> {
     /// The row-major tensor that starts `offset` bytes in.
     ///
     /// # Errors
-    /// `InvalidInput` if it runs past the end or is misaligned for `T`; otherwise as [`Shape::new`].
+    /// `InvalidInput` if it runs past the end or is misaligned for `T`; otherwise as
+    /// [`Shape::new`].
     pub fn tensor<T: Element>(&self, offset: usize, dims: &[usize]) -> Result<TensorView<'_, T>> {
         let (block, shape) = (self.block(), Shape::new(T::DTYPE, dims)?);
         block.narrow(within(offset, shape.byte_len(), block.len())?)?.with_shape(shape)?.typed()

@@ -34,7 +34,8 @@ impl<'a> Input<'a> {
             let device = files.trace_device.as_deref();
             profiler::read(text.chain(file), device).map_err(|cause| named(&*cause))?
         } else if path.is_file() {
-            // Where opening it again shares the position, as for `/dev/stdin`, that must be the start.
+            // Where opening it again shares the position, as for `/dev/stdin`, that must be the
+            // start.
             (&file).rewind().map_err(|cause| named(&cause))?;
             Trace::load(path)?
         } else {

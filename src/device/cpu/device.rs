@@ -24,8 +24,9 @@ const PIECE: Alignment = Alignment::from_log2(22);
 /// Host memory: one range of addresses, whose pages are taken and returned one by one.
 ///
 /// Addresses that are not held cost nothing: they are not locked by `mlockall`, dumped with a core
-/// or charged under strict overcommit. On Linux an aligned 2 MiB may become a transparent huge page
-/// only if it is wholly held, so resident memory never exceeds held memory.
+/// or charged under strict overcommit. (`docs/limits.md` has the exceptions, such as small holes.)
+/// On Linux an aligned 2 MiB may become a transparent huge page only if it is wholly held, so
+/// resident memory never exceeds held memory.
 ///
 /// ```
 /// use device_arena::{CpuDevice, Device};
@@ -314,8 +315,8 @@ unsafe impl Extension for CpuDevice {
     fn consolidate(&self, range: Range<usize>) {
         let range = HUGE_PAGE.inward(range.start..range.end.min(self.capacity()));
         if !range.is_empty() {
-            // SAFETY: they are whole pages of the claim. The kernel refuses any that may not
-            // be huge, which all are that are not held.
+            // SAFETY: they are whole pages of the claim. Only held pages may be huge, and the
+            // kernel refuses the others.
             unsafe { system::collapse(self.claim.at(range)) };
         }
     }

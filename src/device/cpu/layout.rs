@@ -43,7 +43,8 @@ impl Layout {
         Self((len > 0).then_some((0..len, Access::Closed)).into_iter().collect())
     }
 
-    /// Gives `range` an access that it can do without, if the budget and the system allow.
+    /// Gives `range` the access `to` if the budget and the system allow, and otherwise leaves it.
+    /// That is for `Closed` and `Huge`, which a range can do without.
     pub fn prefer(&mut self, range: Range<usize>, to: Access, apply: &impl Apply) {
         let budget = if range.len() >= VAST { VAST_BUDGET } else { BUDGET };
         if !range.is_empty() && self.affords(&range, to, budget) {

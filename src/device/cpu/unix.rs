@@ -1,6 +1,7 @@
 //! What Unix can do with pages.
 //!
-//! Every `unsafe` function here asks for whole pages of a claim, and for what it adds.
+//! Every `unsafe` function here must be given whole pages of a claim. Its comment says what more it
+//! needs.
 
 use std::ffi::c_int;
 use std::io::{Error, Result};

@@ -1,6 +1,7 @@
 //! What Windows can do with pages. Exactly those that are held are committed.
 //!
-//! Every `unsafe` function here asks for whole pages of a claim, and for what it adds.
+//! Every `unsafe` function here must be given whole pages of a claim. Its comment says what more it
+//! needs.
 
 use std::io::{Error, Result};
 use std::ptr::{self, NonNull};

@@ -151,7 +151,8 @@ impl CudaBuilder {
     /// Unless an index, context or stream was given, it takes the stream of `slice`.
     ///
     /// # Errors
-    /// `InvalidInput` if `slice` is of another context, or sharing was asked for; otherwise as [`build`](Self::build).
+    /// `InvalidInput` if `slice` is of another context, or sharing was asked for; otherwise as
+    /// [`build`](Self::build).
     pub fn wrap_slice(mut self, slice: CudaSlice<u8>) -> Result<CudaDevice> {
         // On an error the slice is dropped first, and cudarc frees it in the current context.
         let home = Context::share(slice.context());
@@ -177,7 +178,8 @@ impl CudaBuilder {
     /// aligned address.
     ///
     /// # Errors
-    /// `InvalidInput` if no allocation can lie there, or sharing was asked for; otherwise as [`build`](Self::build).
+    /// `InvalidInput` if no allocation can lie there, or sharing was asked for; otherwise as
+    /// [`build`](Self::build).
     ///
     /// # Safety
     /// The bytes are GPU memory of the device's context. They stay allocated, and nothing else

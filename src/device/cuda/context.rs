@@ -140,7 +140,8 @@ impl Context {
         unsafe { call!(self.id, cuCtxSynchronize()) }
     }
 
-    /// Waits, and frees what was retired before. That runs deleters, so no lock should be held.
+    /// Waits, and frees what was retired before. That runs deleters, so the caller should have no
+    /// lock.
     pub fn synchronize(&self) -> Result<()> {
         let entered = self.enter_relaxed()?;
         let retired: Vec<_> =

@@ -11,8 +11,8 @@ use crate::error::{Error, ErrorKind, Result, error};
 
 /// The names that NVIDIA installs: the driver's own, and then the one that cudarc prefers.
 ///
-/// The second can be the toolkit's stub, which claims the first name too. Loaded first, it would
-/// take the driver's place for every other library in the process.
+/// The second can be the toolkit's stub, which answers to the first name too. Loaded first, it
+/// would take the driver's place for every other library in the process.
 const LIBRARIES: &[&str] =
     if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
 

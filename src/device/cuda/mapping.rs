@@ -8,7 +8,7 @@
 //! addresses    |p|p|p|    bundle    |    bundle    |p|   not held   |p|
 //! ```
 //!
-//! No lock is held across a driver call. A thread takes a *turn* at the range that it changes, and
+//! No lock is kept across a driver call. A thread takes a *turn* at the range that it changes, and
 //! only a thread that wants an overlapping range waits for it.
 
 use std::collections::BTreeMap;

@@ -46,7 +46,8 @@ fn id(index: usize) -> DeviceId {
 
 /// The devices of every platform that answers, in order.
 fn devices(asking: DeviceId) -> Result<Vec<Device>> {
-    // Some drivers start up in their first call, and report no devices to a second caller meanwhile.
+    // Some drivers start up in their first call, and report no devices to a second caller
+    // meanwhile.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let platforms = get_platforms().map_err(failure(asking, "clGetPlatformIDs"))?;

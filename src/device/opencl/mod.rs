@@ -1,6 +1,6 @@
 //! Any OpenCL 1.2 device, through a library that is loaded at run time.
 //!
-//! opencl3's types panic if a release fails, so each is held in a `Counted`.
+//! opencl3's types panic if a release fails, so each is wrapped in a `Counted`.
 
 mod builder;
 mod device;

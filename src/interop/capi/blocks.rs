@@ -147,9 +147,9 @@ pub unsafe extern "C" fn da_pool_alloc_with(
     })
 }
 
-/// Changes the size of a block that was made with a `max_size`. It does not move, and the bytes that
-/// stay are unchanged. After an error it is as it was. No other thread may pass the block to the
-/// pool meanwhile.
+/// Changes the size of a block that was made with a `max_size`. It does not move, and the bytes
+/// that stay are unchanged. After an error it is as it was. No other thread may pass the block to
+/// the pool meanwhile.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_pool_resize(
     pool: Option<&da_pool>,

@@ -195,7 +195,8 @@ pub extern "C" fn da_kv_cache_available_blocks(
 }
 
 /// Describes a batch for a paged-attention kernel, which will write each sequence's last `tokens`:
-/// those that it has just grown by. The three arrays are on the host, and an error leaves them alone.
+/// those that it has just grown by. The three arrays are on the host, and an error leaves them
+/// alone.
 ///
 /// - `tables` has `count` rows of `width` block numbers. Padding and forgotten blocks repeat a live
 ///   block of the batch, so a kernel may read them but must mask them.

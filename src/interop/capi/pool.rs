@@ -137,7 +137,7 @@ pub extern "C" fn da_pool_available(
 
 /// Sets the one hook that is called before a request fails for lack of memory; null removes it.
 ///
-/// It runs on the request's thread with no lock held, so it may free, allocate or move the limit.
+/// It runs on the request's thread with no lock taken, so it may free, allocate or move the limit.
 /// It is called again only if a block was freed or the limit moved meanwhile, and never for its own
 /// requests. It must not throw, nor use the block or the sequences that the request is for.
 /// `context` may be null; it must last until the hook is replaced or the pool is destroyed, and

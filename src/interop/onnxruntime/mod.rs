@@ -24,8 +24,8 @@ use crate::pool::Pool;
 /// The runtime cannot survive a failure inside a parallel loop, so the scratch memory that an
 /// operator takes there is served even past the limit. The excess shows in the pool's held bytes.
 ///
-/// Build sessions `with_memory_pattern(false)`: a pattern merges a request's tensors into one block,
-/// which raises the peak and gains nothing on a pool.
+/// Build sessions `with_memory_pattern(false)`: a pattern merges a request's tensors into one
+/// block, which raises the peak and gains nothing on a pool.
 ///
 /// ```no_run
 /// use device_arena::{CpuDevice, Pool};

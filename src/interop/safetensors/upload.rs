@@ -32,7 +32,8 @@ impl Uploader {
             buffers[0].wait()?[..piece.len()].copy_from_slice(piece);
             buffers[0].upload(0, &mut target.view_mut().narrow(start..start + piece.len())?)?;
         }
-        // Another thread's buffers may be there now. Their drop waits, so it comes after the lock's.
+        // Another thread's buffers may be there now. Their drop waits, so it comes after the
+        // lock's.
         let others = self.0.lock().replace(buffers);
         drop(others);
         Ok(())

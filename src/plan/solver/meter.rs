@@ -8,7 +8,8 @@ const WORK_PER_READING: u64 = 1 << 16;
 /// Often enough for a progress line to look alive.
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The deadline has passed, or the work that was allowed is done. Whatever was interrupted is in no state to go on.
+/// The deadline has passed, or the work that was allowed is done. Whatever was interrupted is in no
+/// state to go on.
 pub(super) struct Expired;
 
 /// A unit of work is about one visit to a block or a section in a plain loop. The methods only

@@ -81,8 +81,9 @@ pub(super) enum Failure {
     OutOfTime { best_height: u64 },
 }
 
-/// Plans `items`, of which those with gaps are listed in `pieces`. From the first plan on, `progress` is given the best height so far whenever it
-/// improves, and several times a second in between.
+/// Plans `items`, of which those with gaps are listed in `pieces`. From the first plan on,
+/// `progress` is given the best height so far whenever it improves, and several times a second in
+/// between.
 ///
 /// The caller sees to it that there are at most 2^24 items, and that the largest fixed offset plus
 /// all sizes and alignments is below 2^63. The arithmetic in this folder relies on both.

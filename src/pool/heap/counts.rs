@@ -1,6 +1,6 @@
 //! What a heap counts. The pool's peaks are exact without a counter that all threads write: each
 //! heap has an *allowance* of live bytes, and the allowances add up to the live peak. Within its
-//! allowance a heap can set no record, so it need tell nobody.
+//! allowance a heap cannot raise that peak, so it need tell nobody.
 
 #![forbid(unsafe_code)]
 

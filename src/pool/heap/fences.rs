@@ -1,4 +1,4 @@
-//! Asking the driver, with no lock held, which freed ranges it has finished with.
+//! Asking the driver, with no lock taken, which freed ranges it has finished with.
 
 #![forbid(unsafe_code)]
 

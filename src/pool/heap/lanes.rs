@@ -40,7 +40,7 @@ pub struct Lane {
     /// The ranges freed since the lane was sealed, and those freed before.
     pub lists: [ListId; 2],
     sealed: bool,
-    /// Those of freed blocks, for new ones, which then need no heap allocation.
+    /// The `Extra`s of freed blocks. New blocks take them, and so need no heap allocation.
     #[expect(clippy::vec_box, reason = "blocks take the boxes")]
     pub spare: Vec<Box<Extra>>,
 }
@@ -193,7 +193,8 @@ impl Lanes {
         }
     }
 
-    /// The fences of `id` no longer keep its ranges from `list`. Gives them, to be dropped.
+    /// The fences of `id` have been passed, so its ranges go to `list`. Gives the fences, to be
+    /// dropped outside the lock.
     pub fn pass(&mut self, index: &mut Index, id: u64, list: ListId) -> Vec<Fence> {
         let Some(at) = self.find(id) else { return Vec::new() };
         let Pending { what, fences, .. } = self.pending.remove(at);

@@ -117,7 +117,8 @@ impl State {
         Some((node, self.index.start(node)))
     }
 
-    /// The fast path: a block of `len` bytes in a range of `size`, if that sets no record.
+    /// The fast path: a block of `len` bytes in a range of `size`, unless that would raise the live
+    /// peak or the high-water mark.
     #[inline(always)]
     pub fn take(&mut self, len: usize, size: usize) -> Option<(NodeId, usize)> {
         self.merge();
@@ -138,7 +139,7 @@ impl State {
         self.unmerged.push(node, len) || self.counts.reach == 0
     }
 
-    /// Makes the index complete.
+    /// Frees the [`Unmerged`] ranges into the index, which then has every free range.
     #[inline(always)]
     pub fn merge(&mut self) {
         for node in self.unmerged.drain() {

@@ -1,7 +1,8 @@
 //! The last few plain blocks that were freed.
 //!
 //! A model often asks next for a length that it has just freed, and that range then serves again
-//! without entering the index. Any other request merges them all first, so placement hardly changes.
+//! without entering the index. Any other request merges them all first, so placement hardly
+//! changes.
 
 #![forbid(unsafe_code)]
 

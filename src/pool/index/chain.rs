@@ -61,14 +61,17 @@ pub(super) trait Nodes {
     fn range(&self, id: NodeId) -> Range<usize>;
 }
 
-// Checking the bounds here costs a tenth of an allocation's time. An id from another index would
-// make the pool hand out live memory whether or not it is in bounds, so the check would save nothing.
+// Checking the bounds here costs a tenth of an allocation's time. The pool's soundness already
+// rests on each id going back to its own index: one from another would make it hand out live
+// memory, whether or not it is in bounds.
 #[allow(unsafe_code)]
 impl Nodes for [Node] {
     #[inline(always)]
     fn node(&self, id: NodeId) -> &Node {
         debug_assert!((id.0 as usize) < self.len());
-        // SAFETY: an id is made only together with its node, and nodes are never removed.
+        // SAFETY: an id is made only together with its node, and nodes are never removed. A block's
+        // length in `previous` and `next` is no id, but those two are followed only in a filed or a
+        // spare node, and `file`, `discard` and `fuse` write them first.
         unsafe { self.get_unchecked(id.0 as usize) }
     }
 

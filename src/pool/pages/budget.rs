@@ -31,8 +31,8 @@ pub struct Pages {
     pub tails: BTreeMap<usize, Tail>,
     /// The offsets of growable blocks whose tails are being released.
     pub shedding: BTreeSet<usize>,
-    /// The length and the end of the held part of each growable block that was dropped: where a new
-    /// one may find pages. Only a hint.
+    /// For each growable block that was dropped, the length of its addresses and the end of its
+    /// held pages: where a new one may find pages. Only a hint.
     pub vacated: BTreeSet<(usize, usize)>,
 }
 

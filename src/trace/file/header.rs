@@ -68,7 +68,8 @@ pub(super) fn find(head: &[u8]) -> Result<Start> {
     Ok(start)
 }
 
-/// The first lines that hold more than separators and white space, or are long enough to be refused.
+/// The first lines that hold more than separators and white space, or are long enough to be
+/// refused.
 fn line_starts(head: &[u8]) -> impl Iterator<Item = Start> {
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head);
     let mut next = Start { byte: head.len() - text.len(), line: 1, separator: b',' };

@@ -1,4 +1,5 @@
-//! Whole numbers as programs and spreadsheets write them. No float is involved, so no digit is lost.
+//! Whole numbers as programs and spreadsheets write them. No float is involved, so no digit is
+//! lost.
 
 use super::columns::excerpt;
 use crate::error::{Result, error};

@@ -44,8 +44,8 @@ impl Trace {
     /// are [ignored](Self::ignored_columns), as are a title, blank rows and spaces around cells.
     ///
     /// # Errors
-    /// `InvalidInput` or `Overflow`, with the line and the cause; see also [`Trace::new`]. More than
-    /// 1 GiB of text is refused. `Io` if `source` fails.
+    /// `InvalidInput` or `Overflow`, with the line and the cause; see also [`Trace::new`]. More
+    /// than 1 GiB of text is refused. `Io` if `source` fails.
     pub fn read(mut source: impl Read) -> Result<Self> {
         let head = header::head(&mut source)?;
         let start = header::find(&head)?;

@@ -1,7 +1,8 @@
 //! Makes a tight problem smaller by fusing blocks that look made for each other.
 //!
 //! Where a stack of blocks ends just as another of the same size starts, the second can take over
-//! the memory of the first without a hole. Together they are one solid block, which may fuse in turn:
+//! the memory of the first without a hole. Together they are one solid block, which may fuse in
+//! turn:
 //!
 //! ```text
 //!   aaaccccc      ffffffff
