@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Plan;
 use super::solver::{self, Failure, Goal, Item, Piece};
 use crate::align::Alignment;
-use crate::error::{Result, Size, error};
+use crate::error::{Error, Result, Size, error};
 use crate::trace::{Lifetime, Trace};
 
 /// Options for planning. The same trace and options give the same plan, unless the timeout cuts in.
@@ -106,13 +106,9 @@ impl Planner {
             .filter(|(_, block)| !block.gaps().is_empty())
             .map(|(at, block)| (at, block.pieces().map(piece).collect()))
             .collect();
-        let solution = solver::solve(&items, &pieces, &goal, &mut |height| progress(height as usize)).map_err(|failure| {
-            let (capacity, peak) = (Size(self.capacity.unwrap_or(0)), Size(trace.live_peak()));
-            match failure {
-                Failure::CannotFit => error!(CannotFit, "the blocks cannot fit in {capacity} at alignment {alignment}: no such plan exists; their live peak is {peak}"),
-                Failure::OutOfTime { best_height } => error!(TimedOut, "a plan within {capacity} was not found in time, though one may exist: the lowest found needs {}; try a longer timeout", Size(best_height as usize)),
-            }
-        })?;
+        let mut progress = |height| progress(height as usize);
+        let solution = solver::solve(&items, &pieces, &goal, &mut progress)
+            .map_err(|failure| self.explain(failure, trace, alignment))?;
         drop(items);
         let offset = |at| solution.offsets[trace.allocation_of(at)] as usize;
         let offsets: Vec<_> = (0..trace.blocks().len()).map(offset).collect();
@@ -122,5 +118,22 @@ impl Planner {
         let mut plan = Plan::from_trace(placed)?;
         plan.proven = solution.optimal;
         Ok(plan)
+    }
+
+    fn explain(self, failure: Failure, trace: &Trace, alignment: Alignment) -> Error {
+        let (capacity, peak) = (Size(self.capacity.unwrap_or(0)), Size(trace.live_peak()));
+        match failure {
+            Failure::CannotFit => error!(
+                CannotFit,
+                "the blocks cannot fit in {capacity} at alignment {alignment}: no such plan \
+                 exists; their live peak is {peak}"
+            ),
+            Failure::OutOfTime { best_height } => error!(
+                TimedOut,
+                "a plan within {capacity} was not found in time, though one may exist: the lowest \
+                 found needs {}; try a longer timeout",
+                Size(best_height as usize)
+            ),
+        }
     }
 }

@@ -47,17 +47,6 @@ enum Place {
     Stream(Context, Result<Stream>),
 }
 
-/// Calls a function when dropped.
-struct Deleter<F: FnOnce()>(Option<F>);
-
-impl<F: FnOnce()> Drop for Deleter<F> {
-    fn drop(&mut self) {
-        if let Some(delete) = self.0.take() {
-            delete();
-        }
-    }
-}
-
 impl CudaBuilder {
     /// Uses the primary context of this GPU, and a new stream. The default is GPU 0.
     pub fn index(mut self, index: usize) -> Self {
@@ -204,7 +193,7 @@ impl CudaBuilder {
         len: usize,
         deleter: impl FnOnce() + Send + 'static,
     ) -> Result<CudaDevice> {
-        let (alignment, deleter) = (self.alignment, Deleter(Some(deleter)));
+        let (alignment, deleter) = (self.alignment, scopeguard::guard(deleter, |call| call()));
         let end = (address as usize).checked_add(len).and_then(|end| alignment.round_up(end));
         if address == 0 || end.is_none_or(|end| end > isize::MAX as usize) {
             return Err(error!(InvalidInput, "{len} bytes at {address:#x} are not GPU memory"));
@@ -262,12 +251,12 @@ fn allocate(place: (Context, Stream), len: usize, alignment: Alignment) -> Resul
     unsafe { call!(id, cuMemAlloc_v2(&mut address, padded)) }.map_err(|cause| {
         while_doing(id, format_args!("allocate a fixed capacity of {}", Size(len)), &cause)
     })?;
-    let free = Deleter(Some(move || {
+    let free = scopeguard::guard(address, move |address| {
         // SAFETY: the allocation is ours, and its context is current and idle.
         if let Err(error) = unsafe { call!(id, cuMemFree_v2(address)) } {
             tracing::warn!(%error, "cannot return a dropped device's memory");
         }
-    }));
+    });
     let len = padded.min(alignment.padding(address as usize).saturating_add(len));
     Ok(CudaDevice::assemble(place, (address, len), alignment, fixed(free)))
 }

@@ -79,9 +79,8 @@ pub unsafe extern "C" fn da_plan(
         if count > 0 {
             given(NonNull::new(offsets), "offsets")?;
         }
-        let options = (!options.is_null()).then(|| da_plan_options::read(options, "options"));
         let plan =
-            planner(options.transpose()?.unwrap_or_default())?.plan(&trace(blocks, count)?)?;
+            planner(da_plan_options::read_options(options)?)?.plan(&trace(blocks, count)?)?;
         for (at, block) in plan.trace().blocks().iter().enumerate() {
             offsets.add(at).write(block.offset().unwrap_or(0));
         }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::boundary::{array, cleared, create, destroy, given, pointer};
+use super::boundary::{address, array, cleared, create, destroy, given};
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
 use crate::error::{Result, error};
@@ -134,7 +134,7 @@ pub extern "C" fn da_shape_data(
 ) -> da_status {
     guarded(|| {
         let result = given(data, "data")?.write(std::ptr::null());
-        *result = pointer(given(given(shape, "shape")?.0.data().address(), "the address")?);
+        *result = address(given(shape, "shape")?.0.data())?;
         Ok(())
     })
 }

@@ -71,7 +71,7 @@ impl Nodes for [Node] {
         debug_assert!((id.0 as usize) < self.len());
         // SAFETY: an id is made only together with its node, and nodes are never removed. A block's
         // length in `previous` and `next` is no id, but those two are followed only in a filed or a
-        // spare node, and `file`, `discard` and `fuse` write them first.
+        // spare node, and whatever makes a node one of those writes its links.
         unsafe { self.get_unchecked(id.0 as usize) }
     }
 
