@@ -308,6 +308,10 @@ fn a_signal_leaves_no_draft_behind() {
 
 #[test]
 #[cfg(target_os = "linux")]
+#[cfg_attr(
+    asan,
+    ignore = "needs a build without the sanitizer, which takes terabytes of addresses"
+)]
 fn too_many_blocks_are_refused_in_little_memory() {
     let folder =
         Folder::with_trace(&format!("{TRACE}{}", "a,0,1,1\n".repeat(Trace::MAX_BLOCKS - 2)));

@@ -51,7 +51,8 @@ pub fn run(arguments: &Plan) -> Result<()> {
         ("optimal", Figure::Flag(plan.is_optimal())),
         ("seconds", Figure::Seconds(started.elapsed().as_secs_f64())),
     ];
-    // Freeing millions of ids one by one would only delay the exit.
+    // Freeing millions of ids one by one would only delay the exit. A sanitizer would see a leak.
+    #[cfg(not(asan))]
     std::mem::forget((trace, plan));
     outputs.finish(&figures(&results, arguments.files.json))
 }
