@@ -4,6 +4,7 @@
 
 use super::eviction::Eviction;
 use super::prefixes::{NodeId, Prefixes};
+use crate::pool::Unused;
 
 /// In a table, in place of a block that has been forgotten.
 pub const NO_BLOCK: u32 = u32::MAX;
@@ -22,8 +23,7 @@ pub struct Blocks {
     /// The fewest blocks that have been spare at any time since the last tick of `trim_after`, and
     /// since the tick before.
     rested: [usize; 2],
-    /// How many spare blocks the requests under way are counting on. A trim leaves so many, but a
-    /// request at the pool's limit may take them.
+    /// The spare blocks that requests under way are counting on. A trim and other caches leave them.
     pub awaited: usize,
     /// How many blocks are to be evicted before the pool's free pages are traded for new ones.
     evictions_owed: usize,
@@ -103,15 +103,14 @@ impl Blocks {
         self.spare.drain(left..).rev().collect()
     }
 
-    /// Takes up to `count` blocks whose memory is to go back: spare ones, and idle ones if the pool
-    /// is `pressed`.
-    pub fn surrender(&mut self, count: usize, pressed: bool) -> Vec<u32> {
-        if !pressed {
-            return self.take_spare(count.min(self.spare.len().saturating_sub(self.awaited)));
+    /// Takes up to `count` blocks of that `kind`, whose memory is to go back.
+    pub fn surrender(&mut self, count: usize, kind: Unused) -> Vec<u32> {
+        let kept = if kind == Unused::Any { 0 } else { self.awaited };
+        if let Unused::Cached | Unused::Any = kind {
+            self.evict_for(count + kept);
+            self.put_off_trading();
         }
-        self.evict_for(count);
-        self.put_off_trading();
-        self.take_spare(count)
+        self.take_spare(count.min(self.spare.len().saturating_sub(kept)))
     }
 
     /// Whether to trade the pool's free pages for new blocks before evicting idle ones. Those pages

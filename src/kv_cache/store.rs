@@ -189,7 +189,7 @@ impl Tenant for Store {
         let (mut left, mut any, mut pace) = (bytes, false, Pace::new());
         while left > 0 && due > 0 {
             let count = left.div_ceil(self.slab.stride).min(due).min(self.slab.turn());
-            let take = |blocks: &mut Blocks| blocks.surrender(count, kind == Unused::Cached);
+            let take = |blocks: &mut Blocks| blocks.surrender(count, kind);
             let Some(freed) = self.unback(take)? else { break };
             (left, due, any) = (left.saturating_sub(freed), due - count, true);
             pace.between_turns();

@@ -58,12 +58,11 @@ impl Core {
     fn move_limit(&self, limit: usize) -> Result<(), Refusal> {
         let mut transit = Transit::new(self);
         let above = |pages: &Pages| pages.limit.saturating_sub(limit);
+        let is_within = |pages: &Pages| pages.held.saturating_add(pages.promised) <= limit;
         loop {
             let mut all = self.lock();
             let pages = &mut all.books.pages;
-            if transit.take_room(pages, above(pages)) == 0
-                || pages.held.saturating_add(pages.promised) <= limit
-            {
+            if transit.take_room(pages, above(pages)) == 0 || is_within(pages) {
                 transit.end(pages);
                 pages.limit = limit;
                 all.note_end(0);
@@ -71,7 +70,12 @@ impl Core {
             }
             drop(all);
             self.first.settle(Settle::Wait)?;
-            transit.gather_by(above)?;
+            // A pool that has been let past its old limit cannot reach that, but may reach the new.
+            if let Err(refusal) = transit.gather_by(above)
+                && !is_within(&self.books.lock().pages)
+            {
+                return Err(refusal);
+            }
         }
     }
 

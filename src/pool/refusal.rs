@@ -67,7 +67,11 @@ impl Core {
         mut attempt: impl FnMut() -> Result<T, Refusal>,
         mut refused: impl FnMut(Refusal) -> Result<()>,
     ) -> Result<T> {
-        let (mut backoff, mut looked_again) = (Backoff::default(), false);
+        let (mut backoff, mut released) = (Backoff::default(), None);
+        let has_changed = |released: &mut Option<usize>| {
+            let now = self.books.lock().pages.released;
+            released.replace(now) != Some(now)
+        };
         loop {
             let refusal = match attempt() {
                 Ok(done) => return Ok(done),
@@ -78,9 +82,9 @@ impl Core {
                 Err(refusal) => refusal,
             };
             match self.ask_tenants(except, &refusal, len)? {
-                Some(true) => looked_again = false,
+                Some(true) => released = None,
                 // A tenant may have given way to another thread since the attempt.
-                Some(false) if !looked_again => looked_again = true,
+                Some(false) if has_changed(&mut released) => {}
                 _ => refused(refusal)?,
             }
         }
@@ -114,8 +118,10 @@ impl Core {
             Refusal::Device(error) if error.kind() == ErrorKind::OutOfMemory => len,
             _ => return Ok(None),
         };
+        // Two tenants that took what the other is gathering could go on for ever.
+        let kind = if except.is_some() { Unused::Cached } else { Unused::Any };
         for tenant in tenants {
-            if tenant.give_up(Unused::Cached, bytes)? {
+            if tenant.give_up(kind, bytes)? {
                 return Ok(Some(true));
             }
         }

@@ -81,6 +81,8 @@ pub(crate) enum Unused {
     Free,
     /// Free memory, and then what is only cached.
     Cached,
+    /// The same, and also what it has gathered for a request of its own that is under way.
+    Any,
 }
 
 /// All of a pool's locks, which are taken in this order.

@@ -314,3 +314,21 @@ fn a_sequence_does_not_keep_a_cache_that_it_has_left() {
     host_pool.trim().unwrap();
     assert_eq!((host_pool.stats().held_bytes(), sequence.fork().len()), (0, 8));
 }
+
+#[test]
+fn of_two_caches_that_cannot_both_grow_one_does() {
+    let device = CpuDevice::builder().prefault(true).build().unwrap();
+    let pool = Pool::builder(device).limit(64 * MIB).build().unwrap();
+    let builder = || KvCache::builder(&pool, 2, 8192).block_tokens(4);
+    let caches = [(); 2].map(|()| builder().build().unwrap());
+    for _ in 0..10 {
+        let mut sequences = caches.each_ref().map(|cache| cache.lookup(&[]));
+        let grew = std::thread::scope(|threads| {
+            let growths = sequences.each_mut().map(|it| threads.spawn(|| it.grow(4 * 600).is_ok()));
+            growths.map(|growth| growth.join().unwrap())
+        });
+        assert_ne!(grew[0], grew[1]);
+        drop(sequences);
+        pool.trim().unwrap();
+    }
+}
