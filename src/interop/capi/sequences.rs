@@ -14,6 +14,7 @@ use crate::kv_cache::Sequence;
 pub struct da_sequence(pub(super) Sequence);
 
 /// In a sequence's table, in place of a block that has been forgotten.
+#[allow(dead_code, reason = "only the header has it")]
 pub const DA_NO_BLOCK: u32 = 0xFFFF_FFFF;
 
 static_assertions::const_assert_eq!(DA_NO_BLOCK, Sequence::NO_BLOCK);
