@@ -4,10 +4,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use super::DeviceId;
 use crate::align::Alignment;
 use crate::error::{Result, Size, error};
+use crate::sync::ForkDelay;
 
 /// 2 MiB: a huge page on the host, and the unit of a GPU's mappings.
 pub(crate) const HUGE_PAGE: Alignment = Alignment::from_log2(21);
@@ -112,25 +114,34 @@ pub(crate) fn check_confinement(id: DeviceId, size: usize, end: usize) -> Result
     Ok(())
 }
 
-/// Claims `default` bytes of addresses or, where the system is short of them, about half of what
-/// it has left, so that the rest of the process can go on allocating. Dropping a `T` gives its
+/// Claims half of `most` bytes of addresses or, where the system has fewer, about half of what it
+/// has left, so that the rest of the process can go on allocating. Dropping a `T` gives its
 /// addresses back.
-pub(crate) fn claim_default<T>(
-    default: usize,
+pub(crate) fn claim_half<T>(
+    most: usize,
     unit: Alignment,
     claim: impl Fn(usize) -> Result<T>,
 ) -> Result<T> {
-    let mut size = default;
-    loop {
-        match claim(size) {
-            Ok(claimed) if size == default || size < 2 * unit.get() => return Ok(claimed),
-            Ok(probe) => {
-                drop(probe);
-                tracing::debug!(available = size, "address space is short: claiming half of it");
-                return claim(unit.round_down(size / 2));
+    // The search takes all the addresses that it finds, which would mislead one beside it.
+    static SEARCH: Mutex<()> = Mutex::new(());
+    let mut size = most;
+    let claimed = {
+        let _no_fork = ForkDelay::new();
+        let _alone = SEARCH.lock();
+        loop {
+            match claim(size) {
+                Ok(least) if size < 2 * unit.get() => break Ok(least),
+                Ok(all) => {
+                    drop(all);
+                    break claim(unit.round_down(size / 2));
+                }
+                Err(error) if size <= unit.get() => break Err(error),
+                Err(_) => size = unit.round_down(size - size / 8 - 1).max(unit.get()),
             }
-            Err(error) if size <= unit.get() => return Err(error),
-            Err(_) => size = unit.round_down(size - size / 8 - 1).max(unit.get()),
         }
+    };
+    if size < most {
+        tracing::debug!(available = size, "address space is short: claiming half of it");
     }
+    claimed
 }

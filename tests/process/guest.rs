@@ -180,6 +180,24 @@ fn a_default_device_leaves_the_process_as_many_addresses_as_it_takes() {
 }
 
 #[test]
+fn threads_that_open_default_devices_at_once_each_get_their_share_of_the_addresses() {
+    alone("ulimit -v 40000000", || {
+        let start = std::sync::Barrier::new(2);
+        let least_capacity = || {
+            start.wait();
+            let capacities = (0..2000).map(|_| CpuDevice::new().unwrap().capacity());
+            capacities.min().unwrap()
+        };
+        std::thread::scope(|threads| {
+            // Half of the half that the other thread leaves, less the steps of the search.
+            for thread in [threads.spawn(least_capacity), threads.spawn(least_capacity)] {
+                assert!(thread.join().unwrap() > 8 << 30);
+            }
+        });
+    });
+}
+
+#[test]
 #[ignore = "needs a kernel with transparent huge pages"]
 fn a_huge_page_that_is_partly_returned_is_split_at_once() {
     alone("true", || {

@@ -8,7 +8,7 @@ use super::claim::Claim;
 use super::layout::{Access, Apply, Layout};
 use super::system;
 use crate::align::Alignment;
-use crate::device::pages::{HUGE_PAGE, Held, check_capacity, check_confinement, claim_default};
+use crate::device::pages::{HUGE_PAGE, Held, check_capacity, check_confinement, claim_half};
 use crate::device::{Data, Device, DeviceId, Extension, poison};
 use crate::error::{Result, Size, error};
 use crate::sync::Lock;
@@ -106,14 +106,7 @@ impl CpuBuilder {
         };
         let claim = match capacity {
             Some(bytes) => claim(bytes)?,
-            // Trying for twice as much shows whether the process would keep as much as it gives.
-            None => match claim_default(2 * DEFAULT_CAPACITY, HUGE_PAGE, claim)? {
-                half if half.len() <= DEFAULT_CAPACITY => half,
-                twice => {
-                    drop(twice);
-                    claim(DEFAULT_CAPACITY)?
-                }
-            },
+            None => claim_half(2 * DEFAULT_CAPACITY, HUGE_PAGE, claim)?,
         };
         let pages = Lock::new((Held::default(), Layout::new(claim.len())));
         let confined_to = AtomicUsize::new(usize::MAX);

@@ -12,7 +12,7 @@ use super::driver::{call, failure, total_memory, while_doing};
 use super::mapping::Mapping;
 use super::physical::{Physical, Sharing};
 use crate::align::Alignment;
-use crate::device::pages::claim_default;
+use crate::device::pages::claim_half;
 use crate::device::{DeviceId, DeviceKind, Stream};
 use crate::error::{Result, Size, error};
 
@@ -129,7 +129,10 @@ impl CudaBuilder {
         let page = physical.page_size(&entered)?;
         let claim = |len| Mapping::new(physical.clone(), len, page, alignment, &entered);
         let default = page.round_down(total.saturating_mul(ADDRESSES_PER_BYTE));
-        let mapping = capacity.map_or_else(|| claim_default(default, page, claim), claim)?;
+        let mapping = match capacity {
+            Some(len) => claim(len)?,
+            None => claim(default).or_else(|_| claim_half(default, page, claim))?,
+        };
         let range = (mapping.address, mapping.len);
         Ok(CudaDevice::assemble(place, range, alignment, Storage::Mapped(Box::new(mapping))))
     }
