@@ -83,9 +83,14 @@ fn a_missing_tensor_or_a_full_pool_is_an_error() {
 }
 
 #[test]
+fn an_empty_file_is_refused() {
+    refused(map(&[]), InvalidInput, &["model.safetensors", "cut short"]);
+}
+
+#[test]
 fn a_file_cut_anywhere_is_refused() {
     let whole = bytes(&[("a", 1), ("b", 2)]);
-    for len in 0..whole.len() {
+    for len in 1..whole.len() {
         refused(map(&whole[..len]), InvalidInput, &["model.safetensors", "cut short"]);
     }
 }
