@@ -1,7 +1,8 @@
-# Installs what the checks need. Source it.
+# What the checks share, most of it to install what they need. Source it.
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/device-arena-ci
 mkdir -p "$cache"
+export PATH=$cache/bin:$PATH
 
 # Installs these Debian packages, unless they are all there.
 debian() {
@@ -17,6 +18,13 @@ conda() {
     touch "$cache/$1/complete"
 }
 
+# Installs version $2 of the Cargo tool $1. Optimising it would cost more time than it saves.
+tool() {
+    "$1" --version 2>/dev/null | grep -qF "$2" ||
+        cargo install --quiet --debug --locked --config 'profile.dev.package."*".opt-level=0' \
+            --root "$cache" "$1" --version "$2"
+}
+
 # Makes `cargo` and `rustc` those of conda-forge's Rust $1, with the other packages that are named.
 use_rust() {
     conda "rust-$1" "rust=$1" "${@:2}"
@@ -29,4 +37,12 @@ use_rust() {
 use_cross_rust() {
     use_rust 1.94.0 rust-src rust-std-{aarch64-unknown-linux-gnu,aarch64-apple-darwin} \
         rust-std-{x86_64-pc-windows-msvc,wasm32-unknown-unknown}
+}
+
+# `cargo test` under AddressSanitizer. PoCL's LLVM gives a thread a signal stack from the heap, and
+# the sanitizer would try to unmap that as its own when the thread ends.
+sanitized_test() {
+    RUSTFLAGS=-Zsanitizer=address RUSTDOCFLAGS=-Zsanitizer=address ASAN_OPTIONS=use_sigaltstack=0 \
+        CARGO_PROFILE_DEV_DEBUG=0 cargo +nightly test --target "$(rustc --print host-tuple)" \
+        --features allocator-api2,capi,cli,cuda,opencl "$@"
 }

@@ -1,5 +1,7 @@
 //! Host memory under a copy in flight.
 
+use std::sync::atomic::{AtomicPtr, Ordering};
+
 use device_arena::interop::Staging;
 use device_arena::{Arena, CpuDevice, CudaDevice, Device, ErrorKind, PinnedDevice, Pool};
 
@@ -57,7 +59,9 @@ fn a_forgotten_copy_keeps_its_buffer() {
     let arena = Arena::new(CudaDevice::new(0).unwrap());
     let (mut staging, mut block) = (staging(b"ab"), arena.alloc(2).unwrap());
     staging.upload(0, &mut block).unwrap();
-    std::mem::forget(staging);
+    // Never dropped, as with `mem::forget`, but the leak sanitizer can still reach it.
+    static FORGOTTEN: AtomicPtr<Staging<PinnedDevice>> = AtomicPtr::new(std::ptr::null_mut());
+    std::hint::black_box(&FORGOTTEN).store(Box::into_raw(Box::new(staging)), Ordering::Relaxed);
     assert_eq!(contents(block.view()), b"ab");
     drop(arena);
     assert!(driver.leaks().contains("pinned allocations: 1") && driver.misuse().is_empty());

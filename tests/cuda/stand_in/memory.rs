@@ -63,6 +63,16 @@ pub struct Memory {
     claimed: usize,
 }
 
+impl Drop for Memory {
+    /// A reset frees the pinned memory that is left, as the end of a context does.
+    fn drop(&mut self) {
+        for (&address, &layout) in &self.pinned {
+            // SAFETY: `cuMemHostAlloc` allocated it with this layout, and nothing has freed it.
+            unsafe { alloc::dealloc(address as *mut u8, layout) };
+        }
+    }
+}
+
 impl Memory {
     /// Addresses are never used twice, so a stale one is always caught.
     fn claim(&mut self, len: usize, alignment: usize) -> usize {
