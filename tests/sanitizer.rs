@@ -6,7 +6,9 @@
 
 use std::process::Command;
 
-use device_arena::{Arena, CpuDevice, Lifetime, PlannedArena, Planner, Pool, Trace, WrappedDevice};
+use device_arena::{
+    Arena, CpuDevice, KvCache, Lifetime, PlannedArena, Planner, Pool, Trace, WrappedDevice,
+};
 
 /// Runs `stray` in a process of its own, which the sanitizer must stop.
 fn caught(stray: fn()) {
@@ -92,4 +94,30 @@ fn a_use_of_a_released_planned_block() {
         let data = arena.alloc(100).unwrap().data();
         poke(data, 0);
     });
+}
+
+#[test]
+fn addresses_between_blocks_cost_the_sanitizer_no_memory() {
+    let pool = Pool::new(CpuDevice::builder().capacity(16 << 30).build().unwrap()).unwrap();
+    let vast = [(); 2].map(|()| pool.growable(4 << 30).unwrap());
+    let cache = KvCache::builder(&pool, 3, 1000).build().unwrap();
+    cache.lookup(&[]).grow(40).unwrap();
+    drop((vast, cache, pool));
+
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let kib: usize = peak.trim_end_matches("kB").trim().parse().unwrap();
+    assert!(kib < 256 << 10, "{peak}");
+}
+
+#[test]
+fn a_dropped_pool_leaves_no_poison() {
+    let mut buffer = vec![0u8; 40 << 20];
+    let start = std::ptr::NonNull::new(buffer.as_mut_ptr()).unwrap();
+    // SAFETY: the buffer outlives the pool, and is not used until that is dropped.
+    let pool = Pool::new(unsafe { WrappedDevice::from_raw(start, buffer.len()) }).unwrap();
+    drop([10 << 20, 25 << 20, 100].map(|len| pool.alloc(len).unwrap()));
+    drop(pool);
+    std::hint::black_box(&mut buffer).fill(1);
+    assert!(buffer.iter().all(|&byte| byte == 1));
 }

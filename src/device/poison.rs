@@ -1,6 +1,8 @@
 //! Tells AddressSanitizer which host bytes belong to a block. In any other build, does nothing.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Data, Device};
 
@@ -25,6 +27,33 @@ pub(crate) fn forbid(base: Data, range: Range<usize>) {
 #[inline]
 pub(crate) fn allow(base: Data, range: Range<usize>) {
     mark(base, range, false);
+}
+
+/// The parts of a device that have been poisoned. Lifting poison writes an eighth of the bytes that
+/// it covers, so it must skip the vast ranges that can lie between blocks.
+pub(crate) struct Regions(Box<[AtomicBool]>);
+
+impl Regions {
+    const LEN: usize = 16 << 20;
+
+    pub fn of(device: &dyn Device) -> Self {
+        let len = if ENABLED && device.data().host().is_some() { device.capacity() } else { 0 };
+        Self((0..len.div_ceil(Self::LEN)).map(|_| AtomicBool::new(false)).collect())
+    }
+
+    /// As [`forbid`], until [`allow`] or [`Regions::allow_all`].
+    pub fn forbid(&self, base: Data, range: Range<usize>) {
+        let touched = self.0.get(range.start / Self::LEN..range.end.div_ceil(Self::LEN));
+        touched.into_iter().flatten().for_each(|region| region.store(true, Relaxed));
+        forbid(base, range);
+    }
+
+    pub fn allow_all(&self, device: &dyn Device) {
+        for (index, _) in self.0.iter().enumerate().filter(|(_, region)| region.load(Relaxed)) {
+            let start = index * Self::LEN;
+            allow(device.data(), start..device.capacity().min(start + Self::LEN));
+        }
+    }
 }
 
 #[cfg(not(asan))]

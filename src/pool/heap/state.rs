@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::counts::Counts;
 use super::lanes::{Extra, Lanes};
@@ -15,13 +14,12 @@ use crate::sync::Lock;
 /// The pool's device. It goes with the last heap.
 pub struct PoolDevice {
     pub device: Box<dyn Device>,
-    /// Under AddressSanitizer, no byte from this offset on is poisoned.
-    poisoned_to: AtomicUsize,
+    poisoned: poison::Regions,
 }
 
 impl PoolDevice {
     pub fn new(device: Box<dyn Device>) -> Arc<Self> {
-        Arc::new(Self { device, poisoned_to: AtomicUsize::new(0) })
+        Arc::new(Self { poisoned: poison::Regions::of(&*device), device })
     }
 
     /// Tells AddressSanitizer that the block at the start of `range` has changed its length.
@@ -32,8 +30,7 @@ impl PoolDevice {
         if poison::ENABLED {
             let (Range { start, end }, data) = (range(), self.device.data());
             let end = end.min(self.device.capacity()).min(start + from.max(to) + GUARD);
-            self.poisoned_to.fetch_max(end, Relaxed);
-            poison::forbid(data, start + to..end);
+            self.poisoned.forbid(data, start + to..end);
             poison::allow(data, start + from.min(to)..start + to);
         }
     }
@@ -41,7 +38,7 @@ impl PoolDevice {
 
 impl Drop for PoolDevice {
     fn drop(&mut self) {
-        poison::allow(self.device.data(), 0..*self.poisoned_to.get_mut());
+        self.poisoned.allow_all(&*self.device);
     }
 }
 
