@@ -298,7 +298,8 @@ fn the_hook_may_drop_forks_that_free_no_block() {
 
 #[test]
 fn a_cache_gets_the_addresses_of_free_pages() {
-    let pool = Pool::new(CpuDevice::builder().capacity(16 * MIB).build().unwrap()).unwrap();
+    let device = CpuDevice::builder().capacity(16 * MIB).build().unwrap();
+    let pool = Pool::builder(device).limit(16 * MIB).build().unwrap();
     drop(pool.alloc(16 * MIB).unwrap());
     let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).build().unwrap();
     assert_eq!(cache.available_blocks(), 128);
