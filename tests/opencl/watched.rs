@@ -36,8 +36,7 @@ fn watched(test: impl FnOnce()) {
     }
     let mut again = Command::new(std::env::current_exe().unwrap());
     again.args(["--ignored", "--nocapture", "--exact", std::thread::current().name().unwrap()]);
-    // A release that is made to fail leaks. The watcher counts references, and catches other leaks.
-    again.env("LSAN_OPTIONS", "detect_leaks=0");
+    again.env("LSAN_OPTIONS", "suppressions=tests/opencl/leaks.supp");
     let output = again.env("OPENCL_DYLIB_PATH", &*WATCHER).output().unwrap();
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     println!("{text}");
