@@ -18,6 +18,18 @@ conda() {
     touch "$cache/$1/complete"
 }
 
+# Installs PyPI's CUDA wheel of PyTorch $1 in the cache's torch-cuda-$1, unless it is there, and
+# makes sure that it has the other packages that are named.
+torch_for_cuda() {
+    local venv=$cache/torch-cuda-$1
+    if [ ! -e "$venv/complete" ]; then
+        python3 -m venv "$venv"
+        "$venv/bin/pip" install --quiet "torch==$1" numpy
+        touch "$venv/complete"
+    fi
+    "$venv/bin/pip" install --quiet --disable-pip-version-check "torch==$1" "${@:2}"
+}
+
 # Installs version $2 of the Cargo tool $1. Optimising it would cost more time than it saves.
 tool() {
     "$1" --version 2>/dev/null | grep -qF "$2" ||

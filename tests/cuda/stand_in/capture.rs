@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::driver::*;
+use crate::graph::Nodes;
 use crate::streams::Kind;
 use crate::work::Work;
 
@@ -57,18 +58,17 @@ pub struct Capture {
     origin: usize,
     mode: u32,
     thread: usize,
-    /// In the order of the calls, which is one that every dependency allows.
-    work: Vec<Work>,
+    pub nodes: Nodes,
     /// The streams that no other has waited for since their last work.
     loose: BTreeSet<usize>,
-    invalidated: bool,
+    pub invalidated: bool,
 }
 
 impl Capture {
     pub fn add(&mut self, stream: usize, work: Work) -> Outcome {
         require(!self.invalidated, CAPTURE_INVALIDATED)?;
         self.loose.insert(stream);
-        self.work.push(work);
+        self.nodes.add(stream, work);
         Ok(())
     }
 }
@@ -96,15 +96,16 @@ impl Driver {
         })
     }
 
-    /// Makes `stream` wait for `leader`, and so draws it into the leader's capture.
-    pub fn follow(&mut self, stream: usize, leader: usize, capture: usize) -> Outcome {
+    /// Makes `stream` wait for a mark on `leader`, and so draws it into the leader's capture.
+    pub fn follow(&mut self, stream: usize, leader: usize, capture: usize, mark: usize) -> Outcome {
         require(self.captures.contains_key(&capture), INVALID_VALUE)?;
         let own = *self.streams.get_mut(&stream).unwrap().capture.get_or_insert(capture);
         if own != capture {
             self.invalidate(own, CAPTURE_MERGE);
             return Err(self.invalidate(capture, CAPTURE_MERGE));
         }
-        let loose = &mut self.captures.get_mut(&capture).unwrap().loose;
+        let Capture { loose, nodes, .. } = self.captures.get_mut(&capture).unwrap();
+        nodes.wait(stream, mark);
         loose.remove(&leader);
         loose.insert(stream);
         Ok(())
@@ -128,8 +129,8 @@ export! {
         let stream = driver.streams.get_mut(&origin).unwrap();
         require(stream.kind != Kind::Legacy && stream.capture.is_none(), CAPTURE_UNSUPPORTED)?;
         stream.capture = Some(id);
-        let (gpu, thread, work, loose) = (stream.gpu, this_thread(), Vec::new(), BTreeSet::new());
-        let capture = Capture { gpu, origin, mode, thread, work, loose, invalidated: false };
+        let (gpu, thread, (nodes, loose)) = (stream.gpu, this_thread(), Default::default());
+        let capture = Capture { gpu, origin, mode, thread, nodes, loose, invalidated: false };
         driver.captures.insert(id, capture);
     }
 
@@ -143,7 +144,7 @@ export! {
         }
         require(!capture.invalidated, CAPTURE_INVALIDATED)?;
         require(capture.loose.iter().all(|&stream| stream == key), CAPTURE_UNJOINED)?;
-        *graph = driver.add_graph(capture.work);
+        *graph = driver.add_graph(capture.nodes.in_order());
     }
 
     fn cuGraphInstantiateWithFlags(driver, executable: *mut usize, graph: usize, _flags: u64) {

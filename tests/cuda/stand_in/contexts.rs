@@ -91,6 +91,18 @@ export! {
         *count = count.checked_sub(1).ok_or(INVALID_CONTEXT)?;
     }
 
+    fn cuDevicePrimaryCtxGetState(driver, device: c_int, flags: *mut u32, active: *mut c_int) {
+        *flags = 0;
+        *active = driver.retained.get(&driver.gpu(device)?).is_some_and(|&count| count > 0).into();
+    }
+
+    fn cuCtxEnablePeerAccess(driver, context: usize, flags: u32) {
+        let (gpu, owner) = (driver.current()?, context.wrapping_sub(driver.first_context()));
+        require(flags == 0 && gpu != owner && driver.retained.contains_key(&owner), INVALID_VALUE)?;
+        require(driver.options.sharing, NOT_SUPPORTED)?;
+        driver.memory.peers.insert((gpu, owner));
+    }
+
     fn cuCtxGetCurrent(_, context: *mut usize) {
         *context = CURRENT.get();
     }

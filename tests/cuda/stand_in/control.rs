@@ -35,6 +35,12 @@ extern "C" fn stand_in_reset() {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn stand_in_reset_peak() {
+    let memory = &mut Driver::lock().memory;
+    memory.peak = memory.used.values().sum();
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn stand_in_set(option: *const c_char, value: usize) {
     let options = &mut Driver::lock().options;
     match text(option).as_deref() {
@@ -45,6 +51,7 @@ unsafe extern "C" fn stand_in_set(option: *const c_char, value: usize) {
         Some("virtual memory") => options.virtual_memory = value != 0,
         Some("sharing") => options.sharing = value != 0,
         Some("integrated") => options.integrated = value != 0,
+        Some("careful mapping") => options.careful_mapping = value != 0,
         Some("stub") => options.stub = value != 0,
         other => panic!("the stand-in has no option {other:?}"),
     }

@@ -51,6 +51,9 @@ pub struct Options {
     pub integrated: bool,
     /// Whether this poses as the toolkit's stub library.
     pub stub: bool,
+    /// Whether mapping memory needs the relaxed mode during a capture. `cuda.h` does not say, and
+    /// PyTorch's expandable segments do without.
+    pub careful_mapping: bool,
 }
 
 impl Default for Options {
@@ -64,6 +67,7 @@ impl Default for Options {
             sharing: true,
             integrated: false,
             stub: false,
+            careful_mapping: true,
         }
     }
 }

@@ -13,6 +13,7 @@ mod capture;
 mod contexts;
 mod control;
 mod driver;
+mod graph;
 mod implicit;
 mod kernels;
 mod memory;

@@ -1,7 +1,7 @@
 //! Reserved addresses, the memory behind them, and pinned host memory.
 
 use std::alloc::{self, Layout};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 use std::ops::Range;
 
@@ -16,6 +16,8 @@ const DEVICE: c_int = 1;
 const PINNED: c_int = 1;
 const FILE_DESCRIPTOR: c_int = 1;
 const READ_WRITE: c_int = 3;
+const MEMORY_TYPE: c_int = 2;
+const ORDINAL: c_int = 9;
 
 #[repr(C)]
 pub struct Properties {
@@ -34,6 +36,8 @@ pub struct Access {
 
 pub struct Physical {
     gpu: usize,
+    len: usize,
+    /// Empty until it is first written.
     bytes: Vec<u8>,
     /// Its handle, if not released, and its mappings.
     references: usize,
@@ -60,6 +64,8 @@ pub struct Memory {
     /// Bytes allocated on each GPU.
     pub used: BTreeMap<usize, usize>,
     pub peak: usize,
+    /// Each GPU that may use what `cuMemAlloc` gave another, with that other.
+    pub peers: BTreeSet<(usize, usize)>,
     claimed: usize,
 }
 
@@ -85,7 +91,7 @@ impl Memory {
         let physical = self.physical.get_mut(&handle).unwrap();
         physical.references -= 1;
         if physical.references == 0 {
-            *self.used.get_mut(&physical.gpu).unwrap() -= physical.bytes.len();
+            *self.used.get_mut(&physical.gpu).unwrap() -= physical.len;
             self.physical.remove(&handle);
         }
     }
@@ -96,13 +102,25 @@ impl Memory {
         }
     }
 
+    fn owner(&self, mapping: &Mapping) -> usize {
+        self.physical[&mapping.physical].gpu
+    }
+
+    /// The GPU whose memory is at `address`.
+    pub fn owner_at(&self, address: usize) -> Outcome<usize> {
+        let found = self.mappings.range(..=address).next_back();
+        let found = found.filter(|(start, mapping)| address < *start + mapping.len);
+        found.map(|(_, mapping)| self.owner(mapping)).ok_or(INVALID_VALUE)
+    }
+
     /// The physical pieces of `range`, if `gpu` may use all of it.
     pub fn pieces(&self, gpu: usize, range: Range<usize>) -> Outcome<Vec<(usize, Range<usize>)>> {
         let (mut at, mut pieces) = (range.start, Vec::new());
         while at < range.end {
             let (&start, mapping) = self.mappings.range(..=at).next_back().ok_or(INVALID_VALUE)?;
             let end = range.end.min(start + mapping.len);
-            require(at < end && mapping.access & 1 << gpu != 0, INVALID_VALUE)?;
+            let is_peer = mapping.plain && self.peers.contains(&(gpu, self.owner(mapping)));
+            require(at < end && (mapping.access & 1 << gpu != 0 || is_peer), INVALID_VALUE)?;
             pieces.push((mapping.physical, at - start..end - start));
             at = end;
         }
@@ -116,7 +134,10 @@ impl Memory {
         }
         let mut bytes = Vec::with_capacity(len);
         for (handle, range) in self.pieces(gpu, address..address + len)? {
-            bytes.extend(self.physical[&handle].bytes[range].iter().map(|byte| byte ^ GARBAGE));
+            match self.physical[&handle].bytes.get(range.clone()) {
+                Some(stored) => bytes.extend(stored.iter().map(|byte| byte ^ GARBAGE)),
+                None => bytes.resize(bytes.len() + range.len(), GARBAGE),
+            }
         }
         Ok(bytes)
     }
@@ -128,7 +149,11 @@ impl Memory {
             return Ok(());
         }
         for (handle, range) in self.pieces(gpu, address..address + bytes.len())? {
-            let stored = &mut self.physical.get_mut(&handle).unwrap().bytes[range];
+            let physical = self.physical.get_mut(&handle).unwrap();
+            if physical.bytes.is_empty() {
+                physical.bytes = vec![0; physical.len];
+            }
+            let stored = &mut physical.bytes[range];
             stored.iter_mut().zip(bytes).for_each(|(stored, byte)| *stored = byte ^ GARBAGE);
             bytes = &bytes[stored.len()..];
         }
@@ -136,7 +161,7 @@ impl Memory {
     }
 
     pub fn bytes_where(&self, is_wanted: impl Fn(&Physical) -> bool) -> usize {
-        self.physical.values().filter(|memory| is_wanted(memory)).map(|it| it.bytes.len()).sum()
+        self.physical.values().filter(|memory| is_wanted(memory)).map(|it| it.len).sum()
     }
 
     pub fn is_pinned(&self, address: usize, len: usize) -> bool {
@@ -169,8 +194,8 @@ impl Driver {
         *used += len;
         self.memory.peak = self.memory.peak.max(self.memory.used.values().sum());
         let handle = self.new_handle();
-        let (bytes, released, exportable, rdma) = (vec![0; len], false, false, false);
-        let physical = Physical { gpu, bytes, references: 1, released, exportable, rdma };
+        let (bytes, released, exportable, rdma) = (Vec::new(), false, false, false);
+        let physical = Physical { gpu, len, bytes, references: 1, released, exportable, rdma };
         self.memory.physical.insert(handle, physical);
         Ok(handle)
     }
@@ -197,7 +222,7 @@ impl Driver {
             sizes.iter().all(|size| size.is_multiple_of(self.options.granularity)),
             INVALID_VALUE,
         )?;
-        self.unsafe_during_capture()
+        if self.options.careful_mapping { self.unsafe_during_capture() } else { Ok(()) }
     }
 
     fn located(&self, properties: &Properties) -> Outcome<usize> {
@@ -230,6 +255,21 @@ export! {
         let used = driver.memory.used.get(&driver.current()?).copied().unwrap_or(0);
         *free = if driver.options.integrated { 0 } else { driver.options.memory - used };
         *total = driver.options.memory;
+    }
+
+    // Only the memory's type and its GPU. An unknown address gives zeros, and is no error.
+    fn cuPointerGetAttributes(
+        driver, count: u32, kinds: *const c_int, values: *const *mut u32, address: usize,
+    ) {
+        let owner = driver.memory.owner_at(address).ok();
+        for at in 0..count as usize {
+            **values.add(at) = match *kinds.add(at) {
+                MEMORY_TYPE if owner.is_some() => 2,
+                MEMORY_TYPE => driver.memory.is_pinned(address, 1).into(),
+                ORDINAL => owner.unwrap_or(0) as u32,
+                _ => return Err(NOT_SUPPORTED),
+            };
+        }
     }
 
     fn cuMemAddressReserve(
@@ -274,7 +314,7 @@ export! {
         let reserved = reservation.is_some_and(|(start, size)| address + len <= start + size);
         require(reserved && memory.is_unmapped(address, len), INVALID_VALUE)?;
         let physical = memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?;
-        let whole = !physical.released && len == physical.bytes.len();
+        let whole = !physical.released && len == physical.len;
         require(whole && offset == 0 && flags == 0, INVALID_VALUE)?;
         physical.references += 1;
         let mapping = Mapping { len, physical: handle, access: 0, plain: false };

@@ -12,8 +12,12 @@ extern "C" {
 /* Forgets every object, count and option. */
 void stand_in_reset(void);
 
+/* Makes "peak bytes" start again from the bytes in use. */
+void stand_in_reset_peak(void);
+
 /* "gpus" (2), "memory" (16 GiB on each), "addresses" (16 TiB in all), "granularity" (2 MiB),
- * "virtual memory" (1), "sharing" (1: peer access, export and RDMA), "integrated" (0), or "stub"
+ * "virtual memory" (1), "sharing" (1: peer access, export and RDMA), "integrated" (0),
+ * "careful mapping" (1: whether mapping memory during a capture needs the relaxed mode), or "stub"
  * (0: whether to pose as the toolkit's stub library). */
 void stand_in_set(const char *option, size_t value);
 

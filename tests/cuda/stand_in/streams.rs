@@ -47,7 +47,7 @@ pub struct Event {
 enum Recorded {
     Never,
     At { stream: usize, count: usize },
-    InCapture { stream: usize, capture: usize },
+    InCapture { stream: usize, capture: usize, mark: usize },
 }
 
 impl Driver {
@@ -141,6 +141,14 @@ export! {
         driver.sticky.map_or(Ok(()), Err)?;
     }
 
+    fn cuStreamQuery(driver, handle: usize) {
+        let key = driver.stream(handle)?;
+        if let Some(capture) = driver.streams[&key].capture {
+            return Err(driver.invalidate(capture, CAPTURE_UNSUPPORTED));
+        }
+        require(driver.streams[&key].queue.is_empty(), NOT_READY)?;
+    }
+
     fn cuStreamWaitEvent(driver, handle: usize, event: usize, flags: u32) {
         require(flags == 0, INVALID_VALUE)?;
         let key = driver.stream(handle)?;
@@ -149,7 +157,7 @@ export! {
             (Recorded::Never, _) => {}
             (Recorded::At { stream, count }, None) => driver.queue(handle, Work::Wait { stream, count })?,
             (Recorded::At { .. }, Some(own)) => return Err(driver.invalidate(own, CAPTURE_ISOLATION)),
-            (Recorded::InCapture { stream, capture }, _) => driver.follow(key, stream, capture)?,
+            (Recorded::InCapture { stream, capture, mark }, _) => driver.follow(key, stream, capture, mark)?,
         }
     }
 
@@ -169,7 +177,10 @@ export! {
         let stream = &driver.streams[&key];
         let event = driver.events.get_mut(&event).filter(|event| event.gpu == stream.gpu);
         event.ok_or(INVALID_HANDLE)?.state = match stream.capture {
-            Some(capture) => Recorded::InCapture { stream: key, capture },
+            Some(capture) => {
+                let mark = driver.captures.get_mut(&capture).unwrap().nodes.mark(key);
+                Recorded::InCapture { stream: key, capture, mark }
+            }
             None => Recorded::At { stream: key, count: stream.end() },
         };
     }

@@ -23,6 +23,12 @@ pub enum Work {
         source: usize,
         len: usize,
     },
+    /// Needs no peer access: the driver can go through the host.
+    Peer {
+        target: usize,
+        source: usize,
+        len: usize,
+    },
     /// From pageable memory, which the driver reads before it returns.
     Staged {
         target: usize,
@@ -51,6 +57,7 @@ impl Work {
             Self::Fill { target, len, .. } => vec![(target, len)],
             Self::Staged { target, ref bytes } => vec![(target, bytes.len())],
             Self::Copy { target: one, source: other, len }
+            | Self::Peer { target: one, source: other, len }
             | Self::Upload { target: one, host: other, len }
             | Self::Download { host: one, source: other, len } => vec![(one, len), (other, len)],
             Self::Kernel(ref launch) => launch.spans(),
@@ -72,6 +79,10 @@ impl Driver {
             Work::Fill { target, len, value } => memory.write(gpu, target, &vec![value; len])?,
             Work::Copy { target, source, len } => {
                 memory.write(gpu, target, &memory.read(gpu, source, len)?)?;
+            }
+            Work::Peer { target, source, len } => {
+                let bytes = memory.read(memory.owner_at(source)?, source, len)?;
+                memory.write(memory.owner_at(target)?, target, &bytes)?;
             }
             Work::Staged { target, ref bytes } => memory.write(gpu, target, bytes)?,
             Work::Upload { target, host, len } => {
@@ -115,10 +126,12 @@ export! {
     }
 
     fn cuMemcpyPeerAsync(
-        _, target: usize, _into: usize, source: usize, _from: usize, _len: usize, _stream: usize,
+        driver, target: usize, _into: usize, source: usize, _from: usize, len: usize, stream: usize,
     ) {
-        require(target != 0 && source != 0, INVALID_VALUE)?;
-        Err(NOT_SUPPORTED)?;
+        for address in [target, source] {
+            driver.memory.pieces(driver.memory.owner_at(address)?, address..address + len)?;
+        }
+        driver.queue(stream, Work::Peer { target, source, len })?;
     }
 
     fn cuMemcpyHtoDAsync_v2(driver, target: usize, host: usize, len: usize, stream: usize) {
