@@ -149,6 +149,33 @@ typedef struct {
   size_t alignment;
 } da_device_options;
 
+// Arrays on the host that the caller keeps, for da_kv_cache_write_tables. Any may be null.
+//
+// Each is written whole, so the sizes can be those of a captured graph. The sequences after the
+// batch's are empty, and the slots after its tokens are -1. Padding and forgotten blocks are the
+// null block, or in a cache without one a live block of the batch. A kernel has to mask them.
+typedef struct {
+  size_t struct_size;
+  // The most sequences, blocks of one sequence, and new tokens in all that there is room for.
+  size_t sequences;
+  size_t width;
+  size_t tokens;
+  // `sequences` rows of `width` block numbers.
+  int32_t *padded;
+  // For each of `sequences`, its length less what da_sequence_left_out gives.
+  int32_t *lengths;
+  // FlashInfer's form: the rows one after another, in room for `sequences` times `width`.
+  int32_t *indices;
+  // Where each row starts in `indices`, and where the last ends: `sequences` + 1 entries.
+  int32_t *indptr;
+  // For each of `sequences`, the tokens in its last block.
+  int32_t *last_page_len;
+  // For each of `tokens`, its block times the tokens in a block, plus its place there.
+  int64_t *slots;
+  // Where each sequence starts in `slots`, and where the last ends: `sequences` + 1 entries.
+  int32_t *query_indptr;
+} da_kv_tables;
+
 typedef struct {
   size_t struct_size;
   // The tokens in a block; 16 by default. FlashAttention wants a multiple of 256.
@@ -160,6 +187,19 @@ typedef struct {
   uint64_t zeroed;
   // The cudaStream_t that the blocks belong to. It must outlive the pool and the cache.
   void *stream;
+  // The most earlier tokens that a token attends to. A hit then needs only the blocks in the
+  // window that ends there, and tables leave forgotten blocks out.
+  size_t window;
+  // The blocks of so many tokens at the start of each sequence are never forgotten.
+  size_t keep_first;
+  // A cache with the same planes and block tokens, to which blocks are copied before they are
+  // evicted, and from which they come back on a hit. Only one cache at a time spills to it.
+  const da_kv_cache *spill_to;
+  // If this is not 0, one live block is kept full of zeros for the padding and forgotten blocks
+  // in tables. Each plane's base then has memory too.
+  uint64_t null_block;
+  // Where the planes differ in size, a token's bytes in each of them, in place of `token_bytes`.
+  const size_t *plane_token_bytes;
 } da_kv_options;
 
 typedef struct {
@@ -175,7 +215,32 @@ typedef struct {
   uint64_t hit_tokens;
   // The cached blocks that were given up for memory.
   uint64_t evictions;
+  // Those of the hits that came from a lower tier.
+  uint64_t lower_hit_tokens;
+  // The blocks that were copied to the lower tier.
+  uint64_t spills;
 } da_kv_stats;
+
+// What the tokens from `start` up to `end` stand for, such as an image by its hash. From the block
+// in which they start, a prompt shares only with those that have the same key there.
+typedef struct {
+  size_t start;
+  size_t end;
+  // The `len` bytes of the key.
+  const void *bytes;
+  size_t len;
+} da_prompt_key;
+
+// A prompt's tokens, with all else that its keys and values depend on.
+typedef struct {
+  size_t struct_size;
+  const uint32_t *tokens;
+  size_t len;
+  // UTF-8; null is "".
+  const char *name_space;
+  const da_prompt_key *keys;
+  size_t key_count;
+} da_prompt;
 
 // A block that is live from time `lower` until just before `upper`.
 typedef struct {
@@ -344,6 +409,49 @@ da_status da_device_size(da_device *device, size_t *size);
 // Destroys the handle, and the device unless an arena or a pool has taken it.
 da_status da_device_destroy(da_device *device);
 
+// Grows each of `count` distinct sequences by its number of `tokens`, or none of them.
+da_status da_kv_cache_grow(const da_kv_cache *cache,
+                           da_sequence *const *sequences,
+                           const size_t *tokens,
+                           size_t count);
+
+// The same for sequences of any caches, such as those from da_prompt_lookup.
+da_status da_sequence_grow_all(da_sequence *const *sequences, const size_t *tokens, size_t count);
+
+// The blocks that da_kv_cache_grow would take. It fits exactly if that is at most what
+// da_kv_cache_available_blocks gives.
+da_status da_kv_cache_blocks_needed(const da_kv_cache *cache,
+                                    da_sequence *const *sequences,
+                                    const size_t *tokens,
+                                    size_t count,
+                                    size_t *blocks);
+
+// Describes a batch for a paged-attention kernel, which will write each sequence's last `tokens`:
+// those that it has just grown by. The three arrays are on the host, and an error leaves them
+// alone.
+//
+// - `tables` has `count` rows of `width` block numbers. Padding and forgotten blocks are as in
+//   da_kv_tables.
+// - `lengths` has `count` entries.
+// - `slots` has as many as the sum of `tokens`. Each is a new token's block times the tokens in a
+//   block, plus its place there.
+da_status da_kv_cache_describe(const da_kv_cache *cache,
+                               da_sequence *const *sequences,
+                               const size_t *tokens,
+                               size_t count,
+                               int32_t *tables,
+                               size_t width,
+                               int32_t *lengths,
+                               int64_t *slots);
+
+// As da_kv_cache_describe, into arrays of fixed sizes and in FlashInfer's form too. An error leaves
+// them alone.
+da_status da_kv_cache_write_tables(const da_kv_cache *cache,
+                                   da_sequence *const *sequences,
+                                   const size_t *tokens,
+                                   size_t count,
+                                   const da_kv_tables *tables);
+
 // A cache in which each token has `token_bytes` in each of `planes`. A plane is one layer's keys,
 // or its values. `options` may be null.
 da_status da_kv_cache_create(const da_pool *pool,
@@ -362,41 +470,14 @@ da_status da_kv_cache_lookup(const da_kv_cache *cache,
                              size_t len,
                              da_sequence **sequence);
 
-// Grows each of `count` distinct sequences by its number of `tokens`, or none of them.
-da_status da_kv_cache_grow(const da_kv_cache *cache,
-                           da_sequence *const *sequences,
-                           const size_t *tokens,
-                           size_t count);
-
-// The blocks that da_kv_cache_grow would take. It fits exactly if that is at most what
-// da_kv_cache_available_blocks gives.
-da_status da_kv_cache_blocks_needed(const da_kv_cache *cache,
-                                    da_sequence *const *sequences,
-                                    const size_t *tokens,
-                                    size_t count,
-                                    size_t *blocks);
+// Copies the sequence into `cache`, which has the same sizes and may be on another device, and
+// frees it where it was. Blocks that `cache` has already are shared. After an error it is as it was.
+da_status da_sequence_move_to(da_sequence *sequence,
+                              const da_kv_cache *cache);
 
 // The blocks that sequences could take now: spare ones, idle ones, and those that the pool's limit
 // leaves memory for.
 da_status da_kv_cache_available_blocks(const da_kv_cache *cache, size_t *blocks);
-
-// Describes a batch for a paged-attention kernel, which will write each sequence's last `tokens`:
-// those that it has just grown by. The three arrays are on the host, and an error leaves them
-// alone.
-//
-// - `tables` has `count` rows of `width` block numbers. Padding and forgotten blocks repeat a live
-//   block of the batch, so a kernel may read them but must mask them.
-// - `lengths` has `count` entries.
-// - `slots` has as many as the sum of `tokens`. Each is a new token's block times the tokens in a
-//   block, plus its place there.
-da_status da_kv_cache_describe(const da_kv_cache *cache,
-                               da_sequence *const *sequences,
-                               const size_t *tokens,
-                               size_t count,
-                               int32_t *tables,
-                               size_t width,
-                               int32_t *lengths,
-                               int64_t *slots);
 
 // Where a kernel finds `plane` of block 0. Token t of block n is n times the block stride, plus t
 // times the token's bytes, further on. It never changes.
@@ -405,12 +486,19 @@ da_status da_kv_cache_plane(const da_kv_cache *cache, size_t plane, void **base)
 // The bytes from one block to the next.
 da_status da_kv_cache_block_stride(const da_kv_cache *cache, size_t *stride);
 
+// The count of blocks that a kernel is told: every block has a lower number. It never changes, and
+// only the blocks that are in a table need have memory.
+da_status da_kv_cache_block_count(const da_kv_cache *cache, size_t *count);
+
+// The number of the block of zeros, or DA_NO_BLOCK if the options asked for none.
+da_status da_kv_cache_null_block(const da_kv_cache *cache, uint32_t *block);
+
 // Prepares the whole cache for work on another stream, as da_pool_use_on does a block. The stream
 // must outlive the pool and the cache.
 da_status da_kv_cache_use_on(const da_kv_cache *cache, void *stream);
 
-// Forgets the prefixes of one name space; null is "". Its sequences keep their blocks, but can
-// publish no more.
+// Forgets the prefixes of one name space in every tier; null is "". Its sequences keep their
+// blocks, but can publish no more.
 da_status da_kv_cache_clear_name_space(const da_kv_cache *cache, const char *name_space);
 
 // The same for every name space. da_pool_trim then returns their memory.
@@ -421,6 +509,24 @@ da_status da_kv_cache_get_stats(const da_kv_cache *cache, da_kv_stats *stats);
 
 // Destroys the handle. The cache goes once no sequence needs it.
 da_status da_kv_cache_destroy(da_kv_cache *cache);
+
+// Gives a sequence in each of `count` caches, all with the longest prefix that every one of them
+// can serve. A model that mixes full and windowed layers has a cache for each kind; any other has
+// one. The sequences keep the prompt's keys, and publish under them.
+da_status da_prompt_lookup(const da_prompt *prompt,
+                           const da_kv_cache *const *caches,
+                           size_t count,
+                           da_sequence **sequences);
+
+// The length that da_prompt_lookup would find, given room for what has to come back from a lower
+// tier. It changes no figure and no order of eviction.
+da_status da_prompt_peek(const da_prompt *prompt,
+                         const da_kv_cache *const *caches,
+                         size_t count,
+                         size_t *len);
+
+// Adds a key for tokens that come after the prompt, before they are published.
+da_status da_sequence_add_key(da_sequence *sequence, const da_prompt_key *key);
 
 // Makes the pool serve each ONNX Runtime session that is made from now on with the config entry
 // "session.use_env_allocators" set to "1". Earlier sessions keep what they have. `api_base` is
@@ -480,12 +586,16 @@ da_status da_pool_destroy(da_pool *pool);
 // The number of tokens, forgotten ones included.
 da_status da_sequence_len(const da_sequence *sequence, size_t *len);
 
-// The first position that has not been forgotten.
+// The position after the last token that has been forgotten, or 0.
 da_status da_sequence_start(const da_sequence *sequence, size_t *start);
 
 // The number of each block, in order. The array is valid until the sequence is next passed to a
 // function that may change it.
 da_status da_sequence_table(const da_sequence *sequence, const uint32_t **table, size_t *len);
+
+// The tokens of the forgotten blocks that the table leaves out, as it does in a cache with `window`
+// or `keep_first`. A kernel finds each later token so many places before its position.
+da_status da_sequence_left_out(const da_sequence *sequence, size_t *tokens);
 
 // Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs, unless
 // the cache is zeroed.
@@ -505,8 +615,12 @@ da_status da_sequence_forget_before(da_sequence *sequence, size_t position);
 
 // Lets later lookups find the whole blocks among the first `len` positions, whose `tokens` these
 // are. Their keys and values must have been written. Those blocks are read-only from now on, and
-// outlive the sequence.
+// outlive the sequence. A block that is partly forgotten is not published.
 da_status da_sequence_publish(da_sequence *sequence, const uint32_t *tokens, size_t len);
+
+// Where another sequence published the same prefix first, takes that one's blocks and frees its
+// own. Gives the number of entries of the table that have changed.
+da_status da_sequence_deduplicate(da_sequence *sequence, size_t *changed);
 
 // Where one token's bytes in one plane are, to read. The later tokens of its block follow it. The
 // address is valid until the sequence is next passed to a function that may change it.
@@ -518,10 +632,6 @@ da_status da_sequence_token(const da_sequence *sequence,
 // The same, to write. If its block is shared, the sequence gets a copy first. The address may be
 // written until the sequence is forked, published, cut, moved or destroyed.
 da_status da_sequence_token_mut(da_sequence *sequence, size_t plane, size_t position, void **token);
-
-// Copies the sequence into `cache`, which has the same sizes and may be on another device, and
-// frees it where it was. After an error it is as it was.
-da_status da_sequence_move_to(da_sequence *sequence, const da_kv_cache *cache);
 
 // Destroys the sequence, and frees the blocks that it alone has.
 da_status da_sequence_destroy(da_sequence *sequence);

@@ -90,7 +90,7 @@ pub use device::{CudaDevice, PinnedDevice};
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "safetensors")]
 pub use interop::{Checkpoint, CheckpointTensor};
-pub use kv_cache::{KvCache, Sequence};
+pub use kv_cache::{KvCache, Prompt, Sequence};
 pub use plan::{Plan, PlannedArena, PlannedBlock, Planner};
 pub use pool::{GrowableBlock, Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};

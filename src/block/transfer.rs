@@ -94,8 +94,8 @@ impl<O: Writable> BlockOf<O> {
         }
     }
 
-    /// For a device that can only read and write.
-    fn copy_through_host(&mut self, source: BlockView<'_>) -> Result<()> {
+    /// For a device that can only read and write, or between two contexts.
+    pub(crate) fn copy_through_host(&mut self, source: BlockView<'_>) -> Result<()> {
         let mut buffer = vec![0; self.len.min(1 << 20)];
         for start in (0..self.len).step_by(buffer.len()) {
             let piece = start..self.len.min(start + buffer.len());

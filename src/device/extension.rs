@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Stream;
 use super::strided::StridedCopy;
 use crate::error::Result;
 
@@ -43,6 +44,27 @@ pub unsafe trait Extension: Sync {
     /// otherwise it stays held. [`trim`](super::Device::trim) can cut one.
     fn first_bundle(&self) -> Option<usize> {
         None
+    }
+
+    /// As [`read`](super::Device::read) for each offset and target, with one wait for them all.
+    /// False if the caller has to read them one by one instead.
+    ///
+    /// # Safety
+    /// As that, for each.
+    #[doc(hidden)]
+    unsafe fn read_many(&self, runs: &mut [(usize, &mut [u8])], stream: &Stream) -> Result<bool> {
+        let _ = (runs, stream);
+        Ok(false)
+    }
+
+    /// The same for [`write`](super::Device::write).
+    ///
+    /// # Safety
+    /// As that, for each.
+    #[doc(hidden)]
+    unsafe fn write_many(&self, runs: &[(usize, &[u8])], stream: &Stream) -> Result<bool> {
+        let _ = (runs, stream);
+        Ok(false)
     }
 
     /// Makes a whole strided copy in a fixed number of driver calls. False if the caller has to

@@ -1,13 +1,12 @@
-//! What a paged-attention kernel is given for one step.
+//! What a paged-attention kernel is given for one step, on a device.
 
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::cache::KvCache;
 use super::sequence::Sequence;
+use super::tables::Tables;
 use crate::block::Owner;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::tensor::{Allocator, Element, TensorOf};
 
 /// A batch's tables, lengths and slots, on the allocator's device.
@@ -28,70 +27,31 @@ use crate::tensor::{Allocator, Element, TensorOf};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Batch<O: Owner> {
-    /// A row of block numbers for each sequence, as long as the longest. Padding and forgotten
-    /// blocks repeat a live block of the batch, so a kernel may read them but must mask them.
+    /// A row of block numbers for each sequence, as long as the longest. See [`Tables`] for what
+    /// stands for padding and forgotten blocks.
     pub tables: TensorOf<i32, O>,
-    /// The length of each sequence.
+    /// The tokens in each row.
     pub lengths: TensorOf<i32, O>,
     /// For each new token, sequence after sequence: its block × `block_tokens` + its place there.
     pub slots: TensorOf<i64, O>,
 }
 
 impl KvCache {
-    /// Describes sequences, each with the number of its last tokens that the kernel will write.
+    /// Uploads the padded form of [`tables`](Self::tables) to new tensors.
     ///
     /// # Errors
-    /// `InvalidInput` for a sequence of another cache, or if those tokens are not the sequence's
-    /// alone, as they are from `grow` until it is forked or they are published. `Overflow` for a
-    /// length beyond `i32`. Otherwise as the allocator, and as [`TensorOf::copy_from_host`].
+    /// As [`tables`](Self::tables), as the allocator, and as [`TensorOf::copy_from_host`].
     pub fn batch<'a, A: Allocator>(
         &self,
         memory: &'a A,
         sequences: &[(&Sequence, usize)],
     ) -> Result<Batch<A::Owner<'a>>> {
-        let width = sequences.iter().map(|(sequence, _)| sequence.width()).max().unwrap_or(0);
-        let mut tables = vec![0; sequences.len() * width];
-        let (mut lengths, mut slots) = (vec![0; sequences.len()], Vec::new());
-        self.describe(sequences, &mut tables, &mut lengths, &mut slots)?;
+        let Tables { padded, width, lengths, slots, .. } = self.tables(sequences)?;
         Ok(Batch {
-            tables: upload(memory, &[sequences.len(), width], &tables)?,
+            tables: upload(memory, &[sequences.len(), width], &padded)?,
             lengths: upload(memory, &[lengths.len()], &lengths)?,
             slots: upload(memory, &[slots.len()], &slots)?,
         })
-    }
-
-    /// The same on the host. `tables` has a row for each sequence, which is long enough for it.
-    pub(crate) fn describe(
-        &self,
-        sequences: &[(&Sequence, usize)],
-        tables: &mut [i32],
-        lengths: &mut [i32],
-        slots: &mut Vec<i64>,
-    ) -> Result<()> {
-        let (block_tokens, width) = (self.block_tokens(), tables.len() / sequences.len().max(1));
-        let mut live = sequences.iter().flat_map(|(it, _)| &it.table[it.kept()]);
-        tables.fill(live.next().map_or(0, |&block| block as i32));
-        for (row, &(sequence, new)) in sequences.iter().enumerate() {
-            self.check_own(sequence)?;
-            let own = sequence.start.max(sequence.own_from.load(Relaxed) * block_tokens);
-            if new > sequence.len.saturating_sub(own) {
-                return Err(error!(
-                    InvalidInput,
-                    "the last {new} tokens of {sequence:?} are not its alone; grow it by them first"
-                ));
-            }
-            let too_long = |_| error!(Overflow, "{sequence:?} is too long for a kernel's `i32`");
-            lengths[row] = i32::try_from(sequence.len).map_err(too_long)?;
-            for index in sequence.kept() {
-                tables[row * width + index] = sequence.table[index] as i32;
-            }
-            let slot = |position: usize| {
-                let block = sequence.table[position / block_tokens] as usize;
-                (block * block_tokens + position % block_tokens) as i64
-            };
-            slots.extend((sequence.len - new..sequence.len).map(slot));
-        }
-        Ok(())
     }
 }
 

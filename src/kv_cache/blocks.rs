@@ -1,21 +1,39 @@
-//! The state of every block: live, idle or spare. Numbers in, numbers out.
+//! The state of every block of one tier: live, idle or spare. Numbers in, numbers out.
 
 #![forbid(unsafe_code)]
 
-use super::eviction::Eviction;
-use super::prefixes::{NodeId, Prefixes};
-use crate::pool::Unused;
+use std::num::NonZeroU64;
 
-/// In a table, in place of a block that has been forgotten.
-pub const NO_BLOCK: u32 = u32::MAX;
+use foldhash::HashMap;
+
+use super::eviction::Idle;
+use super::prefixes::NodeId;
+use super::stats::KvStats;
+
+/// Names the contents of a block that sequences have taken to another cache. Blocks with one stamp
+/// are equal in whichever cache they are, so those sequences can share them again.
+pub type Stamp = NonZeroU64;
 
 #[derive(Clone, Copy, Default)]
-struct Block {
+pub struct Block {
     /// The tables that have it.
-    users: u64,
-    node: Option<NodeId>,
+    pub users: u64,
+    /// The prefix that it is a replica of.
+    pub node: Option<NodeId>,
+    /// Whether a thread is copying it with no lock held. Nobody may write or reuse it meanwhile.
+    pub being_copied: bool,
+    /// Whether the lower tier has been offered it since its last use.
+    pub offered: bool,
+    stamp: Option<Stamp>,
 }
 
+impl Block {
+    pub fn is_idle(&self) -> bool {
+        self.users == 0 && self.node.is_some()
+    }
+}
+
+#[derive(Default)]
 pub struct Blocks {
     blocks: Vec<Block>,
     /// The most recently freed come last, and are used first.
@@ -26,91 +44,51 @@ pub struct Blocks {
     /// The spare blocks that requests under way are counting on. A trim and other caches leave them.
     pub awaited: usize,
     /// How many blocks are to be evicted before the pool's free pages are traded for new ones.
-    evictions_owed: usize,
+    pub evictions_owed: usize,
     /// How often a table has let go of blocks.
     pub releases: u64,
-    pub prefixes: Prefixes,
-    eviction: Eviction,
-    stats: KvStats,
+    pub idle: Idle,
+    /// The batches that are being copied, and their blocks that nothing else needs any more. Those
+    /// count as idle until the copy is done.
+    batches: usize,
+    orphans: usize,
+    by_stamp: HashMap<Stamp, u32>,
+    pub counts: KvStats,
 }
 
-/// A [`KvCache`](super::KvCache)'s figures at one moment. Counts run from when it was built.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct KvStats {
-    live: usize,
-    idle: usize,
-    spare: usize,
-    prompt_tokens: u64,
-    hit_tokens: u64,
-    evictions: u64,
+impl std::ops::Index<u32> for Blocks {
+    type Output = Block;
+
+    fn index(&self, block: u32) -> &Block {
+        &self.blocks[block as usize]
+    }
 }
 
-impl KvStats {
-    /// The blocks that sequences use. Only these are live bytes of the pool.
-    pub fn live_blocks(&self) -> usize {
-        self.live
-    }
-
-    /// The blocks that are kept only for later lookups.
-    pub fn idle_blocks(&self) -> usize {
-        self.idle
-    }
-
-    /// The blocks that have memory and no contents.
-    pub fn spare_blocks(&self) -> usize {
-        self.spare
-    }
-
-    pub(super) fn unused_blocks(&self) -> usize {
-        self.idle + self.spare
-    }
-
-    /// The tokens of all prompts that were looked up.
-    pub fn prompt_tokens(&self) -> u64 {
-        self.prompt_tokens
-    }
-
-    /// Those of them that were found.
-    pub fn hit_tokens(&self) -> u64 {
-        self.hit_tokens
-    }
-
-    /// The cached blocks that were given up for memory.
-    pub fn evictions(&self) -> u64 {
-        self.evictions
+impl std::ops::IndexMut<u32> for Blocks {
+    fn index_mut(&mut self, block: u32) -> &mut Block {
+        &mut self.blocks[block as usize]
     }
 }
 
 impl Blocks {
-    pub fn new() -> Self {
-        let (blocks, spare, rested, prefixes, stats) = Default::default();
-        let (awaited, evictions_owed, releases, eviction) = (0, 0, 0, Eviction::new());
-        Self { blocks, spare, rested, awaited, evictions_owed, releases, prefixes, eviction, stats }
-    }
-
     pub fn stats(&self) -> KvStats {
-        KvStats { idle: self.eviction.len, spare: self.spare.len(), ..self.stats }
+        KvStats { idle: self.idle.len + self.orphans, spare: self.spare.len(), ..self.counts }
     }
 
-    /// The blocks that are not live, roughly in the order in which they would go.
-    pub fn unused(&self) -> impl Iterator<Item = u32> {
-        self.spare.iter().rev().copied().chain(self.eviction.iter())
+    /// Every block that has had contents has a lower number than this.
+    pub fn high_water(&self) -> usize {
+        self.blocks.len()
     }
 
-    fn take_spare(&mut self, count: usize) -> Vec<u32> {
+    /// The spare blocks. The last is used first.
+    pub fn spare(&self) -> &[u32] {
+        &self.spare
+    }
+
+    pub fn take_spare(&mut self, count: usize) -> Vec<u32> {
         let left = self.spare.len().saturating_sub(count);
         self.rested = self.rested.map(|rested| rested.min(left));
         self.spare.drain(left..).rev().collect()
-    }
-
-    /// Takes up to `count` blocks of that `kind`, whose memory is to go back.
-    pub fn surrender(&mut self, count: usize, kind: Unused) -> Vec<u32> {
-        let kept = if kind == Unused::Any { 0 } else { self.awaited };
-        if let Unused::Cached | Unused::Any = kind {
-            self.evict_for(count + kept);
-            self.put_off_trading();
-        }
-        self.take_spare(count.min(self.spare.len().saturating_sub(kept)))
     }
 
     /// Whether to trade the pool's free pages for new blocks before evicting idle ones. Those pages
@@ -123,7 +101,7 @@ impl Blocks {
     /// The pool has no pages to spare, so the cache evicts as many blocks as it has before it tries
     /// to trade again.
     pub fn put_off_trading(&mut self) {
-        self.evictions_owed = self.stats.live + self.eviction.len;
+        self.evictions_owed = self.counts.live + self.idle.len;
     }
 
     /// One tick of `trim_after`. Gives how many blocks have been spare for two ticks.
@@ -142,160 +120,109 @@ impl Blocks {
         self.spare.extend(blocks.rev());
     }
 
-    /// Evicts idle blocks until `count` are spare, or none is left.
-    fn evict_for(&mut self, count: usize) {
-        while self.spare.len() < count
-            && let Some(victim) = self.eviction.victim()
-        {
-            let (node, before) = (self.blocks[victim as usize].node, self.eviction.len);
-            let Self { prefixes, blocks, eviction, spare, .. } = self;
-            let node = node.expect("an idle block is cached");
-            prefixes.remove(node, |block| uncache(block, blocks, eviction, spare));
-            self.stats.evictions += (before - self.eviction.len) as u64;
+    /// Makes a block spare if nothing needs its contents any more.
+    pub fn free_if_unused(&mut self, block: u32) {
+        if let Block { users: 0, node: None, being_copied, .. } = self[block] {
+            self.unstamp(block);
+            self.orphans += usize::from(being_copied);
+            self.spare.extend((!being_copied).then_some(block));
         }
     }
 
-    pub fn clear(&mut self, name: &str) {
-        let Self { prefixes, blocks, eviction, spare, .. } = self;
-        prefixes.clear(name, |block| uncache(block, blocks, eviction, spare));
+    /// Keeps the contents of idle blocks until [`end_copy`](Self::end_copy), whatever else happens.
+    pub fn begin_copy(&mut self, batch: &[u32]) {
+        batch.iter().for_each(|&block| self[block].being_copied = true);
+        self.batches += 1;
     }
 
-    /// Makes `count` spare or idle blocks live, with one user each, if there are so many.
-    pub fn issue(&mut self, count: usize) -> Option<Vec<u32>> {
-        if self.stats().unused_blocks() < count {
-            return None;
+    pub fn end_copy(&mut self, batch: &[u32]) {
+        for &number in batch {
+            let block = &mut self[number];
+            (block.being_copied, block.offered) = (false, block.is_idle());
+            let orphan = block.users == 0 && block.node.is_none();
+            self.orphans -= usize::from(orphan);
+            self.free_if_unused(number);
         }
-        let missing = count.saturating_sub(self.spare.len());
-        self.evictions_owed = self.evictions_owed.saturating_sub(missing);
-        self.evict_for(count);
-        let taken = self.take_spare(count);
+        self.batches -= 1;
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.batches > 0
+    }
+
+    /// Makes `count` spare blocks live, with one user each, if there are so many.
+    pub fn issue_spare(&mut self, count: usize) -> Option<Vec<u32>> {
+        let taken = (self.spare.len() >= count).then(|| self.take_spare(count))?;
         for &block in &taken {
             if self.blocks.len() <= block as usize {
                 self.blocks.resize(block as usize + 1, Block::default());
             }
-            debug_assert!(matches!(self.blocks[block as usize], Block { users: 0, node: None }));
-            self.blocks[block as usize].users = 1;
+            debug_assert!(matches!(self[block], Block { users: 0, node: None, stamp: None, .. }));
+            self[block] = Block { users: 1, ..Block::default() };
         }
-        self.stats.live += count;
+        self.counts.live += count;
         Some(taken)
     }
 
-    /// Gives each of these live or cached blocks one more user.
+    /// Gives each of these live or idle blocks one more user.
     pub fn share(&mut self, table: &[u32]) {
         for &number in table {
-            let block = &mut self.blocks[number as usize];
-            block.users += 1;
+            let block = &mut self[number];
+            (block.users, block.offered) = (block.users + 1, false);
             if block.users == 1 {
-                self.eviction.remove(number);
-                self.stats.live += 1;
-            }
-        }
-    }
-
-    /// Takes one user from each. The last goes first, so that it is evicted before its parent.
-    pub fn release(&mut self, table: &[u32], returning: bool) {
-        self.releases += u64::from(!table.is_empty());
-        for &number in table.iter().rev() {
-            let block = &mut self.blocks[number as usize];
-            block.users -= 1;
-            let node = block.node.map(|node| self.prefixes.node(node));
-            let returning = node.map(|node| {
-                node.returning |= returning;
-                node.returning
-            });
-            if block.users == 0 {
-                self.stats.live -= 1;
-                match returning {
-                    Some(returning) => self.eviction.push(number, returning),
-                    None => self.spare.push(number),
-                }
+                self.idle.remove(number);
+                self.counts.live += 1;
             }
         }
     }
 
     /// How many of a block's users have to copy it, if so many `writers` are to write it.
     pub fn copies(&self, block: u32, writers: usize) -> usize {
-        let Block { users, node } = self.blocks[block as usize];
-        writers - usize::from(node.is_none() && writers == users as usize)
+        let Block { users, node, being_copied, .. } = self[block];
+        writers - usize::from(node.is_none() && !being_copied && writers == users as usize)
     }
 
-    /// The cached blocks at the start of `prompt`, short of its last token, each with one more
-    /// user; and whether the prompt is a returning one.
-    pub fn lookup(
-        &mut self,
-        root: NodeId,
-        prompt: &[u32],
-        block_tokens: usize,
-    ) -> (Vec<u32>, bool) {
-        self.eviction.now += u64::from(!prompt.is_empty());
-        let (mut table, mut returning) = (Vec::new(), false);
-        let (mut node, mut hash) = (Some(root), self.prefixes.node(root).hash);
-        for tokens in prompt.chunks_exact(block_tokens) {
-            hash = self.prefixes.extend(hash, tokens);
-            returning |= self.eviction.is_return(hash);
-            node = node.and_then(|parent| self.prefixes.child(parent, hash, tokens));
-            table.extend(node.map(|node| self.prefixes.node(node).block));
+    /// The same when they go ahead. If one of them is to write it in place, no sequence that comes
+    /// from another cache can find it from now on.
+    pub fn claim(&mut self, block: u32, writers: usize) -> usize {
+        let copies = self.copies(block, writers);
+        if copies < writers {
+            self.unstamp(block);
         }
-        table.truncate(prompt.len().saturating_sub(1) / block_tokens);
-        self.share(&table);
-        self.stats.prompt_tokens += prompt.len() as u64;
-        self.stats.hit_tokens += (table.len() * block_tokens) as u64;
-        (table, returning)
+        copies
     }
 
-    /// Caches the blocks of a prefix, each with its tokens. Where the tree has a block for the same
-    /// tokens already, that one stays.
-    pub fn publish<'a>(&mut self, root: NodeId, prefix: impl Iterator<Item = (&'a [u32], u32)>) {
-        if self.prefixes.name(root).is_none() {
-            return;
-        }
-        let (mut node, mut end, mut twins) = (root, None, Vec::new());
-        for (tokens, block) in prefix {
-            let hash = self.prefixes.node(node).hash;
-            let hash = self.prefixes.extend(hash, tokens);
-            if let Some(child) = self.prefixes.child(node, hash, tokens) {
-                let cached = self.prefixes.node(child).block;
-                twins.extend((cached != block).then_some(cached));
-                node = child;
-            } else if block != NO_BLOCK
-                && self.blocks[block as usize].node.is_none()
-                && let Some(child) = self.prefixes.insert(node, hash, tokens, block)
-            {
-                self.blocks[block as usize].node = Some(child);
-                (node, end) = (child, Some(hash));
-            } else {
-                break;
-            }
-        }
-        // They lead to this sequence's blocks, so they count as used just now.
-        self.share(&twins);
-        self.release(&twins, false);
-        end.inspect(|&hash| self.eviction.note_end(hash, self.blocks.len()));
+    pub fn stamped(&self, stamp: Stamp) -> Option<u32> {
+        self.by_stamp.get(&stamp).copied()
     }
 
-    /// Panics unless every invariant holds.
-    pub fn check(&self) {
-        self.prefixes.check();
+    /// The stamp of a live block. If it has none, it gets `new`, unless another block has that.
+    pub fn stamp(&mut self, block: u32, new: Stamp) -> Stamp {
+        if self[block].stamp.is_none() && *self.by_stamp.entry(new).or_insert(block) == block {
+            self[block].stamp = Some(new);
+        }
+        self[block].stamp.unwrap_or(new)
+    }
+
+    fn unstamp(&mut self, block: u32) {
+        self[block].stamp.take().and_then(|stamp| self.by_stamp.remove(&stamp));
+    }
+
+    /// Panics unless the counts are right, and the spare and `idle` blocks are just the unused
+    /// ones. Gives the number of blocks that are replicas.
+    pub fn check(&self, idle: impl Iterator<Item = u32>) -> usize {
         let count = |wanted: fn(&&Block) -> bool| self.blocks.iter().filter(wanted).count();
-        assert_eq!(count(|block| block.users > 0), self.stats.live);
-        assert_eq!(count(|block| block.node.is_some()), self.prefixes.len());
-        assert_eq!(count(|block| block.users == 0 && block.node.is_some()), self.eviction.len);
-        let mut unused: Vec<_> = self.unused().collect();
-        assert!(
-            unused.iter().all(|&at| self.blocks.get(at as usize).is_none_or(|it| it.users == 0))
-        );
+        assert_eq!(count(|block| block.users > 0), self.counts.live);
+        assert_eq!(count(|block| block.is_idle()), self.idle.len);
+        assert_eq!(count(|block| block.stamp.is_some()), self.by_stamp.len());
+        let mut unused: Vec<_> = idle.inspect(|&block| assert!(self[block].is_idle())).collect();
+        for block in self.spare.iter().filter_map(|&block| self.blocks.get(block as usize)) {
+            assert!(matches!(block, Block { users: 0, node: None, stamp: None, .. }));
+        }
+        unused.extend(&self.spare);
         unused.sort_unstable();
         unused.dedup();
-        assert_eq!(unused.len(), self.spare.len() + self.eviction.len);
-    }
-}
-
-/// A block has left the tree. If it is live, it stays with its users.
-fn uncache(number: u32, blocks: &mut [Block], eviction: &mut Eviction, spare: &mut Vec<u32>) {
-    let block = &mut blocks[number as usize];
-    block.node = None;
-    if block.users == 0 {
-        eviction.remove(number);
-        spare.push(number);
+        assert_eq!(unused.len(), self.spare.len() + self.idle.len);
+        count(|block| block.node.is_some())
     }
 }

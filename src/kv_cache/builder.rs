@@ -2,15 +2,16 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::blocks::Blocks;
 use super::cache::KvCache;
-use super::store::{Layout, Store};
+use super::index::Tier;
+use super::layout::Layout;
+use super::store::Store;
+use super::table::Window;
 use crate::device::{Stream, Streams};
 use crate::error::{Result, error};
 use crate::pool::{Pool, Slab};
-use crate::sync::Lock;
 
 /// Options for a [`KvCache`].
 #[derive(Debug)]
@@ -19,6 +20,10 @@ pub struct KvCacheBuilder {
     pool: Pool,
     layout: Layout,
     max_blocks: Option<usize>,
+    window: Option<usize>,
+    keep_first: usize,
+    lower: Option<KvCache>,
+    null_block: bool,
     zeroed: bool,
     stream: Option<Stream>,
 }
@@ -27,12 +32,29 @@ impl KvCache {
     /// Starts with the default options. Each token has `token_bytes` in each of `planes`: usually
     /// two planes for each layer, of its KV heads × their width × the element's size.
     pub fn builder(pool: &Pool, planes: usize, token_bytes: usize) -> KvCacheBuilder {
-        let layout = Layout { planes, token_bytes, block_tokens: 16 };
-        KvCacheBuilder { pool: pool.clone(), layout, max_blocks: None, zeroed: false, stream: None }
+        let builder = KvCacheBuilder {
+            pool: pool.clone(),
+            layout: Layout { runs: Default::default(), block_tokens: 16 },
+            max_blocks: None,
+            window: None,
+            keep_first: 0,
+            lower: None,
+            null_block: false,
+            zeroed: false,
+            stream: None,
+        };
+        builder.more_planes(planes, token_bytes)
     }
 }
 
 impl KvCacheBuilder {
+    /// Adds planes of another size, as where keys are wider than values. They are numbered after
+    /// the earlier ones.
+    pub fn more_planes(mut self, planes: usize, token_bytes: usize) -> Self {
+        self.layout.add(planes, token_bytes);
+        self
+    }
+
     /// The tokens in a block; 16 by default. FlashAttention wants a multiple of 256.
     pub fn block_tokens(mut self, tokens: usize) -> Self {
         self.layout.block_tokens = tokens;
@@ -47,6 +69,39 @@ impl KvCacheBuilder {
     /// pool's longest vacant range. It stays as it is when the limit moves.
     pub fn max_blocks(mut self, blocks: usize) -> Self {
         self.max_blocks = Some(blocks);
+        self
+    }
+
+    /// Says that a token attends to no more than so many tokens before it. A hit then needs only
+    /// the blocks in the window that ends there, and tables leave forgotten blocks out. A sequence
+    /// still forgets only when it is [told to](super::Sequence::forget_before).
+    pub fn window(mut self, tokens: usize) -> Self {
+        self.window = Some(tokens);
+        self
+    }
+
+    /// Keeps the blocks of each sequence's first `tokens` for good, as attention sinks need. They
+    /// are never forgotten, and a hit needs them as well as its window.
+    pub fn keep_first(mut self, tokens: usize) -> Self {
+        self.keep_first = tokens;
+        self
+    }
+
+    /// Copies blocks to `lower` before they are evicted, and back on a hit. It has the same planes
+    /// and block tokens, is usually on another device, and may spill in turn.
+    ///
+    /// A cache is the lower tier of one other at a time, since equal tokens have other keys in
+    /// other layers or models. Several lower tiers can share a pool.
+    pub fn spill_to(mut self, lower: &KvCache) -> Self {
+        self.lower = Some(lower.clone());
+        self
+    }
+
+    /// Whether one block is kept full of zeros, for the padding and forgotten blocks in
+    /// [`Tables`](super::Tables). On a device with pages it is block 0, so each plane's base has
+    /// memory too, as Triton demands. It is a live block for as long as the cache is there.
+    pub fn null_block(mut self, wanted: bool) -> Self {
+        self.null_block = wanted;
         self
     }
 
@@ -65,20 +120,23 @@ impl KvCacheBuilder {
         self
     }
 
-    /// Makes the cache. It holds no memory yet. If free pages may be in the way of its addresses,
+    /// Makes the cache. It holds no memory yet, but for a null block. If free pages may be in the way of its addresses,
     /// the pool is [trimmed](Pool::trim) first.
     ///
     /// # Errors
-    /// `InvalidInput` if a size is 0, or for a stream of another device. `Overflow` if a block's
+    /// `InvalidInput` if a size is 0, for a stream of another device, or for a lower tier that has
+    /// other planes or is taken. `Overflow` if a block's
     /// size does. `OutOfMemory` if the pool lacks the addresses. Otherwise as that trim.
     pub fn build(self) -> Result<KvCache> {
-        let Self { pool, layout, max_blocks, zeroed, stream } = self;
-        let (Layout { planes, token_bytes, block_tokens }, device) = (layout, pool.device());
-        if [planes, token_bytes, block_tokens, max_blocks.unwrap_or(1)].contains(&0) {
-            return Err(error!(InvalidInput, "no size of a KV cache may be 0: {layout:?}"));
+        let Self { pool, layout, max_blocks, window, lower, zeroed, stream, .. } = self;
+        let device = pool.device();
+        if layout.has_zero() || max_blocks == Some(0) || window == Some(0) {
+            return Err(error!(
+                InvalidInput,
+                "no size of a KV cache may be 0: {layout:?}, max_blocks {max_blocks:?}, window {window:?}"
+            ));
         }
-        let bytes = planes.checked_mul(token_bytes).and_then(|it| it.checked_mul(block_tokens));
-        let stride = bytes.and_then(|bytes| device.alignment().round_up(bytes));
+        let stride = layout.checked_block_bytes().and_then(|it| device.alignment().round_up(it));
         let stride = stride.ok_or_else(|| error!(Overflow, "a KV block overflows: {layout:?}"))?;
         if let Some(stream) = &stream {
             Stream::check(device.stream(), stream)?;
@@ -86,10 +144,33 @@ impl KvCacheBuilder {
         }
         let stream = stream.or(device.stream().cloned());
         let streams = stream.as_ref().map(Streams::new);
-        let (slab, blocks) =
-            (Slab::new(&pool, stride, max_blocks, stream)?, Lock::new(Blocks::new()));
-        let store = Arc::new(Store { layout, zeroed, blocks, streams, slab });
+        let window = Window {
+            first: self.keep_first.div_ceil(layout.block_tokens),
+            last: window.map_or(usize::MAX, |tokens| tokens.div_ceil(layout.block_tokens)),
+        };
+        let lower = lower.map(|cache| cache.0);
+        let blocks = lower.as_ref().map_or_else(|| Ok(Tier::lowest()), |it| above(it, &layout))?;
+        let (slab, null_block) = (Slab::new(&pool, stride, max_blocks, stream)?, OnceLock::new());
+        blocks.lock().index.windowed |= self.window.is_some();
+        let store = Store { layout, window, zeroed, null_block, blocks, streams, slab, lower };
+        let store = Arc::new(store);
         store.slab.register(Arc::<Store>::downgrade(&store));
+        if self.null_block {
+            store.make_null_block()?;
+        }
         Ok(KvCache(store))
     }
+}
+
+/// The tier of a cache with this `layout` that spills to `lower`.
+fn above(lower: &Store, layout: &Layout) -> Result<Tier> {
+    if lower.layout != *layout {
+        return Err(error!(InvalidInput, "cannot spill from {layout:?} to {:?}", lower.layout));
+    }
+    lower.blocks.add_upper().ok_or_else(|| {
+        error!(
+            InvalidInput,
+            "another KV cache spills to that one; build a lower tier for each, in one pool if need be"
+        )
+    })
 }

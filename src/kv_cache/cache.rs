@@ -3,12 +3,18 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::blocks::KvStats;
 use super::growth::{demand, grow};
-use super::sequence::{Member, Sequence};
+use super::lookup::Prompt;
+use super::prefixes::NodeId;
+use super::sequence::Sequence;
+use super::stats::KvStats;
 use super::store::Store;
 use crate::device::{Data, Stream};
 use crate::error::{Result, error};
+use crate::sync::{ForkDelay, Pace};
+
+/// The prefixes that a clear forgets in one turn at the lock.
+const CLEARED_AT_ONCE: usize = 1024;
 
 /// The keys and values of a language model's sequences, in blocks that share a pool's limit with
 /// everything else in it. A clone is the same cache, and any number of threads may use it.
@@ -42,6 +48,8 @@ static_assertions::assert_impl_all!(KvCache: Send, Sync);
 impl KvCache {
     /// A sequence with the longest cached prefix of `prompt`: whole blocks, and never the last
     /// token, which is left to compute. An empty prompt gives an empty sequence.
+    ///
+    /// Blocks that are in a lower tier are copied back, as far as there is room.
     pub fn lookup(&self, prompt: &[u32]) -> Sequence {
         self.lookup_in("", prompt)
     }
@@ -49,15 +57,14 @@ impl KvCache {
     /// As [`lookup`](Self::lookup), whose name space is `""`. Name spaces share nothing, so give
     /// one to each tenant, adapter or whatever else changes the keys and values of equal tokens.
     pub fn lookup_in(&self, name_space: &str, prompt: &[u32]) -> Sequence {
-        let block_tokens = self.block_tokens();
-        let (root, (table, returning)) = self.0.change(|blocks| {
-            let root = blocks.prefixes.join(name_space);
-            (root, blocks.lookup(root, prompt, block_tokens))
-        });
-        let (len, own_from) = (table.len() * block_tokens, table.len().into());
-        let member = Member { store: Arc::downgrade(&self.0), root };
-        let store = self.0.clone();
-        Sequence { table, len, start: 0, own_from, returning, store, member, former: Vec::new() }
+        Prompt::new(prompt).name_space(name_space).lookup(self)
+    }
+
+    /// The length that [`lookup`](Self::lookup) would find, given room for what has to come back
+    /// from a lower tier. It changes no figure and no order of eviction, so a scheduler can ask
+    /// about its waiting requests at every step. [`Prompt::peek`] takes a name space and keys too.
+    pub fn peek(&self, prompt: &[u32]) -> usize {
+        Prompt::new(prompt).peek(self)
     }
 
     /// Grows each sequence by its number of tokens, or none of them.
@@ -77,7 +84,7 @@ impl KvCache {
     /// `InvalidInput` for a sequence of another cache.
     pub fn blocks_needed(&self, batch: &[(&Sequence, usize)]) -> Result<usize> {
         batch.iter().try_for_each(|(sequence, _)| self.check_own(sequence))?;
-        Ok(demand(&self.0, batch.iter().copied()).0)
+        Ok(demand(&self.0, batch.iter().copied(), |it, tail, n| it.copies(tail, n)).0)
     }
 
     /// The blocks that sequences could take now: spare ones, idle ones, and those that the pool's
@@ -95,16 +102,32 @@ impl KvCache {
         Ok(())
     }
 
-    /// Forgets the prefixes of one name space, as after reloading an adapter. Its sequences keep
-    /// their blocks, but can publish no more.
+    /// Forgets the prefixes of one name space in every tier, as after reloading an adapter. Its
+    /// sequences keep their blocks, but can publish no more.
     pub fn clear_name_space(&self, name_space: &str) {
-        self.0.blocks.lock().clear(name_space);
+        let root = self.0.blocks.lock().index.prefixes.close(name_space);
+        self.forget(root);
     }
 
     /// The same for every name space. [`Pool::trim`](crate::Pool::trim) then returns their memory.
     pub fn clear(&self) {
-        let mut blocks = self.0.blocks.lock();
-        blocks.prefixes.names().iter().for_each(|name| blocks.clear(name));
+        let roots: Vec<_> = {
+            let prefixes = &mut self.0.blocks.lock().index.prefixes;
+            prefixes.names().iter().filter_map(|name| prefixes.close(name)).collect()
+        };
+        self.forget(roots);
+    }
+
+    /// Empties and unpins closed name spaces, a little at a time so that lookups go on meanwhile.
+    fn forget(&self, roots: impl IntoIterator<Item = NodeId>) {
+        let (_fork, mut pace) = (ForkDelay::new(), Pace::new());
+        for root in roots {
+            let mut next = Some(root);
+            while let Some(node) = next {
+                next = self.0.blocks.lock().index.clear_from(node, CLEARED_AT_ONCE);
+                pace.between_turns();
+            }
+        }
     }
 
     /// Where a kernel finds `plane` of block 0. Token `t` of block `n` is
@@ -113,16 +136,26 @@ impl KvCache {
     /// # Errors
     /// `InvalidInput` if there is no such plane.
     pub fn plane(&self, plane: usize) -> Result<Data> {
-        let Store { layout, slab, .. } = &*self.0;
-        if plane >= layout.planes {
-            return Err(error!(InvalidInput, "plane {plane} is not among {}", layout.planes));
-        }
-        Ok(slab.data().offset_by(slab.start + plane * layout.plane_bytes()))
+        let layout = &self.0.layout;
+        let none = || error!(InvalidInput, "plane {plane} is not among {}", layout.planes());
+        let (offset, _) = layout.plane(plane).ok_or_else(none)?;
+        Ok(self.0.start().offset_by(offset))
     }
 
     /// The bytes from one block to the next: a block's size, rounded up to the device's alignment.
     pub fn block_stride(&self) -> usize {
-        self.0.slab.stride
+        self.0.stride()
+    }
+
+    /// The count of blocks that a kernel is told: every block has a lower number. It never changes,
+    /// and only the blocks that are in a table need have memory.
+    pub fn block_count(&self) -> usize {
+        self.0.block_count()
+    }
+
+    /// The number of the [block of zeros](super::KvCacheBuilder::null_block), if there is one.
+    pub fn null_block(&self) -> Option<u32> {
+        self.0.null_block.get().copied()
     }
 
     /// The tokens in a block.
@@ -154,7 +187,45 @@ impl KvCache {
     /// Panics unless the cache's invariants hold. For this crate's model tests, and no promise.
     #[doc(hidden)]
     pub fn check(&self) {
-        self.0.blocks.lock().check();
+        self.0.blocks.lock().index.check();
+    }
+}
+
+impl Prompt<'_> {
+    /// As [`KvCache::lookup`].
+    pub fn lookup(&self, cache: &KvCache) -> Sequence {
+        self.find(&cache.0)
+    }
+
+    /// As [`KvCache::peek`].
+    pub fn peek(&self, cache: &KvCache) -> usize {
+        self.peek_all([cache])
+    }
+
+    /// For a model that mixes kinds of layer, with a cache for each kind. Gives a sequence in each
+    /// cache, all with the longest prefix that every one of them can serve.
+    ///
+    /// ```
+    /// use device_arena::{CpuDevice, KvCache, Pool, Prompt, Sequence};
+    ///
+    /// let pool = Pool::new(CpuDevice::new()?)?;
+    /// let full = KvCache::builder(&pool, 2, 64).build()?;
+    /// let windowed = KvCache::builder(&pool, 10, 64).window(32).build()?;
+    ///
+    /// let tokens = [7; 100];
+    /// let mut parts = Prompt::new(&tokens).lookup_all([&full, &windowed]);
+    /// Sequence::grow_all(&mut parts.iter_mut().map(|part| (part, 100)).collect::<Vec<_>>())?;
+    /// parts.iter_mut().try_for_each(|part| part.publish(&tokens))?;
+    /// assert_eq!(Prompt::new(&tokens).peek_all([&full, &windowed]), 96);
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    pub fn lookup_all<'c>(&self, caches: impl IntoIterator<Item = &'c KvCache>) -> Vec<Sequence> {
+        self.find_all(&Vec::from_iter(caches.into_iter().map(|cache| &cache.0)))
+    }
+
+    /// The length that [`lookup_all`](Self::lookup_all) would find, as [`KvCache::peek`].
+    pub fn peek_all<'c>(&self, caches: impl IntoIterator<Item = &'c KvCache>) -> usize {
+        self.longest(&Vec::from_iter(caches.into_iter().map(|cache| &cache.0)), usize::MAX)
     }
 }
 

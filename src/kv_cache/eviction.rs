@@ -19,21 +19,10 @@ const RETURNS: u64 = 256;
 /// The ends that are remembered, at least: as many as there are blocks, if that is more.
 const MIN_ENDS: usize = 4096;
 
-#[derive(Clone, Copy, Default)]
-struct Link {
-    older: u32,
-    newer: u32,
-    since: u64,
-    returning: bool,
-}
-
-pub struct Eviction {
+/// What the lookups so far have shown. All the tiers of a cache share it.
+#[derive(Default)]
+pub struct History {
     pub now: u64,
-    /// By block.
-    links: Vec<Link>,
-    /// The oldest and the newest idle block of the ordinary kind, and of the returning kind.
-    queues: [[u32; 2]; 2],
-    pub len: usize,
     /// When each prefix was published that nobody has continued yet, by its hash. An entry outlives
     /// the blocks, and a collision costs only a worse guess.
     ends: HashMap<u64, u64>,
@@ -42,13 +31,7 @@ pub struct Eviction {
     mean_return: f64,
 }
 
-impl Eviction {
-    pub fn new() -> Self {
-        let (ends, ends_in_order, links) = Default::default();
-        let queues = [[NONE; 2]; 2];
-        Self { now: 0, links, queues, len: 0, ends, ends_in_order, returns: 0, mean_return: 0.0 }
-    }
-
+impl History {
     /// Notes that a published prefix ends at `hash`, in a cache of so many `blocks`.
     pub fn note_end(&mut self, hash: u64, blocks: usize) {
         self.ends.insert(hash, self.now);
@@ -70,39 +53,74 @@ impl Eviction {
         true
     }
 
-    /// Adds a block that has become idle.
-    pub fn push(&mut self, block: u32, returning: bool) {
+    /// Of two blocks, the one with the higher rank is evicted first.
+    fn rank(&self, Use { when, returning }: Use) -> (u64, bool) {
+        let age = self.now - when;
+        let slowed = (age / SLOWER).max(age.saturating_sub(self.mean_return as u64));
+        (if returning { slowed } else { age }, !returning)
+    }
+}
+
+/// A block's last use.
+#[derive(Clone, Copy, Default)]
+pub struct Use {
+    pub when: u64,
+    pub returning: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Link {
+    older: u32,
+    newer: u32,
+    used: Use,
+}
+
+/// The idle blocks of one tier, in two queues: the ordinary ones, and the returning ones.
+pub struct Idle {
+    /// By block.
+    links: Vec<Link>,
+    /// The oldest and the newest block of each queue.
+    queues: [[u32; 2]; 2],
+    pub len: usize,
+}
+
+impl Default for Idle {
+    fn default() -> Self {
+        Self { links: Vec::new(), queues: [[NONE; 2]; 2], len: 0 }
+    }
+}
+
+impl Idle {
+    pub fn push(&mut self, block: u32, used: Use) {
         if self.links.len() <= block as usize {
             self.links.resize(block as usize + 1, Link::default());
         }
-        let [oldest, newest] = &mut self.queues[usize::from(returning)];
+        let [oldest, newest] = &mut self.queues[usize::from(used.returning)];
         let older = std::mem::replace(newest, block);
         *if older == NONE { oldest } else { &mut self.links[older as usize].newer } = block;
-        self.links[block as usize] = Link { older, newer: NONE, since: self.now, returning };
+        self.links[block as usize] = Link { older, newer: NONE, used };
         self.len += 1;
     }
 
     pub fn remove(&mut self, block: u32) {
-        let Link { older, newer, returning, .. } = self.links[block as usize];
-        let [oldest, newest] = &mut self.queues[usize::from(returning)];
+        let Link { older, newer, used } = self.links[block as usize];
+        let [oldest, newest] = &mut self.queues[usize::from(used.returning)];
         *if older == NONE { oldest } else { &mut self.links[older as usize].newer } = newer;
         *if newer == NONE { newest } else { &mut self.links[newer as usize].older } = older;
         self.len -= 1;
     }
 
-    pub fn victim(&self) -> Option<u32> {
-        let age = |block: &u32| {
-            let link = self.links[*block as usize];
-            let age = self.now - link.since;
-            let slowed = (age / SLOWER).max(age.saturating_sub(self.mean_return as u64));
-            (if link.returning { slowed } else { age }, !link.returning)
-        };
-        self.queues.iter().map(|[oldest, _]| *oldest).filter(|&block| block != NONE).max_by_key(age)
+    pub fn last_use(&self, block: u32) -> Use {
+        self.links[block as usize].used
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = u32> {
-        let some = |block| Some(block).filter(|&block| block != NONE);
-        let newer = move |&block: &u32| some(self.links[block as usize].newer);
-        self.queues.iter().flat_map(move |[oldest, _]| std::iter::successors(some(*oldest), newer))
+    /// The blocks in the order in which they would be evicted.
+    pub fn victims(&self, history: &History) -> impl Iterator<Item = u32> {
+        let mut heads = self.queues.map(|[oldest, _]| oldest);
+        std::iter::from_fn(move || {
+            let waiting = heads.iter_mut().filter(|block| **block != NONE);
+            let head = waiting.max_by_key(|block| history.rank(self.last_use(**block)))?;
+            Some(std::mem::replace(head, self.links[*head as usize].newer))
+        })
     }
 }

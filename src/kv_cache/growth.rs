@@ -1,9 +1,11 @@
 //! Growing sequences, all or nothing, and asking what would fit.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
+use super::blocks::Blocks;
 use super::sequence::Sequence;
 use super::store::Store;
 use crate::error::Result;
@@ -24,8 +26,8 @@ impl Sequence {
     pub fn grow(&mut self, tokens: usize) -> Result<()> {
         // The subtraction cannot overflow: the table falls short of `len` only after `truncate` has
         // cut among forgotten blocks, and `own_from` is then at least its length.
-        if *self.own_from.get_mut() < self.table.len()
-            && tokens <= self.table.len() * self.block_tokens() - self.len
+        if *self.own_from.get_mut() < self.table.end()
+            && tokens <= self.table.end() * self.block_tokens() - self.len
         {
             self.len += tokens;
             return Ok(());
@@ -39,31 +41,48 @@ impl Sequence {
         grow(&store, &mut [(self, tokens)])
     }
 
+    /// Grows each sequence by its number of tokens, or none of them. Unlike
+    /// [`KvCache::grow`](super::KvCache::grow) it takes sequences of any caches, such as those from
+    /// [`Prompt::lookup_all`](super::Prompt::lookup_all).
+    ///
+    /// # Errors
+    /// As [`grow`](Self::grow). One cache may have evicted prefixes before another was refused.
+    pub fn grow_all(batch: &mut [(&mut Sequence, usize)]) -> Result<()> {
+        let mut batch: Vec<_> = batch.iter_mut().map(|(it, tokens)| (&mut **it, *tokens)).collect();
+        batch.sort_by_key(|(sequence, _)| Arc::as_ptr(&sequence.store));
+        let mut ready = Vec::new();
+        for part in batch.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.store, &b.0.store)) {
+            match reserve(&part[0].0.store, part) {
+                Ok(reserved) => ready.push((part, reserved)),
+                Err(error) => {
+                    ready.iter().for_each(|(part, (new, _))| part[0].0.release(new));
+                    return Err(error);
+                }
+            }
+        }
+        ready.into_iter().for_each(|(part, reserved)| extend(part, reserved));
+        Ok(())
+    }
+
     /// The most tokens that [`grow`](Self::grow) would add now.
     pub fn room(&self) -> usize {
         let (store, block_tokens) = (self.store(), self.block_tokens());
-        let (_, copy) = demand(store, [(self, 1)].into_iter());
+        let (_, copy) = demand(store, [(self, 1)].into_iter(), |it, tail, n| it.copies(tail, n));
         let blocks = store.available().checked_sub(copy.len());
         blocks.map_or(0, |blocks| {
-            ((self.table.len() + blocks) * block_tokens).saturating_sub(self.len)
+            ((self.table.end() + blocks) * block_tokens).saturating_sub(self.len)
         })
     }
 
     /// The last block, if new tokens would go into it and others may have it too.
     fn doubtful_tail(&self) -> Option<u32> {
-        let partly_filled = self.len < self.table.len() * self.block_tokens();
-        let doubtful = partly_filled && self.own_from.load(Relaxed) >= self.table.len();
-        self.table.last().copied().filter(|_| doubtful)
+        let partly_filled = self.len < self.table.end() * self.block_tokens();
+        let doubtful = partly_filled && self.own_from.load(Relaxed) >= self.table.end();
+        self.table.entries.last().copied().filter(|_| doubtful)
     }
 }
 
 impl Store {
-    /// The blocks that sequences could take now.
-    pub(super) fn available(&self) -> usize {
-        let stats = self.blocks.lock().stats();
-        stats.unused_blocks() + self.slab.room(self)
-    }
-
     /// Takes the blocks that `demand` asks for, and fills the first of them with its copies.
     /// `demand` is asked again before each further attempt, so its last list of copies is given
     /// too.
@@ -91,24 +110,27 @@ impl Store {
     }
 }
 
-/// The blocks that a batch takes in order to grow.
+/// The blocks that a batch takes in order to grow. `copies_of` is [`Blocks::copies`] if that is only
+/// a question, and otherwise [`Blocks::claim`].
 pub(super) fn demand<'a>(
     store: &Store,
     batch: impl Iterator<Item = (&'a Sequence, usize)>,
+    copies_of: fn(&mut Blocks, u32, usize) -> usize,
 ) -> Demand {
     let (mut count, mut tails) = (0usize, SmallVec::<[_; 4]>::new());
     for (at, (sequence, tokens)) in batch.enumerate().filter(|(_, (_, tokens))| *tokens > 0) {
         let blocks = sequence.len.saturating_add(tokens).div_ceil(store.layout.block_tokens);
-        count = count.saturating_add(blocks - sequence.table.len());
+        count = count.saturating_add(blocks - sequence.table.end());
         tails.extend(sequence.doubtful_tail().map(|block| (block, at)));
     }
     let mut copies = SmallVec::new();
     if !tails.is_empty() {
         // If all who share a block are in the batch, the last of them keeps it.
         tails.sort_unstable();
-        let blocks = store.blocks.lock();
+        let mut blocks = store.blocks.lock();
         for writers in tails.chunk_by(|a, b| a.0 == b.0) {
-            copies.extend_from_slice(&writers[..blocks.copies(writers[0].0, writers.len())]);
+            copies
+                .extend_from_slice(&writers[..copies_of(&mut blocks, writers[0].0, writers.len())]);
         }
     }
     (count.saturating_add(copies.len()), copies)
@@ -116,21 +138,29 @@ pub(super) fn demand<'a>(
 
 /// Grows every sequence, all of which are in `store`, or none.
 pub(super) fn grow(store: &Store, batch: &mut [(&mut Sequence, usize)]) -> Result<()> {
-    let wanted = || demand(store, batch.iter().map(|(it, tokens)| (&**it, *tokens)));
-    let (new, copies) = store.acquire_copies(wanted)?;
+    reserve(store, batch).map(|reserved| extend(batch, reserved))
+}
+
+/// Takes the blocks that a batch needs in order to grow, and changes none of its sequences.
+fn reserve(store: &Store, batch: &[(&mut Sequence, usize)]) -> Result<(Vec<u32>, Copies)> {
+    let batch = batch.iter().map(|(sequence, tokens)| (&**sequence, *tokens));
+    store.acquire_copies(|| demand(store, batch.clone(), Blocks::claim))
+}
+
+/// Hands the blocks from [`reserve`] to the sequences.
+fn extend(batch: &mut [(&mut Sequence, usize)], (new, copies): (Vec<u32>, Copies)) {
     let mut new = new.into_iter();
     for (&(shared, at), copy) in copies.iter().zip(&mut new) {
         let sequence = &mut *batch[at].0;
-        sequence.table.pop();
-        sequence.table.push(copy);
-        store.change(|blocks| blocks.release(&[shared], sequence.returning));
+        sequence.table.entries.pop();
+        sequence.table.entries.push(copy);
+        sequence.release(&[shared]);
     }
     for (sequence, tokens) in batch.iter_mut().filter(|(_, tokens)| *tokens > 0) {
-        let (block_tokens, own_from) = (store.layout.block_tokens, sequence.own_from.get_mut());
+        let (block_tokens, own_from) = (sequence.block_tokens(), sequence.own_from.get_mut());
         *own_from = (sequence.len / block_tokens).min(*own_from);
         sequence.len += *tokens;
-        let more = sequence.len.div_ceil(block_tokens) - sequence.table.len();
-        sequence.table.extend(new.by_ref().take(more));
+        let more = sequence.len.div_ceil(block_tokens) - sequence.table.end();
+        sequence.table.entries.extend(new.by_ref().take(more));
     }
-    Ok(())
 }

@@ -5,46 +5,70 @@
 //! # How it works
 //!
 //! ```text
-//!  sequence A   [ 4 │ 1 │ 7 ]        tables of block numbers
+//!  sequence A   [ 4 │ 1 │ 7 ]         tables of block numbers
 //!  sequence B   [ 4 │ 1 │ 2 │ 5 ]
-//!                 │   │
-//!  prefixes     root─4─1─9           a tree of full blocks, found by their tokens
+//!
+//!  prefixes     root ── a ── b ── c   a tree with a node for each published block's tokens
+//!                       │    │    │
+//!  this cache           4    1    ┆   the blocks that have a node's keys and values: its replicas
+//!  lower tier                9    3
 //!
 //!  block n      ┌ plane 0: t0 t1 … t15 ┬ plane 1: t0 t1 … t15 ┬ … ┐   at n × the block stride
 //! ```
+//!
+//! A prefix is apart from the blocks that hold it, and most features follow from that. A node has
+//! two replicas if two requests computed it at once, or if it is in two tiers. It has none if it
+//! lies before a window. A lookup walks the tree along the prompt, and then picks the longest
+//! length for which the nodes that it needs have replicas.
 //!
 //! | word | meaning |
 //! | --- | --- |
 //! | *plane* | One layer's keys, or its values. |
 //! | *block* | Every plane of a fixed number of consecutive tokens. |
 //! | *live* | A block that is in some sequence's table. |
-//! | *cached* | A block that is in the tree. Nobody writes it. |
-//! | *idle* | Cached and not live, and so there to be evicted. |
-//! | *spare* | Backed by memory, but neither live nor cached. |
+//! | *replica* | A block that a node of the tree lists. Nobody writes it. |
+//! | *idle* | A replica that is not live, and so is there to be evicted. |
+//! | *spare* | Backed by memory, but with no contents. |
 //! | *name space* | A tree of its own. |
 //! | *returning* | A sequence that continues one published earlier, as a chat's next turn does. |
 
-// In order: each uses only those before it. The first three are integers only.
+// In order: each imports only from those before it. Up to `paths` they are integers only.
 mod eviction;
+mod keys;
+mod layout;
 mod prefixes;
+mod stats;
+mod table;
 
 mod blocks;
 
+mod index;
+mod paths;
+
 mod store;
+
+mod copy;
+mod tiers;
 
 mod sequence;
 
 mod growth;
+mod lookup;
+mod publish;
 mod tokens;
 
 mod cache;
 
-mod batch;
 mod builder;
 mod swap;
+mod tables;
+
+mod batch;
 
 pub use batch::Batch;
-pub use blocks::KvStats;
 pub use builder::KvCacheBuilder;
 pub use cache::KvCache;
+pub use lookup::Prompt;
 pub use sequence::Sequence;
+pub use stats::KvStats;
+pub use tables::Tables;

@@ -1,4 +1,10 @@
-//! The trees of cached prefixes. A hash finds a node, and only its tokens prove it the right one.
+//! The trees of prefixes, one for each name space.
+//!
+//! A node stands for a prefix of whole blocks. It lists the blocks that have the keys and values of
+//! its last tokens: its *replicas*. There may be several, in one tier or in many, or none. A node
+//! lives while it has a replica, a child or a pin.
+//!
+//! A hash finds a node, and only its parent and its words prove it the right one.
 
 #![forbid(unsafe_code)]
 
@@ -6,45 +12,86 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 pub type NodeId = u32;
 
-/// A cached block, or the root of a name space.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Replica {
+    pub tier: u32,
+    pub block: u32,
+}
+
 #[derive(Default)]
 pub struct Node {
-    /// Of the name space and all the tokens up to this node's last.
+    /// Of the name space and all the words up to this node's last.
     pub hash: u64,
-    pub block: u32,
+    /// The oldest comes first.
+    pub replicas: SmallVec<[Replica; 2]>,
     /// Whether a returning sequence has used it.
     pub returning: bool,
-    tokens: Vec<u32>,
-    /// `None` for a root. The second number is this node's place among its parent's children.
-    parent: Option<(NodeId, u32)>,
-    children: Vec<NodeId>,
-    /// For a root: its name until that is cleared, and the sequences that refer to it.
-    name: Option<Arc<str>>,
-    members: usize,
+    /// The blocks in the prefix. 0 for a root.
+    pub depth: u32,
+    pub root: NodeId,
+    /// Meaningless for a root.
+    pub parent: NodeId,
+    words: Box<[u32]>,
+    /// The children are a linked list, so a node that once had many keeps no room for them.
+    first_child: Link,
+    previous: Link,
+    next: Link,
+    pins: usize,
+}
+
+/// An `Option<NodeId>` in half the room.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Link(u32);
+
+impl Link {
+    fn to(id: NodeId) -> Self {
+        Self(id + 1)
+    }
+
+    fn get(self) -> Option<NodeId> {
+        self.0.checked_sub(1)
+    }
+}
+
+impl Node {
+    /// Its oldest replica in `tier`.
+    pub fn block_in(&self, tier: u32) -> Option<u32> {
+        self.replicas.iter().find(|it| it.tier == tier).map(|it| it.block)
+    }
 }
 
 #[derive(Default)]
 pub struct Prefixes<S = foldhash::quality::RandomState> {
-    pub nodes: Vec<Node>,
+    nodes: Vec<Node>,
     unused: Vec<NodeId>,
     by_hash: HashMap<u64, NodeId>,
+    /// The name spaces that have not been cleared, both ways round.
     roots: HashMap<Arc<str>, NodeId>,
+    names: HashMap<NodeId, Arc<str>>,
+    /// Goes into a root's hash, since nodes of a cleared name space stay while they are pinned.
+    clears: u64,
     hasher: S,
 }
 
-impl<S: BuildHasher> Prefixes<S> {
-    pub fn node(&mut self, id: NodeId) -> &mut Node {
+impl<S> std::ops::Index<NodeId> for Prefixes<S> {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+}
+
+impl<S> std::ops::IndexMut<NodeId> for Prefixes<S> {
+    fn index_mut(&mut self, id: NodeId) -> &mut Node {
         &mut self.nodes[id as usize]
     }
+}
 
-    /// The number of cached blocks.
-    pub fn len(&self) -> usize {
-        self.by_hash.len()
-    }
-
+impl<S: BuildHasher> Prefixes<S> {
     fn add(&mut self) -> NodeId {
         self.unused.pop().unwrap_or_else(|| {
             self.nodes.push(Node::default());
@@ -52,134 +99,149 @@ impl<S: BuildHasher> Prefixes<S> {
         })
     }
 
-    /// The root of a name space, with one more member.
-    pub fn join(&mut self, name: &str) -> NodeId {
-        let root = self.roots.get(name).copied().unwrap_or_else(|| {
-            let (root, hash, name) =
-                (self.add(), self.hasher.hash_one(name), Arc::<str>::from(name));
-            *self.node(root) = Node { hash, name: Some(name.clone()), ..Node::default() };
-            self.roots.insert(name, root);
+    pub fn root(&self, name: &str) -> Option<NodeId> {
+        self.roots.get(name).copied()
+    }
+
+    /// The root of a name space, pinned. Without a name, a new root under which nothing can be
+    /// published, like that of a cleared name space.
+    pub fn open(&mut self, name: Option<&str>) -> NodeId {
+        let root = name.and_then(|name| self.root(name)).unwrap_or_else(|| {
+            let (root, hash) = (self.add(), self.hasher.hash_one((name, self.clears)));
+            self[root] = Node { hash, root, ..Node::default() };
+            if let Some(name) = name.map(Arc::<str>::from) {
+                self.roots.insert(name.clone(), root);
+                self.names.insert(root, name);
+            }
             root
         });
-        self.rejoin(root)
+        self.pin(root)
     }
 
-    /// As [`join`](Self::join). Without a name, gives a new root under which nothing can be
-    /// published, like that of a cleared name space.
-    pub fn join_or_none(&mut self, name: Option<&str>) -> NodeId {
-        name.map(|name| self.join(name)).unwrap_or_else(|| {
-            let root = self.add();
-            *self.node(root) = Node::default();
-            self.rejoin(root)
-        })
+    /// Takes its name from a name space, so that no lookup reaches it. Gives its root, pinned.
+    pub fn close(&mut self, name: &str) -> Option<NodeId> {
+        let root = self.roots.remove(name)?;
+        self.names.remove(&root);
+        self.clears += 1;
+        Some(self.pin(root))
     }
 
-    pub fn rejoin(&mut self, root: NodeId) -> NodeId {
-        self.node(root).members += 1;
-        root
-    }
-
-    pub fn leave(&mut self, root: NodeId) {
-        self.node(root).members -= 1;
-        self.drop_if_unused(root);
-    }
-
-    /// A name space that has neither sequences nor blocks costs nothing.
-    fn drop_if_unused(&mut self, id: NodeId) {
-        let node = self.node(id);
-        if node.parent.is_none() && node.members == 0 && node.children.is_empty() {
-            node.name.take().and_then(|name| self.roots.remove(&name));
-            self.unused.push(id);
-        }
-    }
-
-    /// `None` once the name space has been cleared.
-    pub fn name(&self, root: NodeId) -> Option<&Arc<str>> {
-        self.nodes[root as usize].name.as_ref()
+    /// The name space of a node, or `None` once that has been cleared.
+    pub fn name(&self, id: NodeId) -> Option<&Arc<str>> {
+        self.names.get(&self[id].root)
     }
 
     pub fn names(&self) -> Vec<Arc<str>> {
         self.roots.keys().cloned().collect()
     }
 
-    /// Empties a name space, and gives its blocks to `removed`. Its present members belong to no
-    /// name space from now on.
-    pub fn clear(&mut self, name: &str, mut removed: impl FnMut(u32)) {
-        let Some(root) = self.roots.remove(name) else { return };
-        self.rejoin(root);
-        self.node(root).name = None;
-        while let Some(&child) = self.node(root).children.last() {
-            self.remove(child, &mut removed);
+    pub fn pin(&mut self, id: NodeId) -> NodeId {
+        self[id].pins += 1;
+        id
+    }
+
+    pub fn unpin(&mut self, id: NodeId) {
+        self[id].pins -= 1;
+        self.drop_if_unused(id);
+    }
+
+    /// Moves a pin from `*pinned` to `id`.
+    pub fn repin(&mut self, pinned: &mut NodeId, id: NodeId) {
+        let former = std::mem::replace(pinned, self.pin(id));
+        self.unpin(former);
+    }
+
+    /// Drops a node that nothing needs, and then the ancestors that only it needed.
+    pub fn drop_if_unused(&mut self, mut id: NodeId) {
+        loop {
+            let Node { hash, depth, parent, first_child, previous, next, pins, .. } = self[id];
+            if pins > 0 || first_child.get().is_some() || !self[id].replicas.is_empty() {
+                return;
+            }
+            self.unused.push(id);
+            self[id].replicas.shrink_to_fit();
+            if depth == 0 {
+                self.names.remove(&id).and_then(|name| self.roots.remove(&name));
+                return;
+            }
+            self.by_hash.remove(&hash);
+            match previous.get() {
+                Some(previous) => self[previous].next = next,
+                None => self[parent].first_child = next,
+            }
+            next.get().inspect(|&next| self[next].previous = previous);
+            id = parent;
         }
-        self.leave(root);
     }
 
     /// The hash of a prefix that is one block longer.
-    pub fn extend(&self, hash: u64, tokens: &[u32]) -> u64 {
-        self.hasher.hash_one((hash, tokens))
+    pub fn extend(&self, hash: u64, words: &[u32]) -> u64 {
+        self.hasher.hash_one((hash, words))
     }
 
-    pub fn child(&self, parent: NodeId, hash: u64, tokens: &[u32]) -> Option<NodeId> {
-        let id = *self.by_hash.get(&hash)?;
-        let node = &self.nodes[id as usize];
-        (node.parent?.0 == parent && node.tokens == tokens).then_some(id)
+    pub fn child(&self, parent: NodeId, words: &[u32]) -> Option<NodeId> {
+        let id = *self.by_hash.get(&self.extend(self[parent].hash, words))?;
+        (self[id].parent == parent && self.has_words(id, words)).then_some(id)
     }
 
-    /// `None` if another prefix has the same hash.
-    pub fn insert(
-        &mut self,
-        parent: NodeId,
-        hash: u64,
-        tokens: &[u32],
-        block: u32,
-    ) -> Option<NodeId> {
+    pub fn has_words(&self, id: NodeId, words: &[u32]) -> bool {
+        *self[id].words == *words
+    }
+
+    /// A new child, which the caller gives a replica, a child or a pin. `None` if another prefix
+    /// has the same hash.
+    pub fn insert(&mut self, parent: NodeId, words: &[u32]) -> Option<NodeId> {
+        let hash = self.extend(self[parent].hash, words);
         if self.by_hash.contains_key(&hash) {
             return None;
         }
-        let (id, place) = (self.add(), self.node(parent).children.len() as u32);
+        let id = self.add();
         self.by_hash.insert(hash, id);
-        self.node(parent).children.push(id);
-        let node = self.node(id);
-        (node.hash, node.block, node.returning) = (hash, block, false);
-        node.parent = Some((parent, place));
-        tokens.clone_into(&mut node.tokens);
+        let next = std::mem::replace(&mut self[parent].first_child, Link::to(id));
+        next.get().inspect(|&next| self[next].previous = Link::to(id));
+        let mut own = std::mem::take(&mut self[id].words);
+        if own.len() == words.len() {
+            own.copy_from_slice(words);
+        } else {
+            own = words.into();
+        }
+        let (depth, root) = (self[parent].depth + 1, self[parent].root);
+        self[id] = Node { hash, depth, root, parent, words: own, next, ..Node::default() };
         Some(id)
     }
 
-    /// Removes a node and all that only it leads to, and gives their blocks to `removed`.
-    pub fn remove(&mut self, id: NodeId, mut removed: impl FnMut(u32)) {
-        let (parent, place) = self.node(id).parent.expect("a root is not removed");
-        let siblings = &mut self.node(parent).children;
-        siblings.swap_remove(place as usize);
-        if let Some(&moved) = siblings.get(place as usize) {
-            self.node(moved).parent = Some((parent, place));
-        }
-        let mut next = self.unused.len();
-        self.unused.push(id);
-        while let Some(&id) = self.unused.get(next) {
-            let node = &mut self.nodes[id as usize];
-            self.unused.append(&mut node.children);
-            self.by_hash.remove(&node.hash);
-            node.parent = None;
-            removed(node.block);
-            next += 1;
-        }
-        self.drop_if_unused(parent);
+    /// `id` and its ancestors, short of the root.
+    pub fn upward(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        let path = std::iter::successors(Some(id), |&id| Some(self[id].parent));
+        path.take(self[id].depth as usize)
     }
 
-    /// Panics unless every node in use can be reached from a root, and by its hash.
-    pub fn check(&self) {
-        let (mut stack, mut reached): (Vec<_>, _) = (self.roots.values().copied().collect(), 0);
-        while let Some(id) = stack.pop() {
-            for (place, &child) in self.nodes[id as usize].children.iter().enumerate() {
-                let node = &self.nodes[child as usize];
-                assert_eq!(node.parent, Some((id, place as u32)));
-                assert_eq!(self.by_hash.get(&node.hash), Some(&child));
-                stack.push(child);
-                reached += 1;
-            }
+    /// The node after `id` in a walk of the tree under `top`, which visits parents first. Unless
+    /// it is to `descend`, the walk passes over the nodes under `id`.
+    pub fn after(&self, mut id: NodeId, top: NodeId, descend: bool) -> Option<NodeId> {
+        let mut next = self[id].first_child.get().filter(|_| descend);
+        while next.is_none() && id != top {
+            (next, id) = (self[id].next.get(), self[id].parent);
         }
-        assert_eq!(reached, self.len(), "nothing unreachable is cached");
+        next
+    }
+
+    /// Panics unless every node in use is needed, and can be reached from a root and by its hash.
+    /// Gives them all.
+    pub fn check(&self) -> Vec<NodeId> {
+        let unused: foldhash::HashSet<_> = self.unused.iter().copied().collect();
+        let used = (0..self.nodes.len() as NodeId).filter(|id| !unused.contains(id));
+        let roots: Vec<_> = used.filter(|&id| self[id].depth == 0).collect();
+        let tree = |&root| std::iter::successors(Some(root), move |&id| self.after(id, root, true));
+        let reached: Vec<_> = roots.iter().flat_map(tree).collect();
+        assert_eq!(reached.len() + self.unused.len(), self.nodes.len());
+        assert_eq!(reached.len(), self.by_hash.len() + roots.len());
+        for &id in &reached {
+            let node = &self[id];
+            assert!(node.pins > 0 || node.first_child.get().is_some() || !node.replicas.is_empty());
+            assert!(node.depth == 0 || self.child(node.parent, &node.words) == Some(id));
+        }
+        reached
     }
 }
 
@@ -203,12 +265,11 @@ mod tests {
     #[test]
     fn prefixes_with_one_hash_never_get_each_others_block() {
         let mut tree = Prefixes::<BuildHasherDefault<Colliding>>::default();
-        let (root, other) = (tree.join("a"), tree.join("b"));
-        let node = tree.insert(root, 7, &[1, 2], 0).unwrap();
-        assert_eq!((tree.extend(7, &[1, 3]), tree.child(root, 7, &[1, 2])), (7, Some(node)));
-        for (parent, tokens) in [(root, [1, 3]), (other, [1, 2]), (node, [1, 2])] {
-            assert_eq!(tree.child(parent, 7, &tokens), None);
-            assert_eq!(tree.insert(parent, 7, &tokens, 1), None);
+        let (root, other) = (tree.open(Some("a")), tree.open(Some("b")));
+        let node = tree.insert(root, &[1, 2]).map(|node| tree.pin(node)).unwrap();
+        assert_eq!((tree.extend(7, &[1, 3]), tree.child(root, &[1, 2])), (7, Some(node)));
+        for (parent, words) in [(root, [1, 3]), (other, [1, 2]), (node, [1, 2])] {
+            assert_eq!((tree.child(parent, &words), tree.insert(parent, &words)), (None, None));
         }
         tree.check();
     }
@@ -217,11 +278,11 @@ mod tests {
     fn name_spaces_that_have_come_and_gone_leave_nothing() {
         let mut tree = <Prefixes>::default();
         for tenant in 0..100 {
-            let root = tree.join(&tenant.to_string());
-            let node = tree.insert(root, tenant, &[1], 0).unwrap();
-            tree.leave(root);
-            tree.remove(node, drop);
+            let mut pinned = tree.open(Some(&tenant.to_string()));
+            let node = tree.insert(pinned, &[1]).unwrap();
+            tree.repin(&mut pinned, node);
+            tree.unpin(pinned);
         }
-        assert_eq!((tree.nodes.len(), tree.roots.len()), (2, 0));
+        assert_eq!((tree.nodes.len(), tree.roots.len(), tree.names.len()), (2, 0, 0));
     }
 }

@@ -1,14 +1,15 @@
 //! A sequence of tokens, and its table of blocks.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use super::blocks::{Blocks, NO_BLOCK};
+use super::index::{Index, Tier};
+use super::keys::Keys;
 use super::prefixes::NodeId;
 use super::store::Store;
-use crate::error::{Result, error};
+use super::table::{NO_BLOCK, Table};
+use crate::sync::Lock;
 
 /// The keys and values of one request's tokens, in a [`KvCache`](super::KvCache). Dropping it
 /// frees the blocks that it alone has.
@@ -28,23 +29,28 @@ use crate::error::{Result, error};
 /// # Ok::<(), device_arena::Error>(())
 /// ```
 pub struct Sequence {
-    pub(super) table: Vec<u32>,
+    pub(super) table: Table,
     pub(super) len: usize,
-    /// The first position that has not been forgotten. Whole blocks before it are `NO_BLOCK`.
+    /// The position after the last forgotten token, or 0.
     pub(super) start: usize,
-    /// From this index of the table on, every block is known to be this sequence's alone.
+    /// From the block with this index on, every block is known to be this sequence's alone.
     pub(super) own_from: AtomicUsize,
     pub(super) returning: bool,
+    pub(super) keys: Keys,
     pub(super) store: Arc<Store>,
     pub(super) member: Member,
-    /// Its name space in each cache that it has been moved from, in case one is cleared meanwhile.
+    /// Its place in each other index that it has been in. It finds its prefix again there, unless
+    /// the name space is cleared meanwhile.
     pub(super) former: Vec<Member>,
 }
 
-/// A place in a cache's name space. It does not keep the cache alive.
+/// A sequence's place in a tree of prefixes. It does not keep the cache alive.
 pub(super) struct Member {
-    pub store: Weak<Store>,
-    pub root: NodeId,
+    pub index: Weak<Lock<Index>>,
+    /// The end of the prefix that the sequence has found or published, pinned.
+    pub node: NodeId,
+    /// The blocks of that prefix that the sequence has not written or cut off since.
+    pub valid: usize,
 }
 
 static_assertions::assert_impl_all!(Sequence: Send, Sync);
@@ -52,6 +58,20 @@ static_assertions::assert_impl_all!(Sequence: Send, Sync);
 impl Sequence {
     /// In a [`table`](Self::table), in place of a block that has been forgotten.
     pub const NO_BLOCK: u32 = NO_BLOCK;
+
+    /// The result of a lookup. Each block of `table` has a user for it already.
+    pub(super) fn found(
+        store: Arc<Store>,
+        table: Table,
+        member: Member,
+        keys: Keys,
+        returning: bool,
+    ) -> Self {
+        let (block_tokens, own_from) = (store.layout.block_tokens, table.end().into());
+        let len = table.end() * block_tokens;
+        let start = if table.gap().is_empty() { 0 } else { table.gap().end * block_tokens };
+        Self { table, len, start, own_from, returning, keys, store, member, former: Vec::new() }
+    }
 
     #[inline]
     pub(super) fn store(&self) -> &Store {
@@ -74,43 +94,69 @@ impl Sequence {
         self.len == 0
     }
 
-    /// The first position that has not been [forgotten](Self::forget_before).
+    /// The position after the last token that has been [forgotten](Self::forget_before), or 0.
     pub fn start(&self) -> usize {
         self.start
     }
 
     /// The number of each block, in order. Growing and writing can change it.
+    ///
+    /// A forgotten block is [`NO_BLOCK`](Self::NO_BLOCK). But if the cache has a
+    /// [`window`](super::KvCacheBuilder::window) or [keeps the first
+    /// tokens](super::KvCacheBuilder::keep_first), it is [left out](Self::left_out).
     #[inline]
     pub fn table(&self) -> &[u32] {
-        &self.table
+        &self.table.entries
     }
 
-    /// The entries of the table that a kernel may look at. After `truncate` has cut among forgotten
-    /// blocks, the table can be one short of that.
-    pub(crate) fn width(&self) -> usize {
-        self.len.div_ceil(self.block_tokens())
+    /// The tokens of the forgotten blocks that the [`table`](Self::table) leaves out. A kernel finds
+    /// each later token so many places before its position.
+    pub fn left_out(&self) -> usize {
+        self.table.left_out() * self.block_tokens()
     }
 
-    /// The indices in the table of the blocks that have not been forgotten.
-    pub(super) fn kept(&self) -> Range<usize> {
-        self.start / self.block_tokens()..self.table.len()
+    /// The positions before this are never forgotten.
+    #[inline]
+    pub(super) fn kept_for_good(&self) -> usize {
+        self.table.first.saturating_mul(self.block_tokens())
+    }
+
+    /// The block at `index`, unless any of it is forgotten: such slots may never have been written.
+    pub(super) fn whole_block(&self, index: usize) -> Option<u32> {
+        let whole = index < self.table.first || index * self.block_tokens() >= self.start;
+        whole.then(|| self.table.entries[self.table.entry(index)])
+    }
+
+    pub(super) fn members(&self) -> impl Iterator<Item = &Member> {
+        self.former.iter().chain([&self.member])
+    }
+
+    /// The blocks from `index` on are no longer what the sequence found or published.
+    pub(super) fn diverge(&mut self, index: usize) {
+        for member in self.former.iter_mut().chain([&mut self.member]) {
+            member.valid = member.valid.min(index);
+        }
+    }
+
+    pub(super) fn release(&self, blocks: &[u32]) {
+        if !blocks.is_empty() {
+            self.store().change(|own| own.release(blocks, self.returning));
+        }
     }
 
     /// A second sequence with the same tokens. It shares every block until one of them writes it.
     pub fn fork(&self) -> Self {
-        let mut blocks = self.store().blocks.lock();
-        blocks.share(&self.table[self.kept()]);
-        let member = self.member.duplicate(&mut blocks);
-        drop(blocks);
-        self.own_from.store(self.table.len(), Relaxed);
-        let former = self
-            .former
-            .iter()
-            .filter_map(|it| Some(it.duplicate(&mut it.store.upgrade()?.blocks.lock())));
-        let (table, own_from) = (self.table.clone(), self.table.len().into());
+        let mut own = self.store().blocks.lock();
+        own.share(self.table.blocks());
+        let member = self.member.duplicate(&mut own.index);
+        drop(own);
+        self.own_from.store(self.table.end(), Relaxed);
+        let former = self.former.iter();
+        let former = former.filter_map(|it| Some(it.duplicate(&mut it.index.upgrade()?.lock())));
+        let (table, own_from) = (self.table.clone(), self.table.end().into());
         let Self { len, start, returning, .. } = *self;
-        let (store, former) = (self.store.clone(), former.collect());
-        Self { table, len, start, own_from, returning, store, member, former }
+        let (keys, store, former) = (self.keys.clone(), self.store.clone(), former.collect());
+        Self { table, len, start, own_from, returning, keys, store, member, former }
     }
 
     /// Drops the tokens from position `len` on. Forgotten tokens cannot be written again, so a
@@ -120,79 +166,60 @@ impl Sequence {
         if len >= self.len {
             return;
         }
-        let (kept, mut count) = (self.kept(), len.div_ceil(block_tokens).min(self.table.len()));
-        let freed = count.max(kept.start)..kept.end;
-        self.store().change(|blocks| blocks.release(&self.table[freed], self.returning));
+        let (whole, own_from) = (len / block_tokens, self.own_from.get_mut());
         // A partly filled block that is forgotten has to be made anew.
-        let own_from = self.own_from.get_mut();
-        if count <= kept.start {
-            count = len / block_tokens;
-            *own_from = count;
-        }
-        *own_from = count.min(*own_from);
-        self.table.truncate(count);
-        (self.len, self.start) = (len, self.start.min(len));
+        let anew = self.table.gap().contains(&whole) || whole == self.table.end();
+        let count = if anew { whole } else { len.div_ceil(block_tokens) };
+        *own_from = if anew { count } else { count.min(*own_from) };
+        let freed = self.table.truncate(count);
+        self.release(&freed);
+        self.diverge(whole);
+        self.len = len;
+        self.start = if len > self.kept_for_good() { self.start.min(len) } else { 0 };
     }
 
     /// Forgets the tokens before `position`, as a sliding window does, and frees the blocks that
-    /// have no others. Positions stay as they are.
+    /// have no others. Positions stay as they are, and so do the blocks that the cache
+    /// [keeps for good](super::KvCacheBuilder::keep_first).
     pub fn forget_before(&mut self, position: usize) {
-        let from = self.kept().start;
-        self.start = position.clamp(self.start, self.len);
-        let freed = from..self.kept().start;
-        if !freed.is_empty() {
-            self.store()
-                .change(|blocks| blocks.release(&self.table[freed.clone()], self.returning));
-            self.table[freed].fill(NO_BLOCK);
+        let position = position.clamp(self.start, self.len);
+        if position > self.kept_for_good() {
+            self.start = position;
+            let freed = self.table.forget_before(position / self.block_tokens());
+            self.release(&freed);
         }
-    }
-
-    /// Lets later lookups find the whole blocks among the first `tokens.len()` positions, whose
-    /// keys and values must have been written. Those blocks are read-only from now on, and outlive
-    /// the sequence. Does nothing if the name space has been cleared since the sequence was made.
-    ///
-    /// # Errors
-    /// `InvalidInput` if there are more `tokens` than the sequence has.
-    pub fn publish(&mut self, tokens: &[u32]) -> Result<()> {
-        if tokens.len() > self.len {
-            let (given, len) = (tokens.len(), self.len);
-            return Err(error!(
-                InvalidInput,
-                "cannot publish {given} tokens of a sequence of {len}"
-            ));
-        }
-        let (root, block_tokens) = (self.member.root, self.block_tokens());
-        // A block that is partly forgotten may have slots that were never written.
-        let whole = |(at, &block)| if at * block_tokens >= self.start { block } else { NO_BLOCK };
-        let table = self.table.iter().enumerate().map(whole);
-        self.store()
-            .change(|blocks| blocks.publish(root, tokens.chunks_exact(block_tokens).zip(table)));
-        let own_from = self.own_from.get_mut();
-        *own_from = (tokens.len() / block_tokens).max(*own_from);
-        Ok(())
     }
 }
 
 impl Member {
-    fn duplicate(&self, blocks: &mut Blocks) -> Self {
-        Self { store: self.store.clone(), root: blocks.prefixes.rejoin(self.root) }
+    /// Takes over a pin of `node`.
+    pub fn new(tier: &Tier, node: NodeId, valid: usize) -> Self {
+        Self { index: Arc::downgrade(&tier.index), node, valid }
+    }
+
+    pub fn is_in(&self, tier: &Tier) -> bool {
+        self.index.as_ptr() == Arc::as_ptr(&tier.index)
+    }
+
+    fn duplicate(&self, index: &mut Index) -> Self {
+        Self { index: self.index.clone(), node: index.prefixes.pin(self.node), valid: self.valid }
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.store.upgrade().inspect(|store| store.blocks.lock().prefixes.leave(self.root));
+        self.index.upgrade().inspect(|index| index.lock().prefixes.unpin(self.node));
     }
 }
 
 impl Drop for Sequence {
     fn drop(&mut self) {
-        self.store().change(|blocks| blocks.release(&self.table[self.kept()], self.returning));
+        self.release(self.table.blocks());
     }
 }
 
 impl fmt::Debug for Sequence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sequence({}..{} in {} blocks)", self.start, self.len, self.kept().len())
+        write!(f, "Sequence({}..{} in {} blocks)", self.start, self.len, self.table.kept().len())
     }
 }

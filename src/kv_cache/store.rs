@@ -1,47 +1,38 @@
 //! What a cache's handles and sequences share: the blocks' state, and their memory.
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
-use super::blocks::Blocks;
+use super::index::{Locked, Tier};
+use super::layout::Layout;
+use super::table::Window;
 use crate::block::{Backing, Block, BlockOf, BlockView, Shared, Unique};
 use crate::device::{Data, Device, Streams};
 use crate::error::{Result, error};
 use crate::pool::{Refusal, Slab, Tenant, Unused};
-use crate::sync::{ForkDelay, Lock, Pace};
+use crate::sync::{Backoff, ForkDelay, Pace};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Layout {
-    pub planes: usize,
-    pub token_bytes: usize,
-    pub block_tokens: usize,
-}
-
-impl Layout {
-    /// The bytes of one plane of a block.
-    #[inline]
-    pub fn plane_bytes(&self) -> usize {
-        self.block_tokens * self.token_bytes
-    }
-
-    pub fn block_bytes(&self) -> usize {
-        self.planes * self.plane_bytes()
-    }
-}
+/// How often a spill or a restore tries again while other threads are in its way.
+const PATIENCE: usize = 100;
 
 pub struct Store {
     pub layout: Layout,
+    pub window: Window,
     pub zeroed: bool,
+    /// Live, and all zeros, for as long as the cache is there.
+    pub null_block: OnceLock<u32>,
     /// Never locked while the device is called.
-    pub blocks: Lock<Blocks>,
+    pub blocks: Tier,
     /// The streams of all blocks together: a reused block waits for every stream that the cache has
     /// been used on.
     pub streams: Option<Streams>,
     pub slab: Slab,
+    pub lower: Option<Arc<Store>>,
 }
 
 impl Store {
     /// Changes the blocks' state, and keeps the pool's count of live ones in step.
-    pub fn change<R>(&self, work: impl FnOnce(&mut Blocks) -> R) -> R {
+    pub fn change<R>(&self, work: impl FnOnce(&mut Locked<'_>) -> R) -> R {
         let mut blocks = self.blocks.lock();
         let before = blocks.stats().live_blocks();
         let result = work(&mut blocks);
@@ -60,6 +51,22 @@ impl Store {
         Ok(taken)
     }
 
+    /// Gives up to `count` live blocks for contents that are only cached. The pool's hook is not
+    /// asked for them, and they are not zeroed.
+    pub fn acquire_some(&self, count: usize) -> Vec<u32> {
+        let (mut taken, mut step) = (Vec::new(), count);
+        let (mut backoff, mut pauses) = (Backoff::default(), 0..PATIENCE);
+        while step > 0 {
+            match self.gather(step) {
+                Ok(more) => taken.extend(more),
+                Err(Refusal::Busy) if pauses.next().is_some() => backoff.pause(),
+                Err(_) => step /= 2,
+            }
+            step = step.min(count - taken.len());
+        }
+        taken
+    }
+
     /// One attempt to get `count` blocks. They stay spare until all are there, so a request that
     /// fails keeps none from others.
     fn gather(&self, count: usize) -> Result<Vec<u32>, Refusal> {
@@ -71,7 +78,9 @@ impl Store {
         let (_fork, awaited) = (ForkDelay::new(), count.min(self.slab.capacity));
         self.blocks.lock().awaited += awaited;
         let _served = scopeguard::guard((), |()| self.blocks.lock().awaited -= awaited);
-        self.back_for(count).and_then(|()| issue())
+        self.back_for(count)?;
+        self.spill_for(count);
+        issue()
     }
 
     /// Backs new blocks until `count` are spare or idle, which must succeed. Then backs more in
@@ -111,6 +120,15 @@ impl Store {
         Ok(())
     }
 
+    /// Called first of all, so that it gets the lowest number.
+    pub fn make_null_block(&self) -> Result<()> {
+        self.refuse_capture()?;
+        let block = self.acquire(1, || 1)?[0];
+        self.null_block.get_or_init(|| block);
+        // SAFETY: the block is backed, and nobody else gets it.
+        unsafe { self.part_mut(block, 0..self.layout.block_bytes()) }.zero()
+    }
+
     fn join(&self) -> Result<()> {
         self.streams.iter().try_for_each(|streams| streams.join().map(drop))
     }
@@ -127,22 +145,48 @@ impl Store {
         Ok(())
     }
 
+    /// The bytes from one block to the next.
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.slab.stride
+    }
+
+    /// Where block 0 starts.
+    pub fn start(&self) -> Data {
+        self.slab.data().offset_by(self.slab.start)
+    }
+
+    /// Every block has a lower number than this.
+    pub fn block_count(&self) -> usize {
+        match self.device().page_size() {
+            Some(_) => self.slab.capacity,
+            None => self.device().capacity() / self.stride(),
+        }
+    }
+
+    /// The blocks that sequences could take now.
+    pub fn available(&self) -> usize {
+        let stats = self.blocks.lock().stats();
+        stats.unused_blocks() + self.slab.room(self)
+    }
+
     #[inline]
     fn position(&self, block: u32, offset: usize) -> usize {
         self.base() + self.slab.start + block as usize * self.slab.stride + offset
     }
 
     /// # Safety
-    /// `bytes` lies within a block. While the result lives, `block` is live and nobody writes it.
+    /// While the result lives, `block` is backed and nobody writes it. The same goes for any later
+    /// block that `bytes` reaches into.
     #[inline]
     pub unsafe fn part(&self, block: u32, bytes: Range<usize>) -> BlockView<'_> {
-        // SAFETY: the caller's promise; a live block is backed.
+        // SAFETY: the caller's promise.
         unsafe { BlockOf::new(self.position(block, bytes.start), bytes.len(), Shared(self)) }
     }
 
     /// # Safety
-    /// `bytes` lies within a block. While the result lives, `block` is backed and the caller's
-    /// alone.
+    /// While the result lives, `block` is backed and the caller's alone. The same goes for any later
+    /// block that `bytes` reaches into.
     #[inline]
     pub unsafe fn part_mut(&self, block: u32, bytes: Range<usize>) -> Block<'_> {
         // SAFETY: the caller's promise.
@@ -150,7 +194,7 @@ impl Store {
     }
 
     /// Unbacks the blocks that `take` gives.
-    fn unback(&self, take: impl FnOnce(&mut Blocks) -> Vec<u32>) -> Result<Option<usize>> {
+    fn unback(&self, take: impl FnOnce(&mut Locked<'_>) -> Vec<u32>) -> Result<Option<usize>> {
         let mut joined = Ok(());
         let keep = |kept: Vec<_>| self.blocks.lock().add_spare(kept.into_iter());
         let take = || {
@@ -189,7 +233,11 @@ impl Tenant for Store {
         let (mut left, mut any, mut pace) = (bytes, false, Pace::new());
         while left > 0 && due > 0 {
             let count = left.div_ceil(self.slab.stride).min(due).min(self.slab.turn());
-            let take = |blocks: &mut Blocks| blocks.surrender(count, kind);
+            if let Unused::Cached | Unused::Any = kind {
+                let awaited = self.blocks.lock().awaited;
+                self.spill_for(count + if kind == Unused::Any { 0 } else { awaited });
+            }
+            let take = |blocks: &mut Locked<'_>| blocks.surrender(count, kind);
             let Some(freed) = self.unback(take)? else { break };
             (left, due, any) = (left.saturating_sub(freed), due - count, true);
             pace.between_turns();
@@ -219,6 +267,7 @@ impl Backing for Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
+        self.null_block.get().inspect(|&&null| self.change(|it| it.release(&[null], false)));
         if let Err(error) = self.join().or_else(|_| self.device().synchronize()) {
             tracing::warn!(%error, "cannot wait for a dropped KV cache's streams: it keeps its memory");
             self.slab.abandon();

@@ -1,14 +1,36 @@
 //! Moving a sequence to another cache, and so to another device.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::blocks::Stamp;
 use super::cache::KvCache;
+use super::copy::copy_blocks;
+use super::index::Locked;
+use super::prefixes::NodeId;
 use super::sequence::{Member, Sequence};
+use super::store::Store;
 use crate::error::{Result, error};
+
+/// What a moving sequence knows of one of its blocks.
+struct Item {
+    index: usize,
+    source: u32,
+    /// `None` if the block is the sequence's alone.
+    stamp: Option<Stamp>,
+    /// The prefix that it was published as, in the tree of the cache that it moves to.
+    node: Option<NodeId>,
+}
+
+fn new_stamp() -> Stamp {
+    static STAMPS: AtomicU64 = AtomicU64::new(0);
+    Stamp::MIN.saturating_add(STAMPS.fetch_add(1, Relaxed))
+}
 
 impl Sequence {
     /// Copies the sequence into `cache`, and frees it where it was: a preempted request goes to
-    /// the host like this, and comes back the same way. It shares no block afterwards.
+    /// the host like this, and comes back the same way. Blocks that `cache` has already are shared
+    /// and not copied, so beams that move one by one still share what they did.
     ///
     /// ```
     /// use device_arena::{CpuDevice, KvCache, Pool};
@@ -23,7 +45,7 @@ impl Sequence {
     /// ```
     ///
     /// # Errors
-    /// `InvalidInput` unless the caches have equal planes, token bytes and block tokens. Otherwise
+    /// `InvalidInput` unless the caches have equal planes and block tokens. Otherwise
     /// as [`grow`](Self::grow) and [`BlockOf::copy_from`](crate::BlockOf::copy_from). The sequence
     /// is then as it was.
     pub fn move_to(&mut self, cache: &KvCache) -> Result<()> {
@@ -31,33 +53,90 @@ impl Sequence {
         if Arc::ptr_eq(&from, to) {
             return Ok(());
         } else if from.layout != to.layout {
-            let (from, to) = (from.layout, to.layout);
+            let (from, to) = (&from.layout, &to.layout);
             return Err(error!(InvalidInput, "cannot move a sequence from {from:?} to {to:?}"));
         }
-        let (kept, all) = (self.kept(), 0..to.layout.block_bytes());
         from.refuse_capture().and(to.refuse_capture())?;
-        let new = to.acquire(kept.len(), || kept.len())?;
-        for (&target, &source) in new.iter().zip(&self.table[kept.clone()]) {
-            // SAFETY: the new block is nobody's yet, and nobody writes one that this sequence has.
-            let (mut target, source) =
-                unsafe { (to.part_mut(target, all.clone()), from.part(source, all.clone())) };
-            target.copy_from(&source).inspect_err(|_| to.change(|it| it.release(&new, false)))?;
-        }
-        from.change(|blocks| blocks.release(&self.table[kept.clone()], self.returning));
-        self.table[kept.clone()].copy_from_slice(&new);
-        *self.own_from.get_mut() = kept.start;
+        let known = self.members().find(|member| member.is_in(&to.blocks));
+        let mut items = self.items();
+        let found = to.change(|there| {
+            known.inspect(|member| name_items(there, member, &mut items));
+            items.iter().map(|item| share_equal(there, item)).collect::<Vec<_>>()
+        });
+        let missing = items.iter().zip(&found).filter(|(_, found)| found.is_none());
+        let sources: Vec<_> = missing.map(|(item, _)| item.source).collect();
+        let mut copies = copy(&from, &sources, to).map(Vec::into_iter).inspect_err(|_| {
+            to.change(|it| it.release(&Vec::from_iter(found.iter().flatten().copied()), false));
+        })?;
 
-        self.former.retain(|it| it.store.strong_count() > 0);
-        let member = match self.former.iter().position(|it| it.store.as_ptr() == Arc::as_ptr(to)) {
-            Some(at) => self.former.swap_remove(at),
-            None => {
-                let name = from.blocks.lock().prefixes.name(self.member.root).cloned();
-                let root = to.blocks.lock().prefixes.join_or_none(name.as_deref());
-                Member { store: Arc::downgrade(to), root }
-            }
-        };
-        self.store = to.clone();
-        self.former.push(std::mem::replace(&mut self.member, member));
+        let blocks: Vec<_> = found.iter().filter_map(|it| it.or_else(|| copies.next())).collect();
+        let mut there = to.blocks.lock();
+        for (item, &block) in items.iter().zip(&blocks) {
+            item.stamp.map(|stamp| there.stamp(block, stamp));
+            let whole = self.whole_block(item.index).is_some();
+            item.node.filter(|_| whole).inspect(|&node| there.attach(node, block));
+        }
+        drop(there);
+        self.release(self.table.blocks());
+        let kept = self.table.kept();
+        self.table.entries[kept].copy_from_slice(&blocks);
+        self.join(to);
         Ok(())
     }
+
+    /// Its blocks. Those that others may have are stamped.
+    fn items(&self) -> Vec<Item> {
+        let (mut own, own_from) = (self.store.blocks.lock(), self.own_from.load(Relaxed));
+        let item = |entry| {
+            let (index, source) = (self.table.index(entry), self.table.entries[entry]);
+            let stamp = (index < own_from).then(|| own.stamp(source, new_stamp()));
+            Item { index, source, stamp, node: None }
+        };
+        self.table.kept().map(item).collect()
+    }
+
+    /// Makes `to` its cache, in the same name space.
+    fn join(&mut self, to: &Arc<Store>) {
+        if !self.member.is_in(&to.blocks) {
+            self.former.retain(|it| it.index.strong_count() > 0);
+            let member = match self.former.iter().position(|it| it.is_in(&to.blocks)) {
+                Some(at) => self.former.swap_remove(at),
+                None => {
+                    let name =
+                        self.store.blocks.lock().index.prefixes.name(self.member.node).cloned();
+                    let root = to.blocks.lock().index.prefixes.open(name.as_deref());
+                    Member::new(&to.blocks, root, 0)
+                }
+            };
+            self.former.push(std::mem::replace(&mut self.member, member));
+        }
+        self.store = to.clone();
+    }
+}
+
+/// Gives each item its node, as far as the sequence has published it in this tree.
+fn name_items(there: &Locked<'_>, member: &Member, items: &mut [Item]) {
+    let prefixes = &there.index.prefixes;
+    let mut path = prefixes.upward(member.node);
+    for item in items.iter_mut().rev().filter(|item| item.index < member.valid) {
+        item.node = path.find(|&node| prefixes[node].depth as usize == item.index + 1);
+    }
+}
+
+/// A block with the item's contents, if the cache has one. It gets one more user.
+fn share_equal(there: &mut Locked<'_>, item: &Item) -> Option<u32> {
+    let by_stamp = item.stamp.and_then(|stamp| there.stamped(stamp));
+    let block = by_stamp.or_else(|| there.block_of(item.node?))?;
+    there.share(&[block]);
+    Some(block)
+}
+
+/// New live blocks of `to`, with the contents of a sequence's `sources`.
+fn copy(from: &Store, sources: &[u32], to: &Store) -> Result<Vec<u32>> {
+    let mut targets = to.acquire(sources.len(), || sources.len())?;
+    // SAFETY: the layouts are equal, the targets are nobody's yet, and nobody writes a block that
+    // the borrowed sequence has.
+    unsafe { copy_blocks((from, sources), (to, &mut targets)) }
+        .inspect_err(|_| to.change(|it| it.release(&targets, false)))?;
+    Ok(targets)
 }

@@ -10,19 +10,19 @@ impl Sequence {
     /// The index of the block that has `positions`, and their bytes in it.
     #[inline]
     fn locate(&self, plane: usize, positions: Range<usize>) -> Result<(usize, Range<usize>)> {
-        let layout = &self.store().layout;
-        if plane >= layout.planes || !(self.start..self.len).contains(&positions.start) {
-            return Err(self.out_of_range(plane, positions.start));
-        }
-        let (index, slot) =
-            (positions.start / layout.block_tokens, positions.start % layout.block_tokens);
-        let from = plane * layout.plane_bytes() + slot * layout.token_bytes;
-        Ok((index, from..from + positions.len() * layout.token_bytes))
+        let (layout, position) = (&self.store().layout, positions.start);
+        let kept =
+            position < self.len && (position >= self.start || position < self.kept_for_good());
+        let Some((offset, token_bytes)) = layout.plane(plane).filter(|_| kept) else {
+            return Err(self.out_of_range(plane, position));
+        };
+        let from = offset + position % layout.block_tokens * token_bytes;
+        Ok((position / layout.block_tokens, from..from + positions.len() * token_bytes))
     }
 
     #[cold]
     fn out_of_range(&self, plane: usize, position: usize) -> Error {
-        let (planes, Self { start, len, .. }) = (self.store().layout.planes, self);
+        let (planes, Self { start, len, .. }) = (self.store().layout.planes(), self);
         error!(
             InvalidInput,
             "plane {plane}, position {position} is not among {planes} planes and positions {start}..{len}"
@@ -31,8 +31,10 @@ impl Sequence {
 
     /// The positions of the tokens that the block at `index` of the table has.
     pub fn positions(&self, index: usize) -> Range<usize> {
+        let index = self.table.index(index);
+        let start = if index < self.table.first { 0 } else { self.start };
         let edge = |index: usize| index.saturating_mul(self.block_tokens());
-        let clamp = |position: usize| position.clamp(self.start, self.len);
+        let clamp = |position: usize| position.clamp(start, self.len);
         clamp(edge(index))..clamp(edge(index.saturating_add(1)))
     }
 
@@ -41,7 +43,7 @@ impl Sequence {
         let (index, bytes) = self.locate(plane, positions)?;
         // SAFETY: the table keeps the block live. Others write it only after copying it, and this
         // sequence only through `&mut self`.
-        Ok(unsafe { self.store().part(self.table[index], bytes) })
+        Ok(unsafe { self.store().part(self.table.entries[self.table.entry(index)], bytes) })
     }
 
     #[inline]
@@ -51,7 +53,7 @@ impl Sequence {
             self.make_own(index)?;
         }
         // SAFETY: no other table and no tree has the block, and it takes `self` to change that.
-        Ok(unsafe { self.store().part_mut(self.table[index], bytes) })
+        Ok(unsafe { self.store().part_mut(self.table.entries[self.table.entry(index)], bytes) })
     }
 
     /// One token's bytes in one plane.
@@ -91,21 +93,23 @@ impl Sequence {
     }
 
     fn some_positions(&self, index: usize) -> Result<Range<usize>> {
-        let none = || error!(InvalidInput, "block {index} is not among {:?}", self.kept());
+        let none = || error!(InvalidInput, "block {index} is not among {:?}", self.table.kept());
         Some(self.positions(index)).filter(|positions| !positions.is_empty()).ok_or_else(none)
     }
 
     #[cold]
     fn make_own(&mut self, index: usize) -> Result<()> {
-        let (store, shared) = (&*self.store, self.table[index]);
+        let entry = self.table.entry(index);
+        let (store, shared) = (&*self.store, self.table.entries[entry]);
         let demand = || {
-            let count = store.blocks.lock().copies(shared, 1);
+            let count = store.blocks.lock().claim(shared, 1);
             (count, std::iter::repeat_n((shared, 0), count).collect())
         };
         if let Some(&copy) = store.acquire_copies(demand)?.0.first() {
-            self.table[index] = copy;
-            store.change(|blocks| blocks.release(&[shared], self.returning));
+            self.table.entries[entry] = copy;
+            self.release(&[shared]);
         }
+        self.diverge(index);
         let own_from = self.own_from.get_mut();
         if *own_from == index + 1 {
             *own_from = index;

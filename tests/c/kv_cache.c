@@ -183,6 +183,84 @@ static void a_kernel_finds_each_token_from_the_description(void) {
     destroy(cache, pool);
 }
 
+static void mixed_layers_with_a_key_come_back_from_lower_tiers(void) {
+    da_pool *pool, *far;
+    da_kv_cache *unused = new_cache(&pool), *lower[2] = {new_cache(&far)}, *caches[2];
+    const size_t sizes[PLANES] = {64, 64, 128, TOKEN_BYTES}, grown[2] = {PROMPT, PROMPT};
+    da_kv_options options = {.struct_size = sizeof options, .spill_to = lower[0]};
+    OK(da_kv_cache_create(pool, PLANES, TOKEN_BYTES, &options, &caches[0]));
+    INVALID(da_kv_cache_create(pool, PLANES, TOKEN_BYTES, &options, &caches[1]), "for each");
+    options = (da_kv_options){.struct_size = sizeof options, .plane_token_bytes = sizes};
+    OK(da_kv_cache_create(far, PLANES, 0, &options, &lower[1]));
+    options.window = 16;
+    options.spill_to = lower[1];
+    OK(da_kv_cache_create(pool, PLANES, 0, &options, &caches[1]));
+
+    const da_kv_cache *both[2] = {caches[0], caches[1]};
+    da_prompt_key image = {.start = 20, .end = 30, .bytes = "cat", .len = 3};
+    const da_prompt asked = {sizeof asked, prompt, PROMPT, "tenant", &image, 1};
+    da_sequence *parts[2];
+    size_t len;
+    void *all;
+    OK(da_prompt_lookup(&asked, both, 2, parts));
+    EXPECT(da_sequence_grow_all(parts, (size_t[]){1, SIZE_MAX}, 2) == DA_OUT_OF_MEMORY);
+    OK(da_sequence_grow_all(parts, grown, 2));
+    for (int part = 0; part < 2; part++) {
+        put(parts[part], 31, 50 + part);
+        OK(da_sequence_publish(parts[part], prompt, PROMPT));
+        INVALID(da_sequence_add_key(parts[part], &image), "published");
+        OK(da_sequence_deduplicate(parts[part], &len));
+        EXPECT(len == 0 && len_of(parts[part]) == PROMPT);
+        OK(da_sequence_destroy(parts[part]));
+    }
+    OK(da_pool_alloc(pool, LIMIT, 0, &all));
+    OK(da_pool_free(pool, all));
+    image.bytes = "dog";
+    OK(da_prompt_peek(&asked, both, 2, &len));
+    EXPECT(len == 16 && stats_of(caches[0]).spills == 2);
+
+    image.bytes = "cat";
+    OK(da_prompt_lookup(&asked, both, 2, parts));
+    OK(da_sequence_left_out(parts[1], &len));
+    EXPECT(len == 16 && get(parts[0], 31) == 50 && get(parts[1], 31) == 51);
+    EXPECT(stats_of(caches[0]).lower_hit_tokens == 32 && stats_of(caches[1]).lower_hit_tokens == 16);
+    for (int part = 0; part < 2; part++) OK(da_sequence_destroy(parts[part]));
+    INVALID(da_prompt_lookup(&asked, (const da_kv_cache *[]){caches[0], NULL}, 2, parts), "null");
+    EXPECT(parts[0] == NULL);
+    for (int part = 0; part < 2; part++) OK(da_kv_cache_destroy(caches[part]));
+    OK(da_kv_cache_destroy(lower[1]));
+    destroy(lower[0], far);
+    destroy(unused, pool);
+}
+
+static void tables_fill_arrays_of_a_fixed_size(void) {
+    const da_kv_options options = {.struct_size = sizeof options, .max_blocks = 9, .null_block = 1};
+    da_pool *pool;
+    da_kv_cache *plain = new_cache(&pool), *cache;
+    OK(da_kv_cache_create(pool, PLANES, TOKEN_BYTES, &options, &cache));
+    uint32_t null, none;
+    size_t count;
+    OK(da_kv_cache_null_block(cache, &null));
+    OK(da_kv_cache_null_block(plain, &none));
+    OK(da_kv_cache_block_count(cache, &count));
+    EXPECT(null == 0 && none == DA_NO_BLOCK && count == 9);
+
+    da_sequence *sequence = prefilled(cache, NULL);
+    int32_t padded[2][4], indptr[3] = {-1}, last[2];
+    int64_t slots[2];
+    da_kv_tables tables = {.struct_size = sizeof tables, .sequences = 2, .width = 2, .tokens = 2,
+                           .padded = *padded, .indptr = indptr, .last_page_len = last, .slots = slots};
+    INVALID(da_kv_cache_write_tables(cache, &sequence, (size_t[]){1}, 1, &tables), "`width`");
+    EXPECT(indptr[0] == -1);
+    tables.width = 4;
+    OK(da_kv_cache_write_tables(cache, &sequence, (size_t[]){1}, 1, &tables));
+    EXPECT(padded[0][2] == 3 && padded[0][3] == 0 && padded[1][0] == 0 && indptr[2] == 3);
+    EXPECT(last[0] == 8 && last[1] == 0 && slots[0] == 3 * 16 + 7 && slots[1] == -1);
+    OK(da_sequence_destroy(sequence));
+    OK(da_kv_cache_destroy(cache));
+    destroy(plain, pool);
+}
+
 static void mistakes_are_errors(void) {
     const da_kv_options small = {.struct_size = sizeof small, .block_tokens = 4, .max_blocks = 2};
     da_pool *pool;
@@ -229,6 +307,8 @@ int main(void) {
     a_fork_is_copied_on_write_cut_and_moved();
     a_batch_grows_whole_or_not_at_all();
     a_kernel_finds_each_token_from_the_description();
+    mixed_layers_with_a_key_come_back_from_lower_tiers();
+    tables_fill_arrays_of_a_fixed_size();
     mistakes_are_errors();
     return 0;
 }

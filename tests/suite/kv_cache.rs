@@ -7,17 +7,17 @@ use crate::events::events;
 use crate::{MIB, cpu_arena, cpu_pool, refused};
 
 /// A cache with memory for so many blocks, each of four tokens and 64 KiB.
-fn open(blocks: usize) -> (Pool, KvCache) {
+pub fn open(blocks: usize) -> (Pool, KvCache) {
     let pool = cpu_pool(blocks << 16);
     let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).build().unwrap();
     (pool, cache)
 }
 
-fn prompt(first: u32, len: u32) -> Vec<u32> {
+pub fn prompt(first: u32, len: u32) -> Vec<u32> {
     (first..first + len).collect()
 }
 
-fn publish(cache: &KvCache, name_space: &str, prompt: &[u32]) -> Sequence {
+pub fn publish(cache: &KvCache, name_space: &str, prompt: &[u32]) -> Sequence {
     let mut sequence = cache.lookup_in(name_space, prompt);
     sequence.grow(prompt.len() - sequence.len()).unwrap();
     sequence.publish(prompt).unwrap();
@@ -165,6 +165,56 @@ fn a_kernel_finds_every_token_from_the_plane_the_stride_and_the_tables() {
 }
 
 #[test]
+fn tables_come_padded_and_compressed_and_at_a_captured_size() {
+    let cache = KvCache::builder(&cpu_pool(MIB), 2, 64).block_tokens(4).null_block(true);
+    let cache = cache.build().unwrap();
+    let (mut long, short) = (grown(&cache, 12), grown(&cache, 2));
+    long.forget_before(4);
+    let tables = cache.tables(&[(&long, 1), (&short, 2)]).unwrap();
+    assert_eq!((&tables.padded[..], tables.width), (&[0, 2, 3, 4, 0, 0][..], 3));
+    assert_eq!((&tables.indices[..], &tables.indptr[..]), (&[0, 2, 3, 4][..], &[0, 3, 4][..]));
+    refused(tables.clone().pad_to(1, 4, 4), InvalidInput, &["`sequences` is 1", "needs 2"]);
+    refused(tables.clone().pad_to(3, 4, 2), InvalidInput, &["`tokens` is 2", "needs 3"]);
+    refused(tables.clone().pad_to(3, usize::MAX, 4), Overflow, &["i32"]);
+
+    let tables = tables.pad_to(3, 4, 4).unwrap();
+    assert_eq!(tables.padded, [0, 2, 3, 0, 4, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!((tables.lengths, tables.last_page_len), (vec![12, 2, 0], vec![4, 2, 0]));
+    assert_eq!((tables.indptr, tables.query_indptr), (vec![0, 3, 4, 4], vec![0, 1, 3, 3]));
+    assert_eq!((tables.slots, tables.indices.len()), (vec![15, 16, 17, -1], 12));
+}
+
+#[test]
+fn the_null_block_is_zeros_whatever_the_pool_held_and_stays_until_the_cache_goes() {
+    for pool in [Pool::new(WrappedDevice::from_vec(vec![0xff; MIB])).unwrap(), cpu_pool(MIB)] {
+        let whole = pool.available();
+        let cache = KvCache::builder(&pool, 2, 1024).null_block(true).build().unwrap();
+        pool.trim().unwrap();
+        pool.alloc(pool.available()).unwrap().as_mut_slice().unwrap().fill(0xff);
+        let (null, stride) = (cache.null_block().unwrap() as usize, cache.block_stride());
+        assert!(null == 0 && !grown(&cache, 100).table().contains(&0));
+        let start = cache.plane(0).unwrap().host().unwrap();
+        // SAFETY: the null block is backed, and nobody writes it.
+        assert_eq!(unsafe { std::slice::from_raw_parts(start.as_ptr(), stride) }, vec![0; stride]);
+        drop(cache);
+        assert_eq!((pool.stats().live_bytes(), pool.available()), (0, whole));
+    }
+}
+
+#[test]
+fn planes_may_differ_in_size() {
+    let builder = || KvCache::builder(&cpu_pool(MIB), 2, 192);
+    let cache = builder().more_planes(2, 128).build().unwrap();
+    let base = |plane| cache.plane(plane).unwrap().address().unwrap();
+    assert_eq!([1, 2, 3].map(|plane| (base(plane) - base(0)) / 16), [192, 384, 512]);
+    let sequence = grown(&cache, 3);
+    assert_eq!([1, 2].map(|plane| sequence.block(plane, 0).unwrap().len()), [3 * 192, 3 * 128]);
+    assert_eq!(cache.block_stride(), 16 * 640);
+    refused(builder().more_planes(0, 192).build(), InvalidInput, &["planes: 0"]);
+    refused(builder().more_planes(usize::MAX, 192).build(), Overflow, &["overflows"]);
+}
+
+#[test]
 fn bad_input_is_an_error() {
     let ((pool, cache), (_other, foreign)) = (open(4), open(4));
     refused(KvCache::builder(&pool, 0, 8).build(), InvalidInput, &["planes: 0"]);
@@ -214,7 +264,7 @@ fn threads_that_fit_together_share_prefixes_and_are_never_refused() {
     pool.check();
 }
 
-fn grown(cache: &KvCache, tokens: usize) -> Sequence {
+pub fn grown(cache: &KvCache, tokens: usize) -> Sequence {
     let mut sequence = cache.lookup(&[]);
     sequence.grow(tokens).unwrap();
     sequence

@@ -236,6 +236,22 @@ unsafe impl Extension for CudaDevice {
         self.mapping()?.first_bundle()
     }
 
+    unsafe fn read_many(&self, runs: &mut [(usize, &mut [u8])], stream: &Stream) -> Result<bool> {
+        // SAFETY: the caller vouches for the ranges, and `finish_each` outlasts the copies.
+        let copy = |queue: &Queue, (offset, target): &mut (usize, &mut [u8])| unsafe {
+            queue.download(*target, self.at(*offset))
+        };
+        Queue::of(stream)?.finish_each(runs, copy).map(|()| true)
+    }
+
+    unsafe fn write_many(&self, runs: &[(usize, &[u8])], stream: &Stream) -> Result<bool> {
+        // SAFETY: the caller vouches for the ranges, and `finish_each` outlasts the copies.
+        let copy = |queue: &Queue, &(offset, source): &(usize, &[u8])| unsafe {
+            queue.upload(self.at(offset), source)
+        };
+        Queue::of(stream)?.finish_each(runs, copy).map(|()| true)
+    }
+
     unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
         // SAFETY: the caller's promise.
         unsafe { self.copier.copy(copy) }

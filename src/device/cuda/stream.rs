@@ -151,6 +151,21 @@ impl Queue {
         unsafe { call!(self.context.id, cuStreamSynchronize(self.stream.cu_stream())) }
     }
 
+    /// The same for many items. If one cannot be queued, it still waits for those before it.
+    pub(super) fn finish_each<T>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        queue: impl Fn(&Self, T) -> Result<()>,
+    ) -> Result<()> {
+        self.refuse_capture("copy to or from the host")?;
+        let mut queued = Ok(());
+        let finished = self.finish(|own| {
+            queued = items.into_iter().try_for_each(|item| queue(own, item));
+            Ok(())
+        });
+        queued.and(finished)
+    }
+
     /// Makes later work on `waiting`, a stream of this context, wait for the work queued here.
     pub fn precede(&self, waiting: &CudaStream) -> Result<()> {
         let Self { stream, context, .. } = self;

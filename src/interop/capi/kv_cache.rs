@@ -1,16 +1,14 @@
-//! The KV cache, and batches of its sequences.
+//! The KV cache.
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
-use std::ptr::NonNull;
 
-use super::boundary::{Growing, address, array, cleared, create, destroy, give, given, room, text};
+use super::boundary::{Growing, address, array, cleared, create, destroy, give, given, text};
 use super::pool::da_pool;
-use super::sequences::da_sequence;
+use super::sequences::{DA_NO_BLOCK, da_sequence};
 use super::status::{da_status, guarded};
 use super::streams::Known;
-use crate::error::{Result, error};
-use crate::kv_cache::{KvCache, Sequence};
+use crate::kv_cache::KvCache;
 use crate::pool::Pool;
 
 /// The keys and values of a language model's sequences, in shared blocks under a pool's limit. Any
@@ -34,6 +32,19 @@ pub struct da_kv_options {
     pub zeroed: u64,
     /// The cudaStream_t that the blocks belong to. It must outlive the pool and the cache.
     pub stream: *mut c_void,
+    /// The most earlier tokens that a token attends to. A hit then needs only the blocks in the
+    /// window that ends there, and tables leave forgotten blocks out.
+    pub window: usize,
+    /// The blocks of so many tokens at the start of each sequence are never forgotten.
+    pub keep_first: usize,
+    /// A cache with the same planes and block tokens, to which blocks are copied before they are
+    /// evicted, and from which they come back on a hit. Only one cache at a time spills to it.
+    pub spill_to: *const da_kv_cache,
+    /// If this is not 0, one live block is kept full of zeros for the padding and forgotten blocks
+    /// in tables. Each plane's base then has memory too.
+    pub null_block: u64,
+    /// Where the planes differ in size, a token's bytes in each of them, in place of `token_bytes`.
+    pub plane_token_bytes: *const usize,
 }
 
 #[repr(C)]
@@ -51,14 +62,18 @@ pub struct da_kv_stats {
     pub hit_tokens: u64,
     /// The cached blocks that were given up for memory.
     pub evictions: u64,
+    /// Those of the hits that came from a lower tier.
+    pub lower_hit_tokens: u64,
+    /// The blocks that were copied to the lower tier.
+    pub spills: u64,
 }
 
-// SAFETY: five 64-bit integers and pointers.
+// SAFETY: ten 64-bit integers and pointers.
 unsafe impl Growing for da_kv_options {
     const FIRST_SIZE: usize = 40;
 }
 
-// SAFETY: seven 64-bit integers.
+// SAFETY: nine 64-bit integers.
 unsafe impl Growing for da_kv_stats {
     const FIRST_SIZE: usize = 56;
 }
@@ -78,7 +93,24 @@ pub unsafe extern "C" fn da_kv_cache_create(
         let da_pool { pool, streams, .. } = given(pool, "pool")?;
         // SAFETY: the header's contract.
         let options = unsafe { da_kv_options::read_options(options)? };
-        let mut builder = KvCache::builder(pool, planes, token_bytes).zeroed(options.zeroed != 0);
+        let listed = if options.plane_token_bytes.is_null() { 0 } else { planes };
+        // SAFETY: the header's contract.
+        let mut builder =
+            match unsafe { array(options.plane_token_bytes, listed, "plane_token_bytes")? } {
+                [] => KvCache::builder(pool, planes, token_bytes),
+                [first, rest @ ..] => rest
+                    .iter()
+                    .fold(KvCache::builder(pool, 1, *first), |it, &size| it.more_planes(1, size)),
+            };
+        builder = builder.zeroed(options.zeroed != 0).null_block(options.null_block != 0);
+        builder = builder.keep_first(options.keep_first);
+        if options.window > 0 {
+            builder = builder.window(options.window);
+        }
+        // SAFETY: the header's contract.
+        if let Some(lower) = unsafe { options.spill_to.as_ref() } {
+            builder = builder.spill_to(&lower.cache);
+        }
         if options.block_tokens > 0 {
             builder = builder.block_tokens(options.block_tokens);
         }
@@ -118,70 +150,14 @@ pub unsafe extern "C" fn da_kv_cache_lookup(
     })
 }
 
-/// Pairs distinct sequences with their numbers of tokens, and has `borrow` make the references.
-///
-/// # Safety
-/// Each array is null, or has `count` entries.
-unsafe fn batch<S>(
-    sequences: *const *mut da_sequence,
-    tokens: *const usize,
-    count: usize,
-    borrow: impl Fn(NonNull<da_sequence>) -> S,
-) -> Result<Vec<(S, usize)>> {
-    // SAFETY: the caller's promise.
-    let (sequences, tokens) =
-        unsafe { (array(sequences, count, "sequences")?, array(tokens, count, "tokens")?) };
-    let mut sorted = sequences.to_vec();
-    sorted.sort_unstable();
-    if sorted.windows(2).any(|pair| pair[0] == pair[1] && !pair[0].is_null()) {
-        return Err(error!(InvalidInput, "a sequence is in the batch twice"));
-    }
-    let pair =
-        |(&sequence, &tokens)| Ok((borrow(given(NonNull::new(sequence), "sequences[i]")?), tokens));
-    sequences.iter().zip(tokens).map(pair).collect()
-}
-
-/// # Safety
-/// As [`batch`], and the sequences are null or stay unchanged for `'a`.
-unsafe fn shared_batch<'a>(
-    sequences: *const *mut da_sequence,
-    tokens: *const usize,
-    count: usize,
-) -> Result<Vec<(&'a Sequence, usize)>> {
-    // SAFETY: the caller's promise.
-    unsafe { batch(sequences, tokens, count, |sequence| &sequence.as_ref().0) }
-}
-
-/// Grows each of `count` distinct sequences by its number of `tokens`, or none of them.
+/// Copies the sequence into `cache`, which has the same sizes and may be on another device, and
+/// frees it where it was. Blocks that `cache` has already are shared. After an error it is as it was.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn da_kv_cache_grow(
+pub extern "C" fn da_sequence_move_to(
+    sequence: Option<&mut da_sequence>,
     cache: Option<&da_kv_cache>,
-    sequences: *const *mut da_sequence,
-    tokens: *const usize,
-    count: usize,
 ) -> da_status {
-    guarded(|| {
-        // SAFETY: the header's contract; and `batch` borrows no sequence twice.
-        let mut batch = unsafe { batch(sequences, tokens, count, |mut it| &mut it.as_mut().0)? };
-        given(cache, "cache")?.cache.grow(&mut batch)
-    })
-}
-
-/// The blocks that da_kv_cache_grow would take. It fits exactly if that is at most what
-/// da_kv_cache_available_blocks gives.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn da_kv_cache_blocks_needed(
-    cache: Option<&da_kv_cache>,
-    sequences: *const *mut da_sequence,
-    tokens: *const usize,
-    count: usize,
-    blocks: Option<&mut MaybeUninit<usize>>,
-) -> da_status {
-    guarded(|| {
-        // SAFETY: the header's contract.
-        let batch = unsafe { shared_batch(sequences, tokens, count)? };
-        give(blocks, "blocks", given(cache, "cache")?.cache.blocks_needed(&batch)?)
-    })
+    guarded(|| given(sequence, "sequence")?.0.move_to(&given(cache, "cache")?.cache))
 }
 
 /// The blocks that sequences could take now: spare ones, idle ones, and those that the pool's limit
@@ -192,57 +168,6 @@ pub extern "C" fn da_kv_cache_available_blocks(
     blocks: Option<&mut MaybeUninit<usize>>,
 ) -> da_status {
     guarded(|| give(blocks, "blocks", given(cache, "cache")?.cache.available_blocks()))
-}
-
-/// Describes a batch for a paged-attention kernel, which will write each sequence's last `tokens`:
-/// those that it has just grown by. The three arrays are on the host, and an error leaves them
-/// alone.
-///
-/// - `tables` has `count` rows of `width` block numbers. Padding and forgotten blocks repeat a live
-///   block of the batch, so a kernel may read them but must mask them.
-/// - `lengths` has `count` entries.
-/// - `slots` has as many as the sum of `tokens`. Each is a new token's block times the tokens in a
-///   block, plus its place there.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn da_kv_cache_describe(
-    cache: Option<&da_kv_cache>,
-    sequences: *const *mut da_sequence,
-    tokens: *const usize,
-    count: usize,
-    tables: *mut i32,
-    width: usize,
-    lengths: *mut i32,
-    slots: *mut i64,
-) -> da_status {
-    guarded(|| {
-        let cache = &given(cache, "cache")?.cache;
-        // SAFETY: the header's contract.
-        let batch = unsafe { shared_batch(sequences, tokens, count)? };
-        let longest = batch.iter().map(|(it, _)| it.width()).max().unwrap_or(0);
-        if width < longest {
-            return Err(error!(
-                InvalidInput,
-                "`width` is {width}, and a table has {longest} blocks"
-            ));
-        }
-        // SAFETY: the header's contract.
-        let tables = unsafe { room(tables, count.saturating_mul(width), "tables")? };
-        let (mut rows, mut lens, mut new) = (vec![0; tables.len()], vec![0; count], Vec::new());
-        cache.describe(&batch, &mut rows, &mut lens, &mut new)?;
-        // SAFETY: the header's contract.
-        let (lengths, slots) =
-            unsafe { (room(lengths, count, "lengths")?, room(slots, new.len(), "slots")?) };
-        fill(tables, rows);
-        fill(lengths, lens);
-        fill(slots, new);
-        Ok(())
-    })
-}
-
-fn fill<T>(places: &mut [MaybeUninit<T>], values: Vec<T>) {
-    for (place, value) in places.iter_mut().zip(values) {
-        place.write(value);
-    }
 }
 
 /// Where a kernel finds `plane` of block 0. Token t of block n is n times the block stride, plus t
@@ -269,6 +194,27 @@ pub extern "C" fn da_kv_cache_block_stride(
     guarded(|| give(stride, "stride", given(cache, "cache")?.cache.block_stride()))
 }
 
+/// The count of blocks that a kernel is told: every block has a lower number. It never changes, and
+/// only the blocks that are in a table need have memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_kv_cache_block_count(
+    cache: Option<&da_kv_cache>,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| give(count, "count", given(cache, "cache")?.cache.block_count()))
+}
+
+/// The number of the block of zeros, or DA_NO_BLOCK if the options asked for none.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_kv_cache_null_block(
+    cache: Option<&da_kv_cache>,
+    block: Option<&mut MaybeUninit<u32>>,
+) -> da_status {
+    guarded(|| {
+        give(block, "block", given(cache, "cache")?.cache.null_block().unwrap_or(DA_NO_BLOCK))
+    })
+}
+
 /// Prepares the whole cache for work on another stream, as da_pool_use_on does a block. The stream
 /// must outlive the pool and the cache.
 #[unsafe(no_mangle)]
@@ -284,8 +230,8 @@ pub unsafe extern "C" fn da_kv_cache_use_on(
     })
 }
 
-/// Forgets the prefixes of one name space; null is "". Its sequences keep their blocks, but can
-/// publish no more.
+/// Forgets the prefixes of one name space in every tier; null is "". Its sequences keep their
+/// blocks, but can publish no more.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_kv_cache_clear_name_space(
     cache: Option<&da_kv_cache>,
@@ -320,6 +266,8 @@ pub unsafe extern "C" fn da_kv_cache_get_stats(
             prompt_tokens: now.prompt_tokens(),
             hit_tokens: now.hit_tokens(),
             evictions: now.evictions(),
+            lower_hit_tokens: now.lower_hit_tokens(),
+            spills: now.spills(),
         };
         // SAFETY: the header's contract.
         unsafe { figures.write(stats, "stats") }

@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use super::boundary::{address, array, cleared, create, destroy, give, given};
-use super::kv_cache::da_kv_cache;
 use super::status::{da_status, guarded};
 use crate::kv_cache::Sequence;
 
@@ -14,7 +13,6 @@ use crate::kv_cache::Sequence;
 pub struct da_sequence(pub(super) Sequence);
 
 /// In a sequence's table, in place of a block that has been forgotten.
-#[allow(dead_code, reason = "only the header has it")]
 pub const DA_NO_BLOCK: u32 = 0xFFFF_FFFF;
 
 static_assertions::const_assert_eq!(DA_NO_BLOCK, Sequence::NO_BLOCK);
@@ -28,7 +26,7 @@ pub extern "C" fn da_sequence_len(
     guarded(|| give(len, "len", given(sequence, "sequence")?.0.len()))
 }
 
-/// The first position that has not been forgotten.
+/// The position after the last token that has been forgotten, or 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_sequence_start(
     sequence: Option<&da_sequence>,
@@ -50,6 +48,16 @@ pub extern "C" fn da_sequence_table(
         let blocks = given(sequence, "sequence")?.0.table();
         give(len, "len", blocks.len()).map(|()| *result = blocks.as_ptr())
     })
+}
+
+/// The tokens of the forgotten blocks that the table leaves out, as it does in a cache with `window`
+/// or `keep_first`. A kernel finds each later token so many places before its position.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_left_out(
+    sequence: Option<&da_sequence>,
+    tokens: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| give(tokens, "tokens", given(sequence, "sequence")?.0.left_out()))
 }
 
 /// Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs, unless
@@ -101,7 +109,7 @@ pub extern "C" fn da_sequence_forget_before(
 
 /// Lets later lookups find the whole blocks among the first `len` positions, whose `tokens` these
 /// are. Their keys and values must have been written. Those blocks are read-only from now on, and
-/// outlive the sequence.
+/// outlive the sequence. A block that is partly forgotten is not published.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_sequence_publish(
     sequence: Option<&mut da_sequence>,
@@ -110,6 +118,19 @@ pub unsafe extern "C" fn da_sequence_publish(
 ) -> da_status {
     // SAFETY: the header's contract.
     guarded(|| given(sequence, "sequence")?.0.publish(unsafe { array(tokens, len, "tokens")? }))
+}
+
+/// Where another sequence published the same prefix first, takes that one's blocks and frees its
+/// own. Gives the number of entries of the table that have changed.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_deduplicate(
+    sequence: Option<&mut da_sequence>,
+    changed: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| {
+        given(changed, "changed")?.write(given(sequence, "sequence")?.0.deduplicate());
+        Ok(())
+    })
 }
 
 /// Where one token's bytes in one plane are, to read. The later tokens of its block follow it. The
@@ -142,16 +163,6 @@ pub extern "C" fn da_sequence_token_mut(
         *result = address(given(sequence, "sequence")?.0.token_mut(plane, position)?.data())?;
         Ok(())
     })
-}
-
-/// Copies the sequence into `cache`, which has the same sizes and may be on another device, and
-/// frees it where it was. After an error it is as it was.
-#[unsafe(no_mangle)]
-pub extern "C" fn da_sequence_move_to(
-    sequence: Option<&mut da_sequence>,
-    cache: Option<&da_kv_cache>,
-) -> da_status {
-    guarded(|| given(sequence, "sequence")?.0.move_to(&given(cache, "cache")?.cache))
 }
 
 /// Destroys the sequence, and frees the blocks that it alone has.

@@ -1,6 +1,6 @@
 //! A KV cache as a paged kernel reads it, and its blocks between streams.
 
-use device_arena::{CudaDevice, KvCache, Pool, Sequence};
+use device_arena::{CpuDevice, CudaDevice, KvCache, Pool, Sequence};
 
 use crate::conformance::{MIB, contents, pattern};
 use crate::support::kernels::Kernels;
@@ -73,4 +73,34 @@ fn a_block_is_reused_only_after_another_streams_work_on_it() {
     cache.stream().unwrap().synchronize().and_then(|()| second.synchronize()).unwrap();
     assert_eq!(sequence.table(), [block]);
     assert_eq!(contents(sequence.token(0, 0).unwrap()), [0; TOKEN_BYTES]);
+}
+
+#[test]
+fn a_block_is_spilled_after_the_work_on_it_and_before_its_reuse() {
+    let _driver = driver();
+    let lower_pools = [
+        Pool::new(pinned(MIB).unwrap()),
+        Pool::new(CpuDevice::new().unwrap()),
+        Pool::new(CudaDevice::new(0).unwrap()),
+    ];
+    for far in lower_pools.map(Result::unwrap) {
+        let device = CudaDevice::new(0).unwrap();
+        let (kernels, second) = (Kernels::load(device.context()), second_stream(&device));
+        let builder = KvCache::builder(&Pool::new(device).unwrap(), 4, TOKEN_BYTES).max_blocks(4);
+        let cache = builder.spill_to(&open(&far)).build().unwrap();
+        for (mark, found) in [(1, 0), (2, 0), (3, 0), (1, 48), (2, 48), (3, 48)] {
+            let tokens = [u32::from(mark); 49];
+            let mut sequence = cache.lookup(&tokens);
+            assert_eq!(sequence.len(), found);
+            for index in 0..found / 16 {
+                assert!(contents(sequence.block(3, index).unwrap()) == [mark; 16 * TOKEN_BYTES]);
+            }
+            sequence.grow(49 - found).and_then(|()| cache.use_on(&second)).unwrap();
+            for index in found / 16..4 {
+                let mut block = sequence.block_mut(3, index).unwrap();
+                kernels.fill(second.as_cuda().unwrap(), &mut block, mark);
+            }
+            sequence.publish(&tokens).unwrap();
+        }
+    }
 }

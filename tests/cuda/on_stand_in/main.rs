@@ -14,6 +14,7 @@ mod checkpoint;
 mod contexts;
 mod default_streams;
 mod faults;
+mod kv_tiers;
 mod memory;
 mod operands;
 mod pool;
