@@ -1,5 +1,6 @@
 //! The KV cache's memory and speed. With the path of a Mooncake trace (JSON lines with
-//! `input_length` and `hash_ids`) after `--`, also its hits beside those of vLLM's policy.
+//! `input_length` and `hash_ids`) after `--`, also its hits beside those of vLLM's policy, and
+//! with a lower tier.
 
 mod support;
 
@@ -64,6 +65,14 @@ fn speed() {
         sequence.grow(1).unwrap();
     });
 
+    let lower = KvCache::builder(&pool, PLANES, TOKEN_BYTES).build().unwrap();
+    let upper = KvCache::builder(&pool, PLANES, TOKEN_BYTES).max_blocks(64).spill_to(&lower);
+    let upper = upper.build().unwrap();
+    let mut prompts = tokens.chunks(1000).take(2).cycle();
+    time("restore 1,000 tokens from a lower tier", 20, || {
+        drop(compute(&upper, prompts.next().unwrap()));
+    });
+
     let cache = KvCache::builder(&pool, 1, 16).build().unwrap();
     let _shared = compute(&cache, &tokens);
     for prompts in [0..0, 1..10_000] {
@@ -93,20 +102,28 @@ fn hits(text: &str) {
     for sizes in [&[1000, 3000, 6000, 10_000][..], &[500, 2000, 15_000, 20_000, 30_000, 60_000]] {
         let mut table = Table::new("share of whole blocks found", &["ours", "vLLM's", "ratio"], 4);
         for &blocks in sizes {
-            let [ours, theirs] =
-                [ours, least_recently_used].map(|run| run(&requests, blocks) as f64);
+            let ours = ours(&requests, &[blocks]) as f64;
+            let theirs = least_recently_used(&requests, blocks) as f64;
             let shares = vec![ours / total as f64, theirs / total as f64, ours / theirs];
             table.row(&format!("{blocks} blocks"), shares);
         }
         table.mean();
     }
+    let mut table = Table::new("the same with tiers", &["tiers", "lowest alone", "all in one"], 4);
+    for tiers in [&[1000, 3000][..], &[1000, 9000], &[1000, 30_000], &[1000, 3000, 9000]] {
+        let sizes = [tiers, &tiers[tiers.len() - 1..], &[tiers.iter().sum()]];
+        let shares = sizes.map(|sizes| ours(&requests, sizes) as f64 / total as f64);
+        table.row(&format!("{tiers:?}"), shares.into());
+    }
 }
 
 /// Each id becomes two tokens, or one if its block is partly filled. A prompt that ends with a
 /// whole block is looked up with one more token, since a lookup leaves the last to compute.
-fn ours(requests: &[Request], blocks: usize) -> usize {
-    let cache = KvCache::builder(&new_pool(), 1, 1).block_tokens(2).max_blocks(blocks);
-    let cache = cache.build().unwrap();
+fn ours(requests: &[Request], tiers: &[usize]) -> usize {
+    let tier = |blocks| KvCache::builder(&new_pool(), 1, 1).block_tokens(2).max_blocks(blocks);
+    let (lowest, upper) = tiers.split_last().unwrap();
+    let above = |lower, &blocks| tier(blocks).spill_to(&lower).build().unwrap();
+    let cache = upper.iter().rfold(tier(*lowest).build().unwrap(), above);
     for (ids, whole) in requests {
         let prompt: Vec<u32> = ids[..*whole].iter().flat_map(|&id| [id; 2]).chain([0]).collect();
         let mut sequence = cache.lookup(&prompt);

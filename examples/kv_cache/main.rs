@@ -1,5 +1,6 @@
 //! A small Llama-style decoder on a paged KV cache: continuous batching, a shared system prompt, a
 //! beam search and an arena for each step, all under one limit that is tight enough to preempt.
+//! Evicted blocks go to a lower tier in a second pool, as they would from a GPU to the host.
 
 mod engine;
 mod forward;
@@ -20,6 +21,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const REFERENCE: &str = include_str!("smollm2-greedy.jsonl");
 /// The limit is the weights, a step's activations, and this many KV blocks.
 const BLOCKS: usize = 10;
+/// The blocks of the lower tier.
+const LOWER_BLOCKS: usize = 100;
 
 #[derive(Parser)]
 struct Arguments {
@@ -28,15 +31,39 @@ struct Arguments {
     /// Publishes no prefix, so that every request computes its whole prompt
     #[arg(long)]
     no_prefix_cache: bool,
+    /// Drops evicted blocks, so that a preempted request computes them again
+    #[arg(long)]
+    no_lower_tier: bool,
+}
+
+/// Where prefixes are kept.
+#[derive(Clone, Copy, PartialEq)]
+enum Prefixes {
+    Nowhere,
+    OneTier,
+    TwoTiers,
+}
+
+#[cfg_attr(not(test), expect(dead_code, reason = "the tests read it"))]
+struct Outcome {
+    /// Each request's new tokens.
+    answers: Vec<Vec<u32>>,
+    preemptions: usize,
+    computed_tokens: usize,
+    restored_tokens: u64,
 }
 
 fn main() -> Result<()> {
-    let Arguments { checkpoint, no_prefix_cache } = Arguments::parse();
-    run(checkpoint.as_deref(), !no_prefix_cache, BLOCKS).map(drop)
+    let arguments = Arguments::parse();
+    let prefixes = match arguments {
+        Arguments { no_prefix_cache: true, .. } => Prefixes::Nowhere,
+        Arguments { no_lower_tier: true, .. } => Prefixes::OneTier,
+        _ => Prefixes::TwoTiers,
+    };
+    run(arguments.checkpoint.as_deref(), prefixes, BLOCKS).map(drop)
 }
 
-/// Each request's new tokens, and the number of preemptions.
-fn run(path: Option<&Path>, prefix_cache: bool, blocks: usize) -> Result<(Vec<Vec<u32>>, usize)> {
+fn run(path: Option<&Path>, prefixes: Prefixes, blocks: usize) -> Result<Outcome> {
     let pool = Pool::new(CpuDevice::new()?)?;
     let model = match path {
         // SAFETY: nothing changes the file while the example runs.
@@ -44,7 +71,13 @@ fn run(path: Option<&Path>, prefix_cache: bool, blocks: usize) -> Result<(Vec<Ve
         None => Model::generated(&pool)?,
     };
     let (weights, planes) = (pool.stats().live_bytes(), 2 * model.config.layers);
-    let cache = KvCache::builder(&pool, planes, model.token_bytes()).build()?;
+    let mut builder = KvCache::builder(&pool, planes, model.token_bytes());
+    if prefixes == Prefixes::TwoTiers {
+        let far = Pool::new(CpuDevice::new()?)?;
+        let lower = KvCache::builder(&far, planes, model.token_bytes()).max_blocks(LOWER_BLOCKS);
+        builder = builder.spill_to(&lower.build()?);
+    }
+    let (cache, prefix_cache) = (builder.build()?, prefixes != Prefixes::Nowhere);
     let limit = weights + model.arena_bytes(BATCH, CHUNK) + blocks * cache.block_stride();
     pool.set_limit(limit)?;
 
@@ -69,9 +102,12 @@ fn run(path: Option<&Path>, prefix_cache: bool, blocks: usize) -> Result<(Vec<Ve
     let (rate, size) =
         (new as f64 / started.elapsed().as_secs_f64(), |bytes| ByteSize(bytes as u64));
     println!("{new} new tokens for {} requests, {rate:.1} a second", requests.len());
-    println!("{} tokens computed, {} preemptions", engine.computed_tokens, engine.preemptions);
+    let Engine { computed_tokens, preemptions, .. } = engine;
+    println!("{computed_tokens} tokens computed, {preemptions} preemptions");
     let (hits, asked) = (stats.hit_tokens(), stats.prompt_tokens());
     println!("{hits} of {asked} prompt tokens were cached, {} evictions", stats.evictions());
+    let restored_tokens = stats.lower_hit_tokens();
+    println!("{restored_tokens} of those came from the lower tier, {} spills", stats.spills());
     let held = size(pool.stats().held_peak());
     println!("at most {held} held under a limit of {}, weights {}", size(limit), size(weights));
     if path.is_some() {
@@ -80,24 +116,28 @@ fn run(path: Option<&Path>, prefix_cache: bool, blocks: usize) -> Result<(Vec<Ve
         }
         println!("the greedy tokens equal those of transformers");
     }
-    Ok((answers, engine.preemptions))
+    Ok(Outcome { answers, preemptions, computed_tokens, restored_tokens })
+}
+
+/// Runs under the tight limit in each of the three ways, and checks that each does what it is for.
+#[cfg(test)]
+fn run_each_way(path: Option<&Path>) -> [Outcome; 3] {
+    let ways = [Prefixes::Nowhere, Prefixes::OneTier, Prefixes::TwoTiers];
+    let outcomes = ways.map(|prefixes| run(path, prefixes, BLOCKS).unwrap());
+    assert!(outcomes.iter().all(|it| it.preemptions > 0) && outcomes[2].restored_tokens > 0);
+    assert!(outcomes.is_sorted_by(|a, b| a.computed_tokens > b.computed_tokens));
+    outcomes
 }
 
 #[test]
-fn preemption_and_the_prefix_cache_change_no_token() {
-    let (roomy, preemptions) = run(None, false, 1000).unwrap();
-    assert_eq!(preemptions, 0);
-    for prefix_cache in [false, true] {
-        let (tight, preemptions) = run(None, prefix_cache, BLOCKS).unwrap();
-        assert!(tight == roomy && preemptions > 0, "{preemptions}");
-    }
+fn preemption_the_prefix_cache_and_the_lower_tier_change_no_token() {
+    let roomy = run(None, Prefixes::Nowhere, 1000).unwrap();
+    assert_eq!(roomy.preemptions, 0);
+    assert!(run_each_way(None).iter().all(|tight| tight.answers == roomy.answers));
 }
 
 #[test]
 #[ignore = "needs SmolLM2-135M-Instruct's model.safetensors, named in SMOLLM2_SAFETENSORS"]
 fn greedy_tokens_equal_those_of_transformers() {
-    let path = PathBuf::from(std::env::var_os("SMOLLM2_SAFETENSORS").unwrap());
-    for prefix_cache in [false, true] {
-        assert!(run(Some(&path), prefix_cache, BLOCKS).unwrap().1 > 0, "the limit preempts");
-    }
+    run_each_way(Some(Path::new(&std::env::var_os("SMOLLM2_SAFETENSORS").unwrap())));
 }
