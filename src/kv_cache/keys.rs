@@ -38,6 +38,7 @@ impl<'a> Text<'a> {
 
     /// What tells a block from others with the same prefix: its tokens, and the keys whose ranges
     /// start in it. The later blocks of a range need no key, since that block is in their prefix.
+    #[inline]
     pub fn words(&self, block: usize) -> Cow<'a, [u32]> {
         let (from, to) = (block * self.block_tokens, (block + 1) * self.block_tokens);
         let keys = &self.keys.0[self.keys.0.partition_point(|(start, _)| *start < from)..];

@@ -10,10 +10,14 @@ use super::table::Window;
 impl Index {
     /// The nodes of the longest prefix of `text` that the tree under `root` knows.
     pub fn path(&self, root: NodeId, text: Text<'_>) -> Vec<NodeId> {
-        let step = |node: &mut NodeId, block| {
-            self.prefixes.child(*node, &text.words(block)).inspect(|&child| *node = child)
-        };
-        (0..text.blocks()).scan(root, step).collect()
+        let (mut node, mut hash) = (root, self.prefixes[root].hash);
+        let mut path = Vec::with_capacity(text.blocks());
+        path.extend((0..text.blocks()).map_while(|block| {
+            let words = text.words(block);
+            hash = self.prefixes.extend(hash, &words);
+            self.prefixes.child_by_hash(node, hash, &words).inspect(|&child| node = child)
+        }));
+        path
     }
 
     /// Counts a lookup of `text`, whose known prefix is `path`. Gives whether it continues a prompt

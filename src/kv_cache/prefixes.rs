@@ -180,7 +180,12 @@ impl<S: BuildHasher> Prefixes<S> {
     }
 
     pub fn child(&self, parent: NodeId, words: &[u32]) -> Option<NodeId> {
-        let id = *self.by_hash.get(&self.extend(self[parent].hash, words))?;
+        self.child_by_hash(parent, self.extend(self[parent].hash, words), words)
+    }
+
+    /// The same for a caller that knows the hash, and so need not wait for the parent to be read.
+    pub fn child_by_hash(&self, parent: NodeId, hash: u64, words: &[u32]) -> Option<NodeId> {
+        let id = *self.by_hash.get(&hash)?;
         (self[id].parent == parent && self.has_words(id, words)).then_some(id)
     }
 
