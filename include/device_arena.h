@@ -409,6 +409,15 @@ da_status da_device_size(da_device *device, size_t *size);
 // Destroys the handle, and the device unless an arena or a pool has taken it.
 da_status da_device_destroy(da_device *device);
 
+// Lets kernels and copies on another GPU use the device's memory at the same addresses, now and
+// as it grows. cudaDeviceEnablePeerAccess does not do that for such memory. Returning pages then
+// waits for that GPU too. The status is DA_UNAVAILABLE if it has no path to the memory.
+da_status da_device_allow_peer(da_device *device, size_t gpu);
+
+// The addresses of the pool's device, which never change. Every block of the pool lies within
+// them, and no other memory does, so they tell which pool a block must be freed to.
+da_status da_pool_get_addresses(const da_pool *pool, void **start, size_t *size);
+
 // Grows each of `count` distinct sequences by its number of `tokens`, or none of them.
 da_status da_kv_cache_grow(const da_kv_cache *cache,
                            da_sequence *const *sequences,

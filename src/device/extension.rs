@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Stream;
 use super::strided::StridedCopy;
-use crate::error::Result;
+use crate::error::{Result, error};
 
 /// Optional abilities of a device, from [`Device::extension`](super::Device::extension). Each
 /// method has a default that declines, and later versions may add more.
@@ -12,6 +12,15 @@ use crate::error::Result;
 /// # Safety
 /// Each method does what it says, and keeps the device's own promises.
 pub unsafe trait Extension: Sync {
+    /// Lets kernels and copies on GPU `index` use the memory at the same addresses: what is held
+    /// now, and all later growth. Returning pages then waits for that GPU too.
+    ///
+    /// # Errors
+    /// `Unavailable` if that GPU is missing, or cannot reach this memory; `System`.
+    fn allow_peer(&self, index: usize) -> Result<()> {
+        Err(error!(Unavailable, "this device cannot share its memory with GPU {index}"))
+    }
+
     /// Makes [`commit`](super::Device::commit) refuse ranges that end after `end`, until the next
     /// call. An arena lends out its device, and this keeps the borrower within the arena's limit.
     ///

@@ -11,6 +11,8 @@ mod data;
 mod extension;
 mod forward;
 mod id;
+#[cfg(feature = "cuda")]
+mod mapping;
 mod open;
 #[cfg(feature = "opencl")]
 pub(crate) mod opencl;
@@ -18,6 +20,8 @@ pub(crate) mod pages;
 pub(crate) mod poison;
 mod stream;
 pub(crate) mod strided;
+#[cfg(feature = "cuda")]
+mod virtual_memory;
 mod wrapped;
 
 pub use contract::Device;
@@ -34,5 +38,5 @@ pub use open::{available, open};
 #[cfg(feature = "opencl")]
 pub use opencl::{OpenClBuilder, OpenClDevice};
 pub(crate) use stream::Streams;
-pub use stream::{Event, RawStream, Stream};
+pub use stream::{CapturePoint, Event, RawStream, Stream};
 pub use wrapped::WrappedDevice;

@@ -46,6 +46,30 @@ pub unsafe trait RawStream: Any + Send + Sync {
     fn is_capturing(&self) -> bool {
         false
     }
+
+    /// Marks the end of the work captured so far. `None` outside a capture, or if it cannot tell.
+    #[doc(hidden)]
+    fn capture_point(&self) -> Option<CapturePoint> {
+        None
+    }
+
+    /// Whether this stream is in the capture of `point`, and its next work will come after that.
+    #[doc(hidden)]
+    fn has_passed(&self, point: &CapturePoint) -> bool {
+        let _ = point;
+        false
+    }
+}
+
+/// A point in a stream's work inside a graph capture, where no [`Event`] can be asked about.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub struct CapturePoint {
+    /// The driver's number for the capture.
+    pub(crate) capture: u64,
+    /// The last nodes of the graph before the point.
+    pub(crate) nodes: Vec<usize>,
 }
 
 /// A point in a stream's work.

@@ -148,7 +148,31 @@ static void the_shim_keeps_a_block_for_a_recorded_stream(int gpu) {
     EXPECT(shim_alloc_or_null(MIB, gpu, own) != NULL);
 }
 
+static void a_peer_can_write_a_pools_blocks_once_it_is_allowed(void) {
+    da_device *device;
+    da_pool *pool;
+    void *block, *start;
+    size_t size;
+
+    OK(da_device_open("cuda:0", NULL, &device));
+    OK(da_device_allow_peer(device, 1));
+    EXPECT(da_device_allow_peer(device, 2) == DA_UNAVAILABLE);
+    OK(da_pool_create(device, 0, &pool));
+    OK(da_device_destroy(device));
+    OK(da_pool_alloc(pool, MIB, 0, &block));
+    OK(da_pool_get_addresses(pool, &start, &size));
+    EXPECT((uintptr_t)block - (uintptr_t)start < size);
+
+    enter(1);
+    CU(cuMemsetD8Async(block, 5, MIB, NULL));
+    EXPECT(first_byte(block, NULL) == 5);
+    OK(da_pool_destroy(pool));
+    CU(cuDevicePrimaryCtxRelease_v2(1));
+    EXPECT(*stand_in_report("leaks") == 0);
+}
+
 int main(void) {
+    a_peer_can_write_a_pools_blocks_once_it_is_allowed();
     a_block_waits_for_its_second_stream_which_can_go_after_a_trim();
     each_threads_default_stream_is_a_stream_of_its_own();
     the_shim_serves_requests_of_changing_length(0, 1);

@@ -8,11 +8,12 @@ use parking_lot::Mutex;
 use super::CudaDevice;
 use super::context::Context;
 use super::device::Storage;
-use super::driver::{call, failure, total_memory, while_doing};
-use super::mapping::Mapping;
+use super::driver::{call, failure, total_memory};
 use super::physical::{Physical, Sharing};
 use crate::align::Alignment;
+use crate::device::mapping::Mapping;
 use crate::device::pages::claim_half;
+use crate::device::virtual_memory::while_doing;
 use crate::device::{DeviceId, DeviceKind, Stream};
 use crate::error::{Result, Size, error};
 
@@ -85,6 +86,7 @@ impl CudaBuilder {
 
     /// Lets kernels and copies on these GPUs read and write the memory, at the same addresses.
     /// The device's own index may be among them. Each one's primary context is opened.
+    /// [`Extension::allow_peer`](crate::device::Extension::allow_peer) adds one later.
     ///
     /// Returning pages, `synchronize` and dropping wait for those contexts too. Reuse of a block
     /// does not: make its stream wait for a peer's work before the block is freed.

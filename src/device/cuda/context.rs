@@ -9,6 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
 use super::driver::{self, call, failure};
+use super::waits::Waits;
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Result, error};
 
@@ -24,6 +25,7 @@ static RETIRED: Mutex<Vec<(usize, Box<dyn Send>)>> = Mutex::new(Vec::new());
 #[derive(Clone, Debug)]
 pub(super) struct Context {
     pub id: DeviceId,
+    pub waits: Arc<Waits>,
     inner: ManuallyDrop<Arc<CudaContext>>,
 }
 
@@ -55,12 +57,17 @@ impl Context {
         let _restore = Entered { context: Some(current(id)?), mode: None };
         let inner = CudaContext::new(id.index())
             .map_err(|cause| failure(id, "opening the context", cause.0))?;
-        Ok(Self { id, inner: ManuallyDrop::new(inner) })
+        let waits = Waits::of(inner.cu_ctx().addr());
+        Ok(Self { id, waits, inner: ManuallyDrop::new(inner) })
     }
 
     pub fn share(inner: &Arc<CudaContext>) -> Self {
         let id = DeviceId::new(DeviceKind::Cuda, inner.ordinal());
-        Self { id, inner: ManuallyDrop::new(inner.clone()) }
+        Self {
+            id,
+            waits: Waits::of(inner.cu_ctx().addr()),
+            inner: ManuallyDrop::new(inner.clone()),
+        }
     }
 
     pub fn cudarc(&self) -> &Arc<CudaContext> {
@@ -115,29 +122,33 @@ impl Context {
         }
     }
 
-    /// Fails if any known stream of the context is being captured.
+    /// Fails if a capture has been announced, or any known stream of the context is being captured.
     pub fn refuse_captures(&self, entered: &Entered) -> Result<()> {
         let streams: Vec<_> = (STREAMS.lock().iter())
             .filter(|(context, _)| *context == self.handle())
             .filter_map(|(_, stream)| stream.upgrade())
             .collect();
+        let mut capturing = self.waits.expect_capture();
         for stream in streams {
-            if self.is_capturing(&stream, entered)? {
-                return Err(error!(
-                    Capturing,
-                    "{}: cannot wait for the GPU while a stream is being captured into a graph",
-                    self.id
-                ));
-            }
+            capturing = capturing || self.is_capturing(&stream, entered)?;
+        }
+        if capturing {
+            return Err(error!(
+                Capturing,
+                "{}: cannot wait for the GPU while a stream is being captured into a graph",
+                self.id
+            ));
         }
         Ok(())
     }
 
     /// Waits for every stream of the context.
     pub fn wait(&self, entered: &Entered) -> Result<()> {
-        self.refuse_captures(entered)?;
-        // SAFETY: the context is current.
-        unsafe { call!(self.id, cuCtxSynchronize()) }
+        self.waits.run(|| {
+            self.refuse_captures(entered)?;
+            // SAFETY: the context is current.
+            unsafe { call!(self.id, cuCtxSynchronize()) }
+        })
     }
 
     /// Waits, and frees what was retired before. That runs deleters, so the caller should have no

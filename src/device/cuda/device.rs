@@ -12,10 +12,11 @@ use parking_lot::Mutex;
 
 use super::context::Context;
 use super::driver::call;
-use super::mapping::{Mapping, Units};
+use super::physical::Physical;
 use super::strided::Copier;
 use super::{CudaBuilder, Queue};
 use crate::align::Alignment;
+use crate::device::mapping::{Mapping, Units};
 use crate::device::pages::{check_capacity, check_confinement};
 use crate::device::strided::StridedCopy;
 use crate::device::{Data, Device, DeviceId, Extension, Stream};
@@ -30,9 +31,9 @@ use crate::error::{Result, error};
 /// Where the GPU has no virtual memory management, and over wrapped memory, the device is one
 /// fixed allocation: its size is its capacity, and it has no [`page_size`](Device::page_size).
 ///
-/// It works on any thread, and leaves that thread's current context as it was. Returning pages and
-/// dropping wait for the whole context. A graph must not be replayed once its memory was trimmed
-/// or dropped.
+/// It works on any thread, and leaves that thread's current context as it was. It can grow while a
+/// graph is being captured. Returning pages and dropping wait for the whole context. A graph must
+/// not be replayed once its memory was trimmed or dropped.
 ///
 /// ```no_run
 /// use device_arena::{Arena, CudaDevice};
@@ -56,7 +57,7 @@ pub struct CudaDevice {
 }
 
 pub(super) enum Storage {
-    Mapped(Box<Mapping>),
+    Mapped(Box<Mapping<Physical>>),
     /// Dropping the owner frees the memory. The mutex only makes it shareable.
     Fixed {
         _owner: Mutex<Box<dyn Send>>,
@@ -109,11 +110,15 @@ impl CudaDevice {
         Queue::of(stream.unwrap_or(&self.stream))
     }
 
-    fn mapping(&self) -> Option<&Mapping> {
+    fn mapping(&self) -> Option<&Mapping<Physical>> {
         match &*self.memory {
             Storage::Mapped(mapping) => Some(mapping),
             Storage::Fixed { .. } => None,
         }
+    }
+
+    fn peers(&self) -> Vec<Context> {
+        self.mapping().map_or(Vec::new(), |mapping| mapping.driver.peers())
     }
 
     fn at(&self, offset: usize) -> u64 {
@@ -124,7 +129,7 @@ impl CudaDevice {
         check_capacity(self.id(), range.end, self.capacity)?;
         let Some(mapping) = self.mapping() else { return Ok(()) };
         check_confinement(self.id(), range.end, self.confined_to.load(Relaxed))?;
-        mapping.commit(range, units, self.own())
+        mapping.commit(range, units)
     }
 }
 
@@ -160,8 +165,7 @@ unsafe impl Device for CudaDevice {
     }
 
     fn synchronize(&self) -> Result<()> {
-        let mut peers = self.mapping().into_iter().flat_map(|mapping| &mapping.physical.peers);
-        peers.try_for_each(Context::synchronize)?;
+        self.peers().iter().try_for_each(Context::synchronize)?;
         self.context.synchronize()
     }
 
@@ -179,7 +183,7 @@ unsafe impl Device for CudaDevice {
         // SAFETY: `&mut self` means that no block exists.
         unsafe {
             mapping.release(rest.clone())?;
-            mapping.cut_bundle_at(rest.start, self.own())
+            mapping.cut_bundle_at(rest.start, self)
         }
     }
 
@@ -228,6 +232,14 @@ unsafe impl Device for CudaDevice {
 
 // SAFETY: growth checks the confinement, and a copy touches only its runs.
 unsafe impl Extension for CudaDevice {
+    fn allow_peer(&self, index: usize) -> Result<()> {
+        let mapping = self.mapping().ok_or_else(|| {
+            error!(Unavailable, "{}: only memory that the device maps can get a peer", self.id())
+        })?;
+        mapping.driver.add_peer(index)?;
+        mapping.renew_access()
+    }
+
     unsafe fn confine(&self, end: usize) {
         self.confined_to.store(end, Relaxed);
     }
@@ -260,7 +272,7 @@ unsafe impl Extension for CudaDevice {
 
 impl Drop for CudaDevice {
     fn drop(&mut self) {
-        let peers = self.mapping().map_or(Vec::new(), |mapping| mapping.physical.peers.clone());
+        let peers = self.peers();
         // SAFETY: the field is not used again.
         let memory = unsafe { ManuallyDrop::take(&mut self.memory) };
         self.context.retire_after(peers, Box::new((memory, self.copier.take_kernel())));

@@ -69,16 +69,20 @@ pub(super) fn failure(id: DeviceId, action: &str, code: CUresult) -> Error {
     Error::new(kind, format!("{id}: {action} failed with {code:?}{cause}"))
 }
 
-/// Says what was being done when the driver failed.
-pub(super) fn while_doing(id: DeviceId, action: impl std::fmt::Display, cause: &Error) -> Error {
-    let text = cause.to_string();
-    let text = text.split_once(": ").map_or(&*text, |(_device, text)| text);
-    Error::new(cause.kind(), format!("{id}: cannot {action}: {text}"))
+static LOADED: OnceLock<Vec<Library>> = OnceLock::new();
+
+/// A function that only newer drivers have.
+///
+/// # Safety
+/// `F` is its type.
+pub(super) unsafe fn function<F: Copy>(name: &str) -> Option<F> {
+    load(DeviceId::new(DeviceKind::Cuda, 0)).ok()?;
+    // SAFETY: the caller's promise. The library is never unloaded.
+    unsafe { LOADED.get()?.last()?.get::<F>(name) }.ok().map(|found| *found)
 }
 
 /// Loads the library before cudarc does, which would panic without it.
 fn load(id: DeviceId) -> Result<()> {
-    static LOADED: OnceLock<Vec<Library>> = OnceLock::new();
     if LOADED.get().is_some() {
         return Ok(());
     }

@@ -4,11 +4,12 @@ mod builder;
 mod context;
 mod device;
 mod driver;
-mod mapping;
+mod nodes;
 mod physical;
 mod pinned;
 mod stream;
 mod strided;
+mod waits;
 
 pub use builder::CudaBuilder;
 pub(crate) use context::current;

@@ -2,15 +2,19 @@
 
 use std::ffi::c_int;
 use std::mem;
+use std::sync::Arc;
 
 use cudarc::driver::sys::{
     self, CUdevice_attribute as Attribute, CUmemAccess_flags, CUmemAllocationGranularity_flags,
     CUmemAllocationHandleType, CUmemAllocationType, CUmemLocationType,
 };
 
+use parking_lot::Mutex;
+
 use super::context::{Context, Entered};
 use super::driver::call;
 use crate::align::Alignment;
+use crate::device::virtual_memory::VirtualMemory;
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Result, Size, error};
 
@@ -25,9 +29,9 @@ pub(super) struct Sharing {
 /// Makes the allocations of one device.
 #[derive(Clone, Debug)]
 pub(super) struct Physical {
-    pub context: Context,
+    context: Context,
     /// The primary contexts of the other GPUs that have access.
-    pub peers: Vec<Context>,
+    peers: Arc<Mutex<Vec<Context>>>,
     exportable: bool,
     rdma: bool,
 }
@@ -36,8 +40,7 @@ pub(super) struct Physical {
 #[derive(Debug)]
 pub(super) struct Allocation {
     id: DeviceId,
-    pub handle: sys::CUmemGenericAllocationHandle,
-    pub len: usize,
+    handle: sys::CUmemGenericAllocationHandle,
 }
 
 impl Physical {
@@ -59,10 +62,25 @@ impl Physical {
         if !has(context, mapping)? {
             return Ok(None);
         }
-        let others = sharing.peers.iter().filter(|&&index| index != context.id.index());
-        let peers = others.map(|&index| open_peer(context, index)).collect::<Result<_>>()?;
         let Sharing { exportable, rdma, .. } = *sharing;
-        Ok(Some(Self { context: context.clone(), peers, exportable, rdma }))
+        let physical = Self { context: context.clone(), peers: Arc::default(), exportable, rdma };
+        sharing.peers.iter().try_for_each(|&index| physical.add_peer(index))?;
+        Ok(Some(physical))
+    }
+
+    pub fn peers(&self) -> Vec<Context> {
+        self.peers.lock().clone()
+    }
+
+    /// Gives GPU `index` access to whatever is mapped from now on.
+    pub fn add_peer(&self, index: usize) -> Result<()> {
+        if index != self.context.id.index() {
+            let (peer, mut peers) = (open_peer(&self.context, index)?, self.peers.lock());
+            if peers.iter().all(|known| known.id != peer.id) {
+                peers.push(peer);
+            }
+        }
+        Ok(())
     }
 
     /// The unit of every allocation and mapping.
@@ -72,49 +90,6 @@ impl Physical {
         // SAFETY: the driver reads the properties, and writes one integer.
         unsafe { call!(id, cuMemGetAllocationGranularity(&mut bytes, &self.properties(), least))? };
         Alignment::new(bytes)
-    }
-
-    /// Fails if the GPU has fewer than `bytes` free. Finding that out by allocating would starve
-    /// its other users meanwhile.
-    pub fn check_free(&self, bytes: usize, _: &Entered) -> Result<()> {
-        let (id, mut free, mut total) = (self.context.id, 0, 0);
-        // SAFETY: the driver writes two integers.
-        unsafe { call!(id, cuMemGetInfo_v2(&mut free, &mut total))? };
-        // An integrated GPU shares the system's memory, and can have more than is free: the system
-        // drops its caches and swaps to make room.
-        let integrated = || has(&self.context, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED);
-        if bytes <= free || (bytes <= total && integrated()?) {
-            return Ok(());
-        }
-        Err(error!(OutOfMemory, "{id}: the GPU has {} free of {}", Size(free), Size(total)))
-    }
-
-    /// Takes `len` bytes, which are whole pages.
-    pub fn allocate(&self, len: usize, _: &Entered) -> Result<Allocation> {
-        let (id, mut handle) = (self.context.id, 0);
-        // SAFETY: the driver reads the properties, and writes one handle.
-        unsafe { call!(id, cuMemCreate(&mut handle, len, &self.properties(), 0))? };
-        Ok(Allocation { id, handle, len })
-    }
-
-    /// Lets the GPU and its peers read and write `len` bytes at `address`.
-    ///
-    /// # Safety
-    /// Those bytes are whole mappings of this device's allocations.
-    pub unsafe fn allow_access(&self, address: u64, len: usize, _: &Entered) -> Result<()> {
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access: Vec<_> = (self.peers.iter().chain([&self.context]))
-            .map(|gpu| sys::CUmemAccessDesc { location: location(gpu), flags })
-            .collect();
-        // SAFETY: the caller's promise, and the driver reads that many descriptors.
-        unsafe {
-            call!(self.context.id, cuMemSetAccess(address, len, access.as_ptr(), access.len()))
-        }
-    }
-
-    /// Waits for the work that the other GPUs have queued, which may use the memory.
-    pub fn wait_for_peers(&self) -> Result<()> {
-        self.peers.iter().try_for_each(|peer| peer.wait(&peer.enter_relaxed()?))
     }
 
     fn properties(&self) -> sys::CUmemAllocationProp {
@@ -128,6 +103,77 @@ impl Physical {
                 CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
         }
         properties
+    }
+}
+
+// SAFETY: each method is the driver's call for it, and `wait` covers every GPU that has access.
+unsafe impl VirtualMemory for Physical {
+    type Entered = Entered;
+    type Memory = Allocation;
+
+    fn id(&self) -> DeviceId {
+        self.context.id
+    }
+
+    fn enter(&self) -> Result<Entered> {
+        self.context.enter_relaxed()
+    }
+
+    fn wait(&self) -> Result<Entered> {
+        self.peers().iter().try_for_each(|peer| peer.wait(&peer.enter_relaxed()?))?;
+        let entered = self.enter()?;
+        self.context.wait(&entered).map(|()| entered)
+    }
+
+    fn claim(&self, len: usize, alignment: Alignment, _: &Entered) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the driver writes one address.
+        unsafe { call!(self.id(), cuMemAddressReserve(&mut address, len, alignment.get(), 0, 0))? };
+        Ok(address)
+    }
+
+    unsafe fn unclaim(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.id(), cuMemAddressFree(address, len)) }
+    }
+
+    fn check_free(&self, bytes: usize, _: &Entered) -> Result<()> {
+        let (id, mut free, mut total) = (self.context.id, 0, 0);
+        // SAFETY: the driver writes two integers.
+        unsafe { call!(id, cuMemGetInfo_v2(&mut free, &mut total))? };
+        // An integrated GPU shares the system's memory, and can have more than is free: the system
+        // drops its caches and swaps to make room.
+        let integrated = || has(&self.context, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED);
+        if bytes <= free || (bytes <= total && integrated()?) {
+            return Ok(());
+        }
+        Err(error!(OutOfMemory, "{id}: the GPU has {} free of {}", Size(free), Size(total)))
+    }
+
+    fn allocate(&self, len: usize, _: &Entered) -> Result<Allocation> {
+        let (id, mut handle) = (self.context.id, 0);
+        // SAFETY: the driver reads the properties, and writes one handle.
+        unsafe { call!(id, cuMemCreate(&mut handle, len, &self.properties(), 0))? };
+        Ok(Allocation { id, handle })
+    }
+
+    unsafe fn map(&self, address: u64, len: usize, memory: &Allocation) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.id(), cuMemMap(address, len, 0, memory.handle, 0)) }
+    }
+
+    unsafe fn allow_access(&self, address: u64, len: usize) -> Result<()> {
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access: Vec<_> = (self.peers.lock().iter().chain([&self.context]))
+            .map(|gpu| sys::CUmemAccessDesc { location: location(gpu), flags })
+            .collect();
+        // SAFETY: the caller's promise, and the driver reads that many descriptors.
+        unsafe { call!(self.id(), cuMemSetAccess(address, len, access.as_ptr(), access.len())) }
+    }
+
+    unsafe fn unmap(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.id(), cuMemUnmap(address, len)) }
     }
 }
 

@@ -5,8 +5,9 @@ use std::ptr::{self, NonNull};
 use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
 
 use super::context::Context;
-use super::driver::{call, while_doing};
+use super::driver::call;
 use crate::align::Alignment;
+use crate::device::virtual_memory::while_doing;
 use crate::device::{Data, Device, DeviceId, DeviceKind};
 use crate::error::{Result, Size, error};
 

@@ -7,9 +7,13 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
 
+use parking_lot::Mutex;
+
 use super::context::{Context, Entered};
 use super::driver::{call, check};
-use crate::device::{Event, RawStream, Stream};
+use super::nodes::{self, Passed};
+use super::waits::Announcement;
+use crate::device::{CapturePoint, Event, RawStream, Stream};
 use crate::error::{Result, error};
 
 /// `CU_STREAM_LEGACY`. The driver functions that this crate calls take null to mean the same.
@@ -23,6 +27,15 @@ pub(crate) struct Queue {
     /// What tells this stream from the others of its context.
     handle: usize,
     pub(super) context: Context,
+    passed: Mutex<Passed>,
+    /// Whether its owner may destroy it while a pool still has memory that was freed on it.
+    transient: bool,
+}
+
+/// The end of a transient stream's work, which only a wait for the whole context can find.
+struct NextWait {
+    number: u64,
+    context: Context,
 }
 
 struct Marker {
@@ -50,8 +63,7 @@ impl Stream {
         }
         let context = Context::share(stream.context());
         context.remember(stream);
-        let handle = stream.cu_stream().addr().max(LEGACY);
-        Ok(Self::new(Queue { stream: ManuallyDrop::new(stream.clone()), handle, context }))
+        Ok(Self::new(Queue::new(stream.clone(), context)))
     }
 
     /// The calling thread's default stream in the context of `other`.
@@ -65,8 +77,20 @@ impl Stream {
         static NEXT: AtomicUsize = AtomicUsize::new(LEGACY + 2);
         thread_local!(static HANDLE: usize = NEXT.fetch_add(2, Ordering::Relaxed));
         let (stream, context) = (other.context().default_stream(), Context::share(other.context()));
-        let handle = HANDLE.with(|handle| *handle);
-        Self::new(Queue { stream: ManuallyDrop::new(stream), handle, context })
+        let mut queue = Queue::new(stream, context);
+        queue.handle = HANDLE.with(|handle| *handle);
+        Self::new(queue)
+    }
+
+    /// A stream that may be destroyed once its blocks are freed. A pool then has no way to ask how
+    /// far it has come, so its free memory serves other streams only after a wait for the context.
+    #[cfg(feature = "capi")]
+    #[allow(dead_code)]
+    pub(crate) fn transient(stream: Arc<CudaStream>) -> Self {
+        let context = Context::share(stream.context());
+        let mut queue = Queue::new(stream, context);
+        queue.transient = true;
+        Self::new(queue)
     }
 
     /// cudarc's stream, if this is a CUDA stream.
@@ -76,6 +100,17 @@ impl Stream {
 }
 
 impl Queue {
+    pub(super) fn new(stream: Arc<CudaStream>, context: Context) -> Self {
+        let (handle, passed) = (stream.cu_stream().addr().max(LEGACY), Mutex::default());
+        Self { stream: ManuallyDrop::new(stream), handle, context, passed, transient: false }
+    }
+
+    /// Call this before a capture begins on any stream of the context.
+    #[allow(dead_code)]
+    pub fn announce_capture(&self) -> Announcement {
+        self.context.waits.announce()
+    }
+
     pub fn of(stream: &Stream) -> Result<&Self> {
         stream.downcast_ref().ok_or_else(|| error!(InvalidInput, "{stream:?} is not a CUDA stream"))
     }
@@ -211,15 +246,25 @@ unsafe impl RawStream for Queue {
     }
 
     fn record(&self) -> Result<Box<dyn Event>> {
+        if self.transient {
+            let context = self.context.clone();
+            return Ok(Box::new(NextWait { number: context.waits.next(), context }));
+        }
         Ok(Box::new(self.mark(&self.enter_uncaptured("wait for a stream")?)?))
     }
 
     fn wait_for(&self, other: &Stream) -> Result<()> {
-        Self::of(other)?.precede(&self.stream)
+        match Self::of(other)? {
+            other if other.transient => other.record()?.wait(),
+            other => other.precede(&self.stream),
+        }
     }
 
     /// A pool asks at every free, so the usual answer takes one driver call.
     fn is_capturing(&self) -> bool {
+        if self.transient {
+            return false;
+        }
         let Self { stream, context, .. } = self;
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive, and the driver writes one status.
@@ -233,6 +278,20 @@ unsafe impl RawStream for Queue {
         // being captured then, and the next call that can report the cause does so.
         let ask = || context.enter().and_then(|entered| context.is_capturing(stream, &entered));
         ask().or_else(|_| ask()).unwrap_or(false)
+    }
+
+    fn capture_point(&self) -> Option<CapturePoint> {
+        if self.is_legacy() || (self.transient && !self.context.waits.expect_capture()) {
+            return None;
+        }
+        let entered = self.context.enter().ok()?;
+        // SAFETY: the stream is alive, and of this context.
+        unsafe { nodes::ends(self.stream.cu_stream(), &entered) }
+    }
+
+    fn has_passed(&self, point: &CapturePoint) -> bool {
+        // SAFETY: the stream is in the capture, which may not end while work is still added to it.
+        self.capture_point().is_some_and(|now| unsafe { self.passed.lock().includes(now, point) })
     }
 }
 
@@ -261,6 +320,16 @@ impl Event for Marker {
         let _entered = self.context.enter_relaxed()?;
         // SAFETY: the event is alive.
         unsafe { call!(self.context.id, cuEventSynchronize(self.event)) }
+    }
+}
+
+impl Event for NextWait {
+    fn is_done(&self) -> Result<bool> {
+        Ok(self.context.waits.has_ended(self.number))
+    }
+
+    fn wait(&self) -> Result<()> {
+        if self.is_done()? { Ok(()) } else { self.context.wait(&self.context.enter_relaxed()?) }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::error::{Result, error};
 pub struct da_device(Option<Box<dyn Device>>);
 
 impl da_device {
-    fn get(&mut self) -> Result<&mut Box<dyn Device>> {
+    pub(super) fn get(&mut self) -> Result<&mut Box<dyn Device>> {
         self.0
             .as_mut()
             .ok_or_else(|| error!(InvalidInput, "the device now belongs to an arena or a pool"))

@@ -10,6 +10,7 @@ mod blocks;
 mod boundary;
 mod device;
 mod dtypes;
+mod gpus;
 mod kv_batches;
 mod kv_cache;
 mod kv_prompts;

@@ -41,6 +41,21 @@ fn a_graph_replays_on_the_captured_addresses_after_growth() {
 }
 
 #[test]
+fn an_arena_grows_during_a_capture() {
+    let _driver = driver();
+    let arena = Arena::new(CudaDevice::new(0).unwrap());
+    let stream = arena.device().cuda_stream();
+    let kernels = Kernels::load(stream.context());
+    let (graph, block) = capture(stream, || {
+        let mut block = arena.alloc(5 * MIB).unwrap();
+        kernels.fill(stream, &mut block, 3);
+        block
+    });
+    graph.launch().unwrap();
+    assert_eq!(contents(block.view()), vec![3; 5 * MIB]);
+}
+
+#[test]
 fn what_a_graph_cannot_hold_is_refused_and_the_capture_survives() {
     let _driver = driver();
     let arena = Arena::new(CudaDevice::new(0).unwrap());
@@ -53,7 +68,6 @@ fn what_a_graph_cannot_hold_is_refused_and_the_capture_survives() {
     let (graph, results) = capture(stream, || {
         block.zero().unwrap();
         [
-            arena.alloc(arena.held_bytes()).map(drop),
             arena.trim(),
             arena.shape_block(&Shape::new(DType::F32, &[1]).unwrap()).map(drop),
             arena.device().synchronize(),
@@ -67,7 +81,7 @@ fn what_a_graph_cannot_hold_is_refused_and_the_capture_survives() {
     });
     assert_eq!(
         results.map(|result| result.map_err(|error| error.kind())),
-        [Err(ErrorKind::Capturing); 10]
+        [Err(ErrorKind::Capturing); 9]
     );
     assert_eq!(contents(block.view()), [1; 8]);
     graph.launch().unwrap();

@@ -25,6 +25,26 @@ fn only_a_peer_can_write_another_gpus_memory() {
 }
 
 #[test]
+fn a_later_peer_reaches_old_pages_and_new_ones() {
+    let driver = StandIn::start();
+    let other = CudaContext::new(1).unwrap().new_stream().unwrap();
+    let arena = Arena::new(CudaDevice::new(0).unwrap());
+    let old = arena.alloc(2 * MIB).unwrap();
+    let sharing = arena.device().extension().unwrap();
+    driver.set("sharing", 0);
+    assert_eq!(sharing.allow_peer(1).unwrap_err().kind(), ErrorKind::Unavailable);
+    driver.set("sharing", 1);
+    sharing.allow_peer(1).unwrap();
+    for block in [old, arena.alloc(2 * MIB).unwrap()] {
+        // SAFETY: the bytes are the block's.
+        unsafe { memset_d8_async(block.data().address().unwrap(), 7, 2 * MIB, other.cu_stream()) }
+            .unwrap();
+        arena.device().synchronize().unwrap();
+        assert_eq!(contents(block.view()), vec![7; 2 * MIB]);
+    }
+}
+
+#[test]
 fn a_trim_and_a_drop_wait_for_a_peers_work() {
     let driver = StandIn::start();
     let other = CudaContext::new(1).unwrap().new_stream().unwrap();

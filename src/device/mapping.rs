@@ -18,72 +18,68 @@ use std::ops::Range;
 use parking_lot::{Condvar, Mutex};
 use scopeguard::ScopeGuard;
 
-use super::Queue;
-use super::context::Entered;
-use super::driver::{call, while_doing};
-use super::physical::{Allocation, Physical};
+use super::pages::Held;
+use super::virtual_memory::{VirtualMemory, while_doing};
+use super::{Device, DeviceId};
 use crate::align::Alignment;
-use crate::device::DeviceId;
-use crate::device::pages::Held;
 use crate::error::{Result, Size, error};
 
 /// The bytes in a bundle. Larger ones would save little more time, and be slower to cut.
 const BUNDLE: usize = 64 << 20;
 
-/// Whoever drops a mapping has its context current and idle, and those of its peers idle.
-#[derive(Debug)]
-pub(super) struct Mapping {
+/// Whoever drops a mapping has entered its driver, and has waited for all work on the memory.
+pub(crate) struct Mapping<D: VirtualMemory> {
     pub address: u64,
     pub len: usize,
     pub page: Alignment,
-    state: Mutex<State>,
+    state: Mutex<State<D>>,
     turn_ended: Condvar,
-    pub physical: Physical,
+    pub driver: D,
 }
 
-#[derive(Debug, Default)]
-struct State {
+struct State<D: VirtualMemory> {
     held: Held,
     /// What is mapped at each offset. Together these are exactly `held`.
-    allocations: BTreeMap<usize, Allocation>,
+    allocations: BTreeMap<usize, Allocation<D>>,
     /// The ranges that threads are changing.
     turns: Vec<Range<usize>>,
 }
 
+struct Allocation<D: VirtualMemory> {
+    len: usize,
+    memory: D::Memory,
+}
+
 /// What growth is made of.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Units {
+pub(crate) enum Units {
     Pages,
     /// Bundles wherever they fit, and pages elsewhere.
     Bundles,
 }
 
 /// Allocations, each with the offset that it is for.
-type Placed = Vec<(usize, Allocation)>;
+type Placed<D> = Vec<(usize, Allocation<D>)>;
 
-impl Mapping {
+impl<D: VirtualMemory> Mapping<D> {
     /// Claims `len` bytes of addresses, rounded up to at least one page.
     pub fn new(
-        physical: Physical,
+        driver: D,
         len: usize,
         page: Alignment,
         alignment: Alignment,
-        _: &Entered,
+        entered: &D::Entered,
     ) -> Result<Self> {
-        let id = physical.context.id;
+        let id = driver.id();
         let len = (page.round_up(len.max(1)))
             .ok_or_else(|| error!(Overflow, "{id}: capacity {len} overflows"))?;
-        let mut address = 0;
-        // SAFETY: the driver writes one address.
-        unsafe {
-            call!(id, cuMemAddressReserve(&mut address, len, alignment.max(page).get(), 0, 0))
-        }
-        .map_err(|cause| {
+        let address = driver.claim(len, alignment.max(page), entered).map_err(|cause| {
             let cause = while_doing(id, format_args!("claim {} of addresses", Size(len)), &cause);
             error!(OutOfMemory, "{cause}; ask for a smaller capacity")
         })?;
-        let (state, turn_ended) = Default::default();
-        Ok(Self { address, len, page, state, turn_ended, physical })
+        let (held, allocations, turns, turn_ended) = Default::default();
+        let state = Mutex::new(State { held, allocations, turns });
+        Ok(Self { address, len, page, state, turn_ended, driver })
     }
 
     /// Everything below this offset is held.
@@ -106,7 +102,7 @@ impl Mapping {
     }
 
     /// Backs all the pages that `range` touches, or none.
-    pub fn commit(&self, range: Range<usize>, units: Units, own: &Queue) -> Result<()> {
+    pub fn commit(&self, range: Range<usize>, units: Units) -> Result<()> {
         let range = self.page.outward(range);
         let _turn = self.take_turn(range.clone());
         let (missing, held) = {
@@ -117,9 +113,9 @@ impl Mapping {
         if more == 0 {
             return Ok(());
         }
-        let entered = own.enter_uncaptured("grow")?;
+        let entered = self.driver.enter()?;
         let grow = || {
-            self.physical.check_free(more, &entered)?;
+            self.driver.check_free(more, &entered)?;
             let placed = self.allocate(&missing, units, &entered)?;
             self.map(&placed, &missing, &entered).map(|()| self.keep(placed))
         };
@@ -148,7 +144,7 @@ impl Mapping {
         if inside.is_empty() {
             return Ok(());
         }
-        let entered = self.wait()?;
+        let entered = self.driver.wait()?;
         inside.into_iter().try_for_each(|part| {
             // SAFETY: the part is mapped, earlier work has finished, and the caller queues no more.
             unsafe { self.unmap(&part, &entered) }.map(|()| drop(self.forget(part)))
@@ -159,22 +155,23 @@ impl Mapping {
     /// addresses, and returns it. After an error the bundle is as it was.
     ///
     /// # Safety
-    /// `end` is the start of a page. Nothing else uses the mapping meanwhile.
-    pub unsafe fn cut_bundle_at(&self, end: usize, own: &Queue) -> Result<()> {
+    /// `end` is the start of a page. `device` is over this mapping, and nothing else uses it
+    /// meanwhile.
+    pub unsafe fn cut_bundle_at(&self, end: usize, device: &dyn Device) -> Result<()> {
         let Some(bundle) = self.bundle_around(end) else { return Ok(()) };
-        let (entered, kept) = (self.wait()?, bundle.start..end);
+        let (entered, kept) = (self.driver.wait()?, bundle.start..end);
         let kept = std::slice::from_ref(&kept);
-        let (address, mut bytes) = (self.at(bundle.start), vec![0; end - bundle.start]);
+        let (start, mut bytes) = (bundle.start, vec![0; end - bundle.start]);
         let pages = self.allocate(kept, Units::Pages, &entered)?;
-        // SAFETY: the bytes are held, and `finish` outlasts the copy. Then the GPU is idle.
+        // SAFETY: the bytes are held. Once they are read, the GPU is idle.
         unsafe {
-            own.finish(|own| own.download(&raw mut bytes[..], address))?;
+            device.read(start, &mut bytes, None)?;
             self.unmap(&bundle, &entered)?;
         }
         let old = vec![(bundle.start, self.forget(bundle.clone()))];
         let moved = self.map(&pages, kept, &entered).and_then(|()| {
-            // SAFETY: the pages were just mapped, and `finish` outlasts the copy.
-            let filled = own.finish(|own| unsafe { own.upload(address, &raw const bytes[..]) });
+            // SAFETY: the pages were just mapped.
+            let filled = unsafe { device.write(start, &bytes, None) };
             // SAFETY: the copy has ended, and nothing else was queued.
             filled.inspect_err(|_| unsafe { self.unmap_all(&pages, &entered) })
         });
@@ -185,8 +182,18 @@ impl Mapping {
         moved
     }
 
+    /// Has the driver grant access to all that is held again, after it has gained a peer.
+    pub fn renew_access(&self) -> Result<()> {
+        let (_turn, _entered) = (self.take_turn(0..self.len), self.driver.enter()?);
+        let held: Vec<_> = self.state.lock().held.present(0..self.len).collect();
+        // SAFETY: each range is made of whole mappings, which stay during the turn.
+        let allow =
+            |it: Range<usize>| unsafe { self.driver.allow_access(self.at(it.start), it.len()) };
+        held.into_iter().try_for_each(allow)
+    }
+
     fn id(&self) -> DeviceId {
-        self.physical.context.id
+        self.driver.id()
     }
 
     fn at(&self, offset: usize) -> u64 {
@@ -208,15 +215,13 @@ impl Mapping {
         })
     }
 
-    /// Waits for all the work that could use the memory, and leaves the context entered.
-    fn wait(&self) -> Result<Entered> {
-        self.physical.wait_for_peers()?;
-        let entered = self.physical.context.enter_relaxed()?;
-        self.physical.context.wait(&entered).map(|()| entered)
-    }
-
     /// Memory for `ranges`, which are whole pages.
-    fn allocate(&self, ranges: &[Range<usize>], units: Units, entered: &Entered) -> Result<Placed> {
+    fn allocate(
+        &self,
+        ranges: &[Range<usize>],
+        units: Units,
+        entered: &D::Entered,
+    ) -> Result<Placed<D>> {
         let (page, mut placed) = (self.page.get(), Vec::new());
         let bundle = page.max(BUNDLE);
         for range in ranges {
@@ -225,7 +230,7 @@ impl Mapping {
                 // Small blocks gather at the start of a device, and most trims end there.
                 let fits = bundle <= at && at + bundle <= range.end;
                 let len = if units == Units::Bundles && fits { bundle } else { page };
-                placed.push((at, self.physical.allocate(len, entered)?));
+                placed.push((at, Allocation { len, memory: self.driver.allocate(len, entered)? }));
                 at += len;
             }
         }
@@ -233,24 +238,24 @@ impl Mapping {
     }
 
     /// Makes all of `placed` usable, or none. Together they fill `ranges`, where nothing is mapped.
-    fn map(&self, placed: &Placed, ranges: &[Range<usize>], entered: &Entered) -> Result<()> {
+    fn map(&self, placed: &Placed<D>, ranges: &[Range<usize>], entered: &D::Entered) -> Result<()> {
         // SAFETY: nothing has been told of the memory that is unmapped again.
         let mut mapped = scopeguard::guard(0, |n| unsafe { self.unmap_all(&placed[..n], entered) });
-        for &(offset, Allocation { handle, len, .. }) in placed {
+        for (offset, Allocation { len, memory }) in placed {
             // SAFETY: the addresses are ours and unmapped, and the allocation is as long.
-            unsafe { call!(self.id(), cuMemMap(self.at(offset), len, 0, handle, 0))? };
+            unsafe { self.driver.map(self.at(*offset), *len, memory)? };
             *mapped += 1;
         }
         for range in ranges {
             // SAFETY: the range is made of the mappings above.
-            unsafe { self.physical.allow_access(self.at(range.start), range.len(), entered)? };
+            unsafe { self.driver.allow_access(self.at(range.start), range.len())? };
         }
         ScopeGuard::into_inner(mapped);
         Ok(())
     }
 
     /// Counts mapped allocations as held.
-    fn keep(&self, placed: Placed) {
+    fn keep(&self, placed: Placed<D>) {
         let mut state = self.state.lock();
         for (offset, allocation) in placed {
             state.held.insert(offset..offset + allocation.len);
@@ -260,7 +265,7 @@ impl Mapping {
     }
 
     /// Stops counting the allocation that was mapped at `range`, and gives it.
-    fn forget(&self, range: Range<usize>) -> Allocation {
+    fn forget(&self, range: Range<usize>) -> Allocation<D> {
         let mut state = self.state.lock();
         state.held.remove(range.clone());
         state.allocations.remove(&range.start).expect("the caller has the turn at this range")
@@ -268,16 +273,16 @@ impl Mapping {
 
     /// # Safety
     /// One allocation is mapped at exactly `range`, and no queued work uses it.
-    unsafe fn unmap(&self, range: &Range<usize>, _: &Entered) -> Result<()> {
+    unsafe fn unmap(&self, range: &Range<usize>, _: &D::Entered) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(self.id(), cuMemUnmap(self.at(range.start), range.len())) }
+        unsafe { self.driver.unmap(self.at(range.start), range.len()) }
     }
 
     /// Unmaps as much as the driver will, on the way out of a failure.
     ///
     /// # Safety
     /// As [`unmap`](Self::unmap), for each.
-    unsafe fn unmap_all(&self, placed: &[(usize, Allocation)], entered: &Entered) {
+    unsafe fn unmap_all(&self, placed: &[(usize, Allocation<D>)], entered: &D::Entered) {
         for (offset, allocation) in placed {
             // SAFETY: the caller's promise.
             let _ = unsafe { self.unmap(&(*offset..offset + allocation.len), entered) };
@@ -285,15 +290,15 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl<D: VirtualMemory> Drop for Mapping<D> {
     fn drop(&mut self) {
-        let (id, allocations) = (self.id(), mem::take(&mut self.state.get_mut().allocations));
-        // SAFETY: each allocation is mapped there, and the context is current and idle.
-        let unmap = |(&offset, allocation): (&usize, &Allocation)| unsafe {
-            call!(id, cuMemUnmap(self.at(offset), allocation.len))
+        let allocations = mem::take(&mut self.state.get_mut().allocations);
+        // SAFETY: each allocation is mapped there, and whoever drops it has entered and waited.
+        let unmap = |(&offset, allocation): (&usize, &Allocation<D>)| unsafe {
+            self.driver.unmap(self.at(offset), allocation.len)
         };
         // SAFETY: this is exactly what was reserved, and nothing is mapped in it.
-        let free = |()| unsafe { call!(id, cuMemAddressFree(self.address, self.len)) };
+        let free = |()| unsafe { self.driver.unclaim(self.address, self.len) };
         if let Err(error) = allocations.iter().map(unmap).fold(Ok(()), Result::and).and_then(free) {
             tracing::warn!(%error, "cannot return a dropped device's memory");
         }

@@ -1,0 +1,75 @@
+//! Waits for a whole context, and the announced captures that rule them out.
+//!
+//! Such a wait ruins every capture in the context. Asking each stream beforehand leaves a gap in
+//! which another thread can begin one. A capture that is announced first has no such gap.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::error::Result;
+
+#[derive(Debug, Default)]
+pub(super) struct Waits {
+    announced: AtomicUsize,
+    /// Each wait has it for reading, so whoever gets it for writing has seen them all end.
+    under_way: RwLock<()>,
+    /// How many waits have begun, and the greatest number among those that have succeeded.
+    begun: AtomicU64,
+    succeeded: AtomicU64,
+}
+
+/// While this lives, whatever would wait for the context fails with `Capturing`.
+#[derive(Debug)]
+pub(crate) struct Announcement(Arc<Waits>);
+
+impl Waits {
+    /// The one record of the context with this handle.
+    pub fn of(context: usize) -> Arc<Self> {
+        static ALL: Mutex<Vec<(usize, Weak<Waits>)>> = Mutex::new(Vec::new());
+        let mut all = ALL.lock();
+        all.retain(|(_, waits)| waits.strong_count() > 0);
+        let known = all.iter().filter(|(it, _)| *it == context).find_map(|(_, it)| it.upgrade());
+        known.unwrap_or_else(|| {
+            let new = Arc::default();
+            all.push((context, Arc::downgrade(&new)));
+            new
+        })
+    }
+
+    /// Returns once no wait is under way.
+    pub fn announce(self: &Arc<Self>) -> Announcement {
+        self.announced.fetch_add(1, SeqCst);
+        drop(self.under_way.write());
+        Announcement(self.clone())
+    }
+
+    pub fn expect_capture(&self) -> bool {
+        self.announced.load(SeqCst) > 0
+    }
+
+    /// Runs `wait`, which checks `expect_capture` before it waits.
+    pub fn run(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _under_way = self.under_way.read();
+        let number = self.begun.fetch_add(1, SeqCst) + 1;
+        wait().map(|()| _ = self.succeeded.fetch_max(number, SeqCst))
+    }
+
+    /// The number of the next wait, which will cover all the work queued so far.
+    pub fn next(&self) -> u64 {
+        self.begun.load(SeqCst) + 1
+    }
+
+    /// Whether the wait with this number, or a later one, has succeeded.
+    pub fn has_ended(&self, number: u64) -> bool {
+        self.succeeded.load(SeqCst) >= number
+    }
+}
+
+impl Drop for Announcement {
+    fn drop(&mut self) {
+        self.0.announced.fetch_sub(1, SeqCst);
+    }
+}
