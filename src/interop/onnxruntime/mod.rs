@@ -2,10 +2,10 @@
 
 mod allocator;
 mod loops;
+mod probe;
 mod runtime;
 mod stack;
 
-use ort::AsPointer;
 use ort::environment::Environment;
 
 pub(crate) use self::allocator::install;
@@ -44,6 +44,5 @@ use crate::pool::Pool;
 /// `NotHostMemory` unless the pool is over host memory. `InvalidInput` if its device is aligned to
 /// less than 64 bytes. `System` if the runtime refuses the allocator.
 pub fn register(environment: &Environment, pool: &Pool) -> Result<()> {
-    // SAFETY: the `Environment` keeps the runtime's alive.
-    install(Runtime { api: ort::api(), environment: unsafe { &*environment.ptr() } }, pool)
+    install(Runtime::of(environment), pool)
 }

@@ -1,9 +1,11 @@
-//! The runtime's C interface, with its statuses as errors. Nothing here needs the `ort` crate to
-//! have loaded the library or made the environment.
+//! The runtime's C interface, with its statuses as errors. Only `Runtime::of` needs the `ort` crate
+//! to have loaded the library and made the environment.
 
 use std::ffi::CStr;
 use std::ptr;
 
+use ort::AsPointer;
+use ort::environment::Environment;
 use ort::sys::{OrtApi, OrtEnv, OrtStatusPtr};
 use scopeguard::ScopeGuard;
 
@@ -14,6 +16,13 @@ use crate::error::{Result, error};
 pub(crate) struct Runtime<'a> {
     pub api: &'static OrtApi,
     pub environment: &'a OrtEnv,
+}
+
+impl<'a> Runtime<'a> {
+    pub(super) fn of(environment: &'a Environment) -> Self {
+        // SAFETY: the `Environment` keeps the runtime's alive.
+        Self { api: ort::api(), environment: unsafe { &*environment.ptr() } }
+    }
 }
 
 /// Turns a status that `api` gave into a result, and releases it.
