@@ -14,3 +14,5 @@ pub(crate) use transfer::reserved;
 pub(crate) use typed::check_nested;
 pub use typed::{Tensor, TensorOf, TensorView};
 pub use weights::Weights;
+#[cfg(feature = "safetensors")]
+pub(crate) use weights::map_file;

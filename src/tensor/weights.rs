@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use memmap2::Mmap;
 
@@ -47,18 +48,14 @@ impl<'a> Weights<'a> {
     /// # Safety
     /// Nothing, in this process or another, changes or shortens the file while it is mapped.
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        if path.is_dir() {
-            return Err(error!(Io, "cannot map {}: it is a folder, not a file", path.display()));
-        }
         // SAFETY: the caller's promise.
-        let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-        let map = map.map_err(|cause| error!(Io, "cannot map {}: {cause}", path.display()))?;
+        Ok(Self::over_map(Arc::new(unsafe { map_file(path.as_ref())? })))
+    }
+
+    pub(crate) fn over_map(map: Arc<Mmap>) -> Self {
         let (start, len) = (NonNull::from(&map[..]).cast(), map.len());
         // SAFETY: as in `from_bytes`; the deleter keeps the mapping.
-        Ok(Self::over(unsafe {
-            WrappedDevice::from_raw_with_deleter(start, len, move || drop(map))
-        }))
+        Self::over(unsafe { WrappedDevice::from_raw_with_deleter(start, len, move || drop(map)) })
     }
 
     #[cfg(feature = "safetensors")]
@@ -91,4 +88,15 @@ impl<'a> Weights<'a> {
         let (block, shape) = (self.block(), Shape::new(T::DTYPE, dims)?);
         block.narrow(within(offset, shape.byte_len(), block.len())?)?.with_shape(shape)?.typed()
     }
+}
+
+/// # Safety
+/// As [`Weights::map`].
+pub(crate) unsafe fn map_file(path: &Path) -> Result<Mmap> {
+    if path.is_dir() {
+        return Err(error!(Io, "cannot map {}: it is a folder, not a file", path.display()));
+    }
+    // SAFETY: the caller's promise.
+    let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+    map.map_err(|cause| error!(Io, "cannot map {}: {cause}", path.display()))
 }

@@ -23,12 +23,18 @@ fn bytes(tensors: &[(&str, u8)]) -> Vec<u8> {
 
 /// Writes `files` to a folder, and maps the first.
 fn map_files(files: &[(&str, &[u8])]) -> Result<Checkpoint> {
+    map_in_folder(files[0].0, files)
+}
+
+fn map_in_folder(path: &str, files: &[(&str, &[u8])]) -> Result<Checkpoint> {
     let folder = tempfile::tempdir().unwrap();
     for (name, bytes) in files {
-        std::fs::write(folder.path().join(name), bytes).unwrap();
+        let file = folder.path().join(name);
+        std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+        std::fs::write(file, bytes).unwrap();
     }
     // SAFETY: nothing else has the files, and removing a mapped one leaves its bytes as they are.
-    unsafe { Checkpoint::map(folder.path().join(files[0].0)) }
+    unsafe { Checkpoint::map(folder.path().join(path)) }
 }
 
 fn map(bytes: &[u8]) -> Result<Checkpoint> {
@@ -125,6 +131,9 @@ fn a_header_that_contradicts_itself_is_refused_by_tensor() {
 fn what_is_no_checkpoint_is_named_for_what_it_is() {
     refused(map(&[0xff; 64]), InvalidInput, &["not a safetensors file", "100000000"]);
     refused(map(b"version https://git-lfs.github.com/spec/v1\n"), InvalidInput, &["git lfs pull"]);
+    refused(map(b"GGUF\x03\0\0\0"), InvalidInput, &["a GGUF file"]);
+    refused(map(b"PK\x03\x04\0\0\x08\x08"), InvalidInput, &["torch.save"]);
+    refused(map_shards("version https://git-lfs.github.com/spec/v1\n"), InvalidInput, &["LFS"]);
     refused(map(&file("[1]", &[])), InvalidInput, &["header is malformed"]);
     // SAFETY: these are not files.
     unsafe {
@@ -189,6 +198,54 @@ fn an_index_that_contradicts_its_shards_is_refused() {
         refused(map_shards(&format!(r#"{{"weight_map": {{{entries}}}}}"#)), kind, &[cause]);
     }
     refused(map_shards(r#"{"vocab_size": 3}"#), InvalidInput, &["index.json", "weight_map"]);
+}
+
+#[test]
+fn a_shard_that_is_spelled_in_many_ways_is_mapped_once() {
+    let names = Vec::from_iter((0..200).map(|at| at.to_string()));
+    let shard = bytes(&Vec::from_iter(names.iter().map(|name| (&**name, 7))));
+    let entry = |(at, name)| format!(r#""{name}": "{}1.safetensors""#, "./".repeat(at));
+    let entries = Vec::from_iter(names.iter().enumerate().map(entry)).join(",");
+    let index = format!(r#"{{"weight_map": {{{entries}}}}}"#);
+    let checkpoint = map_files(&[("i.json", index.as_bytes()), ("1.safetensors", &shard)]).unwrap();
+    let address = |name| checkpoint.tensor(name).unwrap().data().address().unwrap();
+    assert_eq!(address("199") - address("0"), 199);
+}
+
+#[test]
+fn a_models_folder_opens_the_weights_that_it_has() {
+    let (wanted, other) = (&bytes(&[("a", 1)])[..], &bytes(&[("b", 2)])[..]);
+    let index = &br#"{"weight_map": {"a": "model-00001-of-00001.safetensors"}}"#[..];
+    let shard = ("model-00001-of-00001.safetensors", wanted);
+    for files in [
+        &[("model.safetensors", wanted), ("model.fp16.safetensors", other), ("config.json", b"{}")]
+            [..],
+        &[("model.safetensors.index.json", index), shard, ("consolidated.safetensors", other)],
+        &[("model.fp16.safetensors.index.json", index), shard],
+        &[("adapter_model.safetensors", wanted), ("._adapter_model.safetensors", b"")],
+        &[
+            ("refs/main", b"b2\n"),
+            ("snapshots/a1/model.safetensors", other),
+            ("snapshots/b2/model.safetensors", wanted),
+        ],
+    ] {
+        assert_eq!(
+            Vec::from_iter(map_in_folder("", files).unwrap().names()),
+            ["a"],
+            "{}",
+            files[0].0
+        );
+    }
+    for (files, words) in [
+        (&[shard][..], "not its index"),
+        (&[("a.safetensors", wanted), ("b.safetensors", other)], "\"a.safetensors\", \"b."),
+        (&[("model-Q4_K_M.gguf", b"GGUF")], "only GGUF"),
+        (&[("pytorch_model.bin", b"")], "convert \"pytorch_model.bin\""),
+    ] {
+        refused(map_in_folder("", files), Io, &[words]);
+    }
+    let pointer = ("model.safetensors", &b"version https://git-lfs.github.com/spec/v1\n"[..]);
+    refused(map_in_folder("", &[pointer]), InvalidInput, &["model.safetensors", "git lfs pull"]);
 }
 
 /// GPT-2's header is not padded, so none of its tensors is aligned.

@@ -23,6 +23,7 @@ const MAX_JSON_BYTES: usize = 100_000_000;
 
 /// Each tensor of `file`: its name, its shape, and the offset of its first byte in the file.
 pub(super) fn tensors(file: &[u8]) -> Result<Vec<(String, Shape, usize)>> {
+    check_format(file)?;
     let (header, data) = split(file)?;
     let Entries::<TensorInfo>(entries) = serde_json::from_slice(header)
         .map_err(|cause| error!(InvalidInput, "the header is malformed: {cause}"))?;
@@ -44,18 +45,34 @@ pub(super) fn tensors(file: &[u8]) -> Result<Vec<(String, Shape, usize)>> {
     }
 }
 
+/// Puts the file's name before an error's message.
+pub(super) fn in_file(path: &Path) -> impl Fn(Error) -> Error {
+    move |cause| Error::new(cause.kind(), format!("{}: {cause}", path.display()))
+}
+
+/// Names what people often have in place of a checkpoint. Read as the length of a header, each of
+/// these starts is over the limit, so no safetensors file has one.
+fn check_format(file: &[u8]) -> Result<()> {
+    let others: [(&[u8], &str); 3] = [
+        (b"version https://git-lfs", "a Git LFS pointer; `git lfs pull` gets the weights"),
+        (b"GGUF", "a GGUF file, not safetensors; `Weights::map` opens those"),
+        (
+            b"PK\x03\x04\0\0\x08\x08",
+            "a zip file, as `torch.save` writes; convert it to safetensors",
+        ),
+    ];
+    match others.iter().find(|(start, _)| file.starts_with(start)) {
+        Some((_, what)) => Err(error!(InvalidInput, "this is {what}")),
+        None => Ok(()),
+    }
+}
+
 /// The header, and the data after it.
 fn split(file: &[u8]) -> Result<(&[u8], &[u8])> {
     let cut =
         || error!(InvalidInput, "the file is cut short in its header, at {}", Size(file.len()));
     let (len, rest) = file.split_first_chunk().ok_or_else(cut)?;
     let len = usize::from_le_bytes(*len);
-    if file.starts_with(b"version https://git-lfs") {
-        return Err(error!(
-            InvalidInput,
-            "this is a Git LFS pointer; `git lfs pull` gets the weights"
-        ));
-    }
     if len > MAX_JSON_BYTES {
         return Err(error!(
             InvalidInput,
@@ -120,6 +137,7 @@ pub(super) fn shards(index: &[u8]) -> Result<BTreeMap<String, String>> {
         weight_map: Entries<String>,
     }
 
+    check_format(index)?;
     if index.len() > MAX_JSON_BYTES {
         return Err(error!(InvalidInput, "the index is over the limit of {MAX_JSON_BYTES} bytes"));
     }

@@ -2,11 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::align::Alignment;
 use crate::block::{Backing, BlockOf, Borrowed, Duplicate, Owner, Sealed};
-use crate::error::Result;
-use crate::shape::Shape;
-use crate::tensor::{Dyn, TensorOf, Weights, reserved};
+use crate::tensor::{Dyn, TensorOf, Weights};
 
 /// A read-only tensor of a [`Checkpoint`](super::Checkpoint). It has no lifetime, so a model can
 /// keep it in a struct, and a clone shares its memory.
@@ -39,21 +36,6 @@ impl Mapped {
         let all = self.0.block();
         // SAFETY: the owner keeps these bytes, and nothing writes them.
         unsafe { BlockOf::new(all.position, all.len(), self.clone()) }
-    }
-}
-
-impl BlockOf<Mapped> {
-    /// The bytes as a tensor: in place if they are aligned for its elements, and otherwise copied.
-    pub(super) fn aligned_for(self, shape: Shape) -> Result<CheckpointTensor<Dyn>> {
-        if shape.dtype().alignment().is_aligned(self.position) {
-            return self.with_shape(shape);
-        }
-        let mut copy = reserved::<u8>(self.len() + Alignment::DEFAULT.get())?;
-        let start = Alignment::DEFAULT.padding(copy.as_ptr().addr());
-        copy.resize(start, 0);
-        copy.extend_from_slice(self.as_slice()?);
-        let copy = Mapped(Arc::new(Weights::from_vec(copy))).block();
-        copy.narrow(start..start + self.len())?.with_shape(shape)
     }
 }
 
