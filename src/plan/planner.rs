@@ -109,7 +109,7 @@ impl Planner {
         let mut progress = |height| progress(height as usize);
         let solution = solver::solve(&items, &pieces, &goal, &mut progress)
             .map_err(|failure| self.explain(failure, trace, alignment))?;
-        drop(items);
+        drop((items, pieces));
         let offset = |at| solution.offsets[trace.allocation_of(at)] as usize;
         let offsets: Vec<_> = (0..trace.blocks().len()).map(offset).collect();
         // This checks the solver's work, on which the soundness of serving thus does not rest.

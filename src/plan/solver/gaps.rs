@@ -1,8 +1,28 @@
-//! Plans blocks that have gaps, with methods that know only solid ones.
+//! Plans a trace in which some blocks have gaps: times at which they use only some of their bytes,
+//! or none. Another block may use the idle bytes meanwhile.
 //!
-//! Once a block with gaps has an offset, its pieces are just fixed blocks. So each round gives some
-//! blocks their lowest free offsets, and has the rest planned around them. That search leaves plans
-//! out, so only the lower bound proves anything.
+//! The gaps cut a block into *pieces*, which must all keep the block's one offset. Here `a` is two
+//! pieces, and `b` fits between them:
+//!
+//! ```text
+//!   offset
+//!     ^   aaaa bbbb aaaa
+//!     |   aaaa bbbb aaaa
+//!     +-------------------> time
+//! ```
+//!
+//! The rest of the solver knows only *solid* blocks, which have no gaps. But once `a` has an
+//! offset, its pieces are just solid blocks at fixed offsets, and it does know those. So a plan is
+//! made in two steps:
+//!
+//! 1. `place` takes some of the blocks one by one, and gives each the lowest offset that is free.
+//! 2. `complete` has the rest of the solver plan the other blocks around their pieces.
+//!
+//! `improve` repeats this with the blocks in new orders, and keeps the lowest plan. It does not try
+//! every plan, so a plan is proven optimal only if it reaches the lower bound.
+//!
+//! *Work* is the solver's measure of time: a count of steps, which `Meter` keeps. A block's
+//! *urgency* is its priority in `place`: the logarithm of its size, lifetime or both.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,14 +35,20 @@ use super::random::{Random, luby};
 use super::repair::Neighbours;
 use super::{Item, Solution, schedule};
 
-/// The work that the shortest round may spend on each solid block.
+/// The work for each block that `complete` gets in the first round. Some later rounds get 2, 4, 8
+/// and more times as much, by the Luby sequence.
 const ROUND_WORK: u64 = 4000;
 
-/// The most urgency that noise or one overflow adds: as if the block were four times as large.
+/// The most that one random boost adds to an urgency. With that much, a block is placed as early as
+/// one four times its size.
 const MAX_BOOST: u64 = 2 * DOUBLING as u64;
 
-/// A block overflows if it lies in the top one in this many of the way down to the floor.
+/// A block gets a boost if it ends in the top quarter of the distance from the height that is aimed
+/// at to that of the best plan. This is the 4 of that quarter.
 const OVERFLOW: u64 = 4;
+
+/// The most barred ranges that `place` keeps for one block: 16 MiB of them.
+const MAX_BARRED: usize = 1 << 20;
 
 /// The bytes of an item that are in use for a time. Neither range is empty.
 #[derive(Clone)]
@@ -34,7 +60,8 @@ pub(in super::super) struct Piece {
 /// For each item that has gaps, its pieces in the order of time.
 pub(in super::super) type Pieces = BTreeMap<usize, Vec<Piece>>;
 
-/// As [`schedule::run`].
+/// The first plan found within `capacity`, or else the lowest found before the deadline. `None` if
+/// the lower bound is above `capacity`.
 pub(super) fn run(
     items: &[Item],
     pieces: &Pieces,
@@ -44,11 +71,12 @@ pub(super) fn run(
     let mut blocks = part::blocks(items);
     let problem = Problem { items, pieces, parts: part::split(&mut blocks) };
     let bound = problem.lower_bound();
+    // The height that is aimed at. A plan this low ends the search.
     let floor = capacity.unwrap_or(bound);
     if bound > floor {
         return None;
     }
-    // The first plan ignores the gaps of the blocks that can move.
+    // For a quick first plan, every block without a fixed offset is taken as solid.
     let mut best = problem.complete(&problem.given(), None, 0, meter)?;
     // Whether or not the deadline cuts it short, the best plan stands.
     let _ = improve(&problem, &mut best, floor, capacity, meter);
@@ -56,7 +84,13 @@ pub(super) fn run(
     Some(Solution { offsets: best, height, optimal: height == bound })
 }
 
-/// Each round places first the blocks with gaps, then none, and then all.
+/// Looks for plans lower than `best`, until one is no higher than `floor` or time runs out.
+///
+/// Each round picks an order for the blocks, and makes three kinds of plan:
+///
+/// 1. `place` takes the blocks that have gaps, and `complete` the rest.
+/// 2. `complete` takes every block as solid. This wins where the gaps are of little use.
+/// 3. `place` takes every block. This wins where blocks with gaps must fit into one another.
 fn improve(
     problem: &Problem,
     best: &mut Vec<u64>,
@@ -66,7 +100,8 @@ fn improve(
 ) -> Result<(), Expired> {
     let mut random = Random::default();
     let mut height = problem.height(best);
-    // Returns the best height, unless that is low enough.
+    // Keeps `plan` if it is the lowest so far. Returns the best height, or `None` if that is low
+    // enough to stop.
     let mut offer = |plan: Option<Vec<u64>>, meter: &mut Meter| {
         if let Some(plan) = plan.filter(|plan| problem.height(plan) < height) {
             (height, *best) = (problem.height(&plan), plan);
@@ -77,6 +112,7 @@ fn improve(
     let mut round = 0;
     while offer(None, meter).is_some() {
         let work = ROUND_WORK * luby(round);
+        // The first round takes the largest blocks first. Later ones shuffle that order a little.
         let mut urgencies = problem.urgencies(round.min(1) * MAX_BOOST, &mut random);
         round += 1;
         for places_gapped in [true, false] {
@@ -86,7 +122,8 @@ fn improve(
                 return Ok(());
             }
         }
-        // Blocks that end up on top are placed earlier in the next pass.
+        // The third kind is quick, so it is repeated for as much work as the first two had. Blocks
+        // that end up near the top get a boost, so that the next pass places them earlier.
         let end = meter.work() + 2 * work * problem.items.len() as u64;
         while meter.work() < end {
             let plan: Vec<u64> =
@@ -106,7 +143,7 @@ fn improve(
 struct Problem<'a> {
     items: &'a [Item],
     pieces: &'a Pieces,
-    /// The items, as if they were solid.
+    /// The items, taken as solid, in groups that are never live at the same time as each other.
     parts: Vec<Part<'a>>,
 }
 
@@ -116,6 +153,7 @@ impl Problem<'_> {
         self.items.iter().map(|item| item.fixed.or((item.size == 0).then_some(0))).collect()
     }
 
+    /// An urgency for each item, with a random boost of less than `noise`.
     fn urgencies(&self, noise: u64, random: &mut Random) -> Vec<u64> {
         let (measure, mut urgencies) = (random.pick(Measure::ALL), vec![0; self.items.len()]);
         for block in self.parts.iter().flat_map(|part| part.blocks) {
@@ -124,6 +162,7 @@ impl Problem<'_> {
         urgencies
     }
 
+    /// An item's pieces. One without gaps is a single piece.
     fn pieces(&self, index: usize) -> impl Iterator<Item = Piece> {
         let (Item { lower, upper, size, .. }, listed) =
             (self.items[index], self.pieces.get(&index));
@@ -131,13 +170,14 @@ impl Problem<'_> {
         listed.into_iter().flatten().cloned().chain(whole)
     }
 
-    /// An item's pieces as items of their own.
+    /// An item's pieces as solid items of their own, which are fixed if `offset` is given.
     fn apart(&self, index: usize, offset: Option<u64>) -> impl Iterator<Item = Item> {
         let alignment = self.items[index].alignment;
         self.pieces(index).map(move |Piece { time, bytes }| Item {
             lower: time.start,
             upper: time.end,
             size: bytes.end - bytes.start,
+            // A piece that starts 64 bytes into its block is aligned to 64 at most.
             alignment: 1 << (alignment | bytes.start).trailing_zeros(),
             fixed: offset.map(|offset| offset + bytes.start),
         })
@@ -148,7 +188,8 @@ impl Problem<'_> {
         sized.map(|(item, offset)| offset + item.size).max().unwrap_or(0)
     }
 
-    /// What the pieces would need even if they could move apart.
+    /// A height that no plan can go below: what the pieces would need even if each could have an
+    /// offset of its own.
     fn lower_bound(&self) -> u64 {
         let items = self.items.iter().enumerate();
         let apart: Vec<_> = items.flat_map(|(index, item)| self.apart(index, item.fixed)).collect();
@@ -157,7 +198,8 @@ impl Problem<'_> {
         part::split(&mut blocks).into_iter().map(lower_bound).fold(self.height(&lowest), u64::max)
     }
 
-    /// Plans the items that have no offset, as solid blocks, with this much `work` for each.
+    /// Gives an offset to each item that has none in `offsets`. Those are planned as solid blocks,
+    /// around the pieces of the others, with `work` for each block and piece.
     fn complete(
         &self,
         offsets: &[Option<u64>],
@@ -178,7 +220,8 @@ impl Problem<'_> {
         Some(all)
     }
 
-    /// Gives the chosen items their lowest free offsets, the most urgent first.
+    /// Gives each chosen item, the most urgent first, the lowest offset at which none of its pieces
+    /// overlaps a piece that is already placed. Fixed items keep their offsets.
     fn place(
         &self,
         is_chosen: impl Fn(usize) -> bool,
@@ -192,6 +235,7 @@ impl Problem<'_> {
         Ok(offsets)
     }
 
+    /// As `place`, for the items of one part.
     fn place_part(
         &self,
         part: Part,
@@ -213,7 +257,8 @@ impl Problem<'_> {
         for block in order.into_iter().rev().map(|(_, at)| &part.blocks[at]) {
             neighbours.during(block.span, &mut nearby);
             let own: Vec<_> = self.pieces(block.item).collect();
-            // The offsets at which one of the block's pieces would meet another's.
+            // For each two pieces that are live together, one of this block and one that is placed,
+            // note the range of offsets at which this block would make them overlap.
             barred.clear();
             for other in nearby.iter().map(|&at| part.blocks[at].item) {
                 let Some(offset) = offsets[other] else { continue };
@@ -223,10 +268,15 @@ impl Problem<'_> {
                         let meets = (offset + bytes.start + 1).saturating_sub(piece.bytes.end);
                         barred
                             .push((meets, (offset + bytes.end).saturating_sub(piece.bytes.start)));
+                        if barred.len() == MAX_BARRED {
+                            meter.spend(MAX_BARRED * depth(MAX_BARRED))?;
+                            halve(&mut barred);
+                        }
                     }
                 }
             }
             meter.spend((1 + nearby.len() + barred.len()) * depth(barred.len()))?;
+            // Start at 0, and step over every barred range that the offset falls in.
             barred.sort_unstable();
             let mut offset = 0;
             for &(start, end) in &barred {
@@ -238,4 +288,14 @@ impl Problem<'_> {
         }
         Ok(())
     }
+}
+
+/// Brings a full list of barred ranges down to half. Most are repeats. If too many are not, the
+/// highest are joined into one: that bars some offsets that are free, so the plan is still valid.
+fn halve(barred: &mut Vec<(u64, u64)>) {
+    barred.sort_unstable();
+    barred.dedup();
+    let highest = barred.drain(barred.len().min(MAX_BARRED / 2)..);
+    let joined = highest.reduce(|(start, end), (_, other)| (start, end.max(other)));
+    barred.extend(joined);
 }
