@@ -700,6 +700,14 @@ da_status da_pool_start_recording(const da_pool *pool);
 // that is still live lasts to the end. Give the text to da_text_destroy.
 da_status da_pool_finish_recording(const da_pool *pool, char **text);
 
+// Ends the recording, and passes its CSV to `write` a few kilobytes at a time, which takes far less
+// memory than da_pool_finish_recording. `write` gets `context`, and returns 0 to fail the call.
+// `is_complete` becomes 1, or 0 if the recording stopped at its limit of 4,000,000 blocks.
+da_status da_pool_write_recording(const da_pool *pool,
+                                  int (*write)(void *context, const char *text, size_t len),
+                                  void *context,
+                                  int *is_complete);
+
 // Destroys a report or a trace, whose length must not have been changed.
 da_status da_text_destroy(char *text);
 

@@ -10,7 +10,10 @@ mod error;
 mod models {
     pub mod alignment;
     pub mod arena;
+    pub mod checkpoint;
     pub mod descriptor;
+    #[cfg(feature = "cli")]
+    pub mod formats;
     pub mod kv_cache;
     pub mod plan;
     pub mod pool;
@@ -62,6 +65,17 @@ fn the_kv_cache_keeps_every_token_and_says_exactly_what_fits() {
 #[test]
 fn a_trace_that_is_read_survives_being_written() {
     seeded(30_000, 32, models::trace::check);
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn damaged_profiles_and_snapshots_are_read_or_refused_alike_when_packed() {
+    seeded(1500, 64, models::formats::check);
+}
+
+#[test]
+fn a_damaged_checkpoint_is_refused_or_can_be_read() {
+    seeded(500, 64, models::checkpoint::check);
 }
 
 #[test]

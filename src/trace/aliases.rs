@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use super::excerpt::excerpt;
 use super::{Lifetime, Trace};
 use crate::error::{Result, error};
 
@@ -72,7 +73,12 @@ fn owners(trace: &Trace) -> Result<Vec<usize>> {
     let target = |(at, block): (usize, &Lifetime)| match block.alias() {
         None => Ok(at),
         Some(id) => by_id.get(id).copied().ok_or_else(|| {
-            error!(InvalidInput, "{}: its alias {id:?} is the id of no block", trace.name(at))
+            error!(
+                InvalidInput,
+                "{}: its alias {} is the id of no block",
+                trace.name(at),
+                excerpt(id)
+            )
         }),
     };
     let mut owners: Vec<usize> =

@@ -27,15 +27,20 @@ pub struct Lifetime {
     pub(super) offset: Option<usize>,
     /// Whether a request may end before this block.
     pub(crate) optional: bool,
-    pub(super) sharing: Option<Box<Sharing>>,
+    pub(super) sharing: Option<Arc<Sharing>>,
 }
 
-/// How a block shares its memory. Few do, so this is kept out of line.
+/// How a block shares its memory. Few do, so this is kept out of line. It is shared like the id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Sharing {
     alias: Option<Box<str>>,
     /// In the order of time.
     gaps: Vec<Piece>,
+}
+
+/// Gives every gap in which no byte is used the same form.
+fn gap((time, used): Piece) -> Piece {
+    (time, if used.start == used.end { 0..0 } else { used })
 }
 
 impl Lifetime {
@@ -63,7 +68,7 @@ impl Lifetime {
     /// operator that works in place. See [`Trace::allocations`](super::Trace::allocations).
     #[must_use]
     pub fn with_alias(mut self, id: impl AsRef<str>) -> Self {
-        self.sharing.get_or_insert_default().alias = Some(id.as_ref().trim().into());
+        self.sharing_mut().alias = Some(id.as_ref().trim().into());
         self
     }
 
@@ -80,10 +85,38 @@ impl Lifetime {
     /// ```
     #[must_use]
     pub fn with_gap(mut self, time: Range<u64>, used: Range<usize>) -> Self {
-        let gaps = &mut self.sharing.get_or_insert_default().gaps;
+        let gaps = &mut self.sharing_mut().gaps;
         let at = gaps.partition_point(|(gap, _)| (gap.start, gap.end) <= (time.start, time.end));
-        gaps.insert(at, (time, if used.start == used.end { 0..0 } else { used }));
+        gaps.insert(at, gap((time, used)));
         self
+    }
+
+    /// Sets all the gaps at once, in any order, and takes no more memory than they need.
+    pub(super) fn with_gaps(mut self, gaps: Vec<Piece>) -> Self {
+        if !gaps.is_empty() {
+            let mut gaps = Vec::from_iter(gaps.iter().cloned().map(gap));
+            gaps.sort_unstable_by_key(|(time, _)| (time.start, time.end));
+            self.sharing_mut().gaps = gaps;
+        }
+        self
+    }
+
+    /// One of its [pieces](Self::pieces) as a block of its own, under the same id.
+    pub(super) fn part(&self, (time, bytes): Piece) -> Self {
+        let (id, offset) = (self.id.clone(), self.offset.map(|offset| offset + bytes.start));
+        Self {
+            id,
+            time,
+            size: bytes.len(),
+            alignment: None,
+            offset,
+            optional: false,
+            sharing: None,
+        }
+    }
+
+    fn sharing_mut(&mut self) -> &mut Sharing {
+        Arc::make_mut(self.sharing.get_or_insert_default())
     }
 
     /// The name that is unique within a trace.

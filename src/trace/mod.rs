@@ -5,6 +5,7 @@
 mod aliases;
 mod clashes;
 mod cover;
+mod excerpt;
 mod file;
 mod lifetime;
 mod number_set;

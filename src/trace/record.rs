@@ -1,5 +1,8 @@
 //! Recording what a pool serves.
 
+use std::io::Write;
+
+use super::file::{Used, write_blocks};
 use super::{Lifetime, Trace};
 use crate::error::{Result, error};
 use crate::pool::{Pool, Recording};
@@ -26,23 +29,70 @@ impl Pool {
     /// Ends the recording. A block that is still live lasts to the end of the trace, and a growable
     /// one has the greatest length that it reached.
     ///
-    /// Blocks after the first [`Trace::MAX_BLOCKS`] are left out, with a `tracing` warning.
+    /// A recording stops after [`Trace::MAX_BLOCKS`] blocks. The trace's
+    /// [`warnings`](Trace::warnings) then say so, and so does `tracing`.
     ///
     /// # Errors
     /// `InvalidInput` if the pool is not recording; otherwise as [`Trace::new`].
     pub fn finish_recording(&self) -> Result<Trace> {
-        let recording = self.swap_recording(None);
-        let Recording { rows, clock, truncated, .. } = recording.ok_or_else(|| {
+        let recording = self.take_recording()?;
+        let warning = recording.truncated.then(stopped);
+        let mut trace = Trace::new(blocks(recording))?;
+        trace.warnings.extend(warning);
+        Ok(trace)
+    }
+
+    /// Ends the recording and writes it as CSV, a block at a time. For a long recording that takes
+    /// far less memory than [`finish_recording`](Self::finish_recording) and [`Trace::write`].
+    ///
+    /// Returns whether the recording is complete. It is not if it stopped after
+    /// [`Trace::MAX_BLOCKS`] blocks.
+    ///
+    /// ```
+    /// use device_arena::{CpuDevice, Pool};
+    ///
+    /// let pool = Pool::new(CpuDevice::new()?)?;
+    /// pool.start_recording();
+    /// drop(pool.alloc(4096)?);
+    ///
+    /// let mut csv = Vec::new(); // or a file
+    /// let is_complete = pool.write_recording(&mut csv)?;
+    /// assert!(is_complete && csv == b"id,lower,upper,size\n0,0,1,4096\n");
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if the pool is not recording. `Io` if `target` fails, and the recording has
+    /// ended then too.
+    pub fn write_recording(&self, target: impl Write) -> Result<bool> {
+        let recording = self.take_recording()?;
+        let is_complete = !recording.truncated;
+        let alignment = recording.rows.iter().any(|row| row.alignment.is_some());
+        let used = Used { alignment, offset: recording.rows.is_empty(), ..Used::default() };
+        write_blocks(blocks(recording), &used, target)?;
+        Ok(is_complete)
+    }
+
+    fn take_recording(&self) -> Result<Recording> {
+        let recording = self.swap_recording(None).ok_or_else(|| {
             error!(InvalidInput, "the pool is not recording; call start_recording first")
         })?;
-        if truncated {
-            tracing::warn!(blocks = rows.len(), "the recording has only its first blocks");
+        if recording.truncated {
+            tracing::warn!("{}", stopped());
         }
-        Trace::new(rows.into_iter().enumerate().map(|(at, row)| {
-            let id = format!("{at} {}", row.label.as_deref().unwrap_or_default());
-            let mut block = Lifetime::new(id, row.lower..row.upper.unwrap_or(clock), row.size);
-            block.alignment = row.alignment;
-            block
-        }))
+        Ok(recording)
     }
+}
+
+fn stopped() -> String {
+    format!("the recording stopped after {} blocks; later ones are left out", Trace::MAX_BLOCKS)
+}
+
+fn blocks(Recording { rows, clock, .. }: Recording) -> impl Iterator<Item = Lifetime> {
+    rows.into_iter().enumerate().map(move |(at, row)| {
+        let id = format!("{at} {}", row.label.as_deref().unwrap_or_default());
+        let mut block = Lifetime::new(id, row.lower..row.upper.unwrap_or(clock), row.size);
+        block.alignment = row.alignment;
+        block
+    })
 }

@@ -48,12 +48,15 @@ impl Trace {
     /// The most blocks that a trace can have.
     pub const MAX_BLOCKS: usize = 4_000_000;
 
+    /// The most [gaps](Lifetime::with_gap) that a trace can have, in all its blocks together.
+    pub const MAX_GAPS: usize = 4_000_000;
+
     /// A trace of `blocks`, in the order given.
     ///
     /// # Errors
     /// `InvalidInput` for an empty or repeated id, an `upper` that is not above its `lower`, fixed
     /// offsets that clash or are misaligned, an alias of no block, a gap outside its block, or more
-    /// than [`MAX_BLOCKS`](Self::MAX_BLOCKS) blocks.
+    /// than [`MAX_BLOCKS`](Self::MAX_BLOCKS) blocks or [`MAX_GAPS`](Self::MAX_GAPS) gaps.
     /// `Overflow` if the sizes sum to more than 63 bits.
     pub fn new(blocks: impl IntoIterator<Item = Lifetime>) -> Result<Self> {
         let blocks = blocks.into_iter().take(Self::MAX_BLOCKS + 1).collect();
@@ -134,12 +137,11 @@ impl Trace {
         if !self.has_gaps() {
             return Cow::Borrowed(self);
         }
-        let (mut pieces, mut lines) = (Vec::new(), Vec::new());
+        let count = self.blocks.iter().flat_map(Lifetime::pieces).count();
+        let (mut pieces, mut lines) = (Vec::with_capacity(count), Vec::new());
         for (at, block) in self.blocks.iter().enumerate() {
-            for (time, bytes) in block.pieces() {
-                let mut piece = Lifetime::new(block.id(), time, bytes.len());
-                piece.offset = block.offset.map(|offset| offset + bytes.start);
-                pieces.push(piece);
+            for piece in block.pieces() {
+                pieces.push(block.part(piece));
                 lines.extend(self.lines.get(at));
             }
         }

@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::Trace;
 use super::aliases::Allocations;
+use super::excerpt::excerpt;
 use super::sequence::order;
 use crate::align::Alignment;
 use crate::error::{Result, error};
@@ -25,16 +26,28 @@ impl Trace {
         Ok(())
     }
 
+    pub(super) fn check_gap_count(gaps: usize) -> Result<()> {
+        if gaps > Self::MAX_GAPS {
+            return Err(error!(
+                InvalidInput,
+                "a trace can have at most {} gaps, and this one has more",
+                Self::MAX_GAPS
+            ));
+        }
+        Ok(())
+    }
+
     /// A block as a message names it.
     pub(crate) fn name(&self, at: usize) -> String {
-        let id = self.blocks[at].id();
+        let id = excerpt(self.blocks[at].id());
         self.lines
             .get(at)
-            .map_or_else(|| format!("block {id:?}"), |line| format!("block {id:?} on line {line}"))
+            .map_or_else(|| format!("block {id}"), |line| format!("block {id} on line {line}"))
     }
 
     pub(super) fn validated(mut self) -> Result<Self> {
         Self::check_count(self.blocks.len())?;
+        Self::check_gap_count(self.blocks.iter().map(|block| block.gaps().len()).sum())?;
         for (at, block) in self.blocks.iter().enumerate() {
             let (lower, upper) = (block.lower(), block.upper());
             if block.id().is_empty() {

@@ -144,6 +144,25 @@ static void blocks_are_zeroed_and_resized_in_place(void) {
     OK(da_pool_destroy(pool));
 }
 
+static int append(void *context, const char *text, size_t len) {
+    return context && strncat(context, text, len);
+}
+
+static void a_recording_is_written_through_a_function(void) {
+    da_pool *pool = new_pool((da_pool_options){0});
+    char csv[100] = "";
+    int is_complete = 0;
+    void *block;
+    OK(da_pool_start_recording(pool));
+    OK(da_pool_alloc_with(pool, 300, NULL, &block));
+    INVALID(da_pool_write_recording(pool, NULL, csv, &is_complete), "write");
+    OK(da_pool_write_recording(pool, append, csv, &is_complete));
+    EXPECT(is_complete && !strcmp(csv, "id,lower,upper,size\n0,0,1,300\n"));
+    OK(da_pool_start_recording(pool));
+    EXPECT(da_pool_write_recording(pool, append, NULL, &is_complete) != DA_OK);
+    OK(da_pool_destroy(pool));
+}
+
 static void labels_reach_reports_and_recordings(void) {
     da_pool *pool = new_pool((da_pool_options){0});
     da_block_options options = {.struct_size = sizeof options, .label = "scores"};
@@ -255,6 +274,7 @@ int main(int argc, char **argv) {
     the_hook_can_make_room();
     blocks_are_zeroed_and_resized_in_place();
     labels_reach_reports_and_recordings();
+    a_recording_is_written_through_a_function();
     bad_arguments_are_errors();
     return 0;
 }

@@ -4,8 +4,10 @@
 
 #![cfg(target_os = "linux")]
 
+mod checkpoint;
 mod fork;
 mod guest;
+mod recording;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -94,6 +96,14 @@ fn resident() -> usize {
     let rollup = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
     let kib =
         rollup.lines().find_map(|line| line.strip_prefix("Anonymous:")?.trim().strip_suffix(" kB"));
+    kib.unwrap().parse::<usize>().unwrap() * 1024
+}
+
+/// The most that has been resident, mapped files included.
+fn resident_peak() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
     kib.unwrap().parse::<usize>().unwrap() * 1024
 }
 

@@ -90,3 +90,23 @@ fn a_recording_has_what_was_served_while_it_ran() {
     assert_eq!(pool.finish_recording(), Trace::new(expected));
     refused(pool.finish_recording(), InvalidInput, &["not recording"]);
 }
+
+#[test]
+fn a_recording_is_written_as_its_trace_would_be() {
+    let pool = cpu_pool(MIB);
+    let record = |blocks| {
+        pool.start_recording();
+        for at in 0..blocks {
+            let request = pool.request().label("a,\"b\" ");
+            request.alignment(Alignment::new(256 << at).unwrap()).alloc(100).unwrap();
+        }
+    };
+    for blocks in [0, 3] {
+        let (mut direct, mut from_trace) = (Vec::new(), Vec::new());
+        record(blocks);
+        assert_eq!(pool.write_recording(&mut direct), Ok(true));
+        record(blocks);
+        pool.finish_recording().unwrap().write(&mut from_trace).unwrap();
+        assert_eq!(direct, from_trace);
+    }
+}

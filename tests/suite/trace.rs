@@ -150,6 +150,32 @@ fn a_last_row_of_sums_is_refused_but_a_block_called_total_is_not() {
 }
 
 #[test]
+fn empty_lines_count_as_blank_rows_and_not_as_one_long_row() {
+    let with = |lines: usize| read(&format!("id,lower,upper,size\n{}a,0,1,x", "\n".repeat(lines)));
+    refused(with(17_000_000), InvalidInput, &["line 17000002", "`size`"]);
+    refused(with(34_000_000), InvalidInput, &["32.0 MiB", "blank rows"]);
+}
+
+#[test]
+fn more_gaps_than_the_limit_are_refused() {
+    let row = |id| format!("{id},0,1,1,{}\n", "0-0 ".repeat(Trace::MAX_GAPS / 4));
+    let text = format!("id,lower,upper,size,gaps\n{}", String::from_iter((0..4).map(row)));
+    let most = read(&text).unwrap();
+    refused(read(&(text + "one,0,1,1,0-0")), InvalidInput, &["line 6", "at most 4000000 gaps"]);
+    let more = [Lifetime::new("one", 0..1, 1).with_gap(0..0, 0..0)];
+    refused(Trace::new([most.blocks(), &more].concat()), InvalidInput, &["at most 4000000 gaps"]);
+}
+
+#[test]
+fn a_message_quotes_only_the_start_of_a_long_id() {
+    let id = "é".repeat(100_000);
+    for rows in [format!("{id},0,1,1\n{id},0,1,1"), format!("a,0,1,1,{id}")] {
+        let message = read(&format!("id,lower,upper,size,alias\n{rows}")).unwrap_err().to_string();
+        assert!(message.len() < 500 && message.contains("é\"…"), "{message}");
+    }
+}
+
+#[test]
 fn an_endless_row_is_refused() {
     let header = &b"id,lower,upper,size\n"[..];
     refused(Trace::read(io::repeat(b',')), InvalidInput, &["line 1", "16384 columns"]);

@@ -59,9 +59,10 @@ pub struct Plan {
 #[derive(Args)]
 pub struct Files {
     /// A CSV file of up to 4,000,000 blocks: id,lower,upper,size, and optionally alignment, offset,
-    /// alias and gaps. Or the JSON that PyTorch's profiler exports with profile_memory=True
+    /// alias and gaps. Or the JSON that PyTorch's profiler exports with profile_memory=True, or the
+    /// pickle of torch.cuda.memory._dump_snapshot. Any of these may be packed with gzip
     pub trace: PathBuf,
-    /// The device whose blocks to take from a profiler's export that has several: cpu, cuda:0
+    /// The device whose blocks to take from a profile or snapshot that has several: cpu, cuda:0
     #[arg(long, value_name = "NAME")]
     pub trace_device: Option<String>,
     /// Writes the blocks with their offsets

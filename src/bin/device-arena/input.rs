@@ -1,17 +1,15 @@
-//! A trace from a file in either format.
+//! A trace from a file, with its warnings told.
 
 use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::Seek;
 use std::path::Path;
 
 use device_arena::Trace;
 
+use crate::Result;
 use crate::arguments::Files;
-use crate::output::tell;
-use crate::{Result, profiler};
-
-/// Enough of a file to see whether it is JSON.
-const HEAD_BYTES: u64 = 4096;
+use crate::formats::{self, Contents, Format};
+use crate::messages::tell;
 
 /// A warning names no more columns than this.
 const NAMED_COLUMNS: usize = 20;
@@ -19,32 +17,29 @@ const NAMED_COLUMNS: usize = 20;
 pub struct Input<'a> {
     pub path: &'a Path,
     pub trace: Trace,
+    /// Whether the file is CSV that is not packed, as `--output` writes it.
     pub is_csv: bool,
+    /// As in [`Contents`].
+    pub pytorch_reserved: Option<usize>,
 }
 
 impl<'a> Input<'a> {
     /// Reads the file, and prints its warnings.
     pub fn load(path: &'a Path, files: &Files) -> Result<Self> {
-        let name = path.display();
+        let (name, device) = (path.display(), files.trace_device.as_deref());
         let named = |cause: &dyn std::error::Error| format!("{name}: {cause}");
-        let (file, head) = open(path).map_err(|cause| named(&cause))?;
-        let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
-        let is_csv = !is_json_object(text);
-        let trace = if !is_csv {
-            let device = files.trace_device.as_deref();
-            profiler::read(text.chain(file), device).map_err(|cause| named(&*cause))?
-        } else if path.is_file() {
-            // Where opening it again shares the position, as for `/dev/stdin`, that must be the
-            // start.
+        let file = File::open(path).map_err(|cause| named(&cause))?;
+        let head = formats::head(&file).map_err(|cause| named(&cause))?;
+        let is_csv = Format::of(&head) == Format::Csv;
+        let Contents { trace, pytorch_reserved, warnings } = if is_csv && path.is_file() {
+            // The library reads such a file twice, and so needs no copy of it. Where opening it
+            // again shares the position, as for `/dev/stdin`, that must be the start.
             (&file).rewind().map_err(|cause| named(&cause))?;
-            Trace::load(path)?
+            Contents::of_csv(Trace::load(path)?, device)
         } else {
-            Trace::read(head.chain(file)).map_err(|cause| named(&cause))?
+            formats::read(&head, file, device).map_err(|cause| named(&*cause))?
         };
 
-        if is_csv && files.trace_device.is_some() {
-            tell("warning", format_args!("{name}: ignoring --trace-device: CSV names no devices"));
-        }
         let ignored = trace.ignored_columns();
         if !ignored.is_empty() {
             let (first, rest) = ignored.split_at(ignored.len().min(NAMED_COLUMNS));
@@ -52,21 +47,9 @@ impl<'a> Input<'a> {
                 if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
             tell("warning", format_args!("{name}: ignoring the columns {first:?}{more}"));
         }
-        for warning in trace.warnings() {
+        for warning in warnings.iter().chain(trace.warnings()) {
             tell("warning", format_args!("{name}: {warning}"));
         }
-        Ok(Self { path, trace, is_csv })
+        Ok(Self { path, trace, is_csv, pytorch_reserved })
     }
-}
-
-/// The file, and the start of it, which has been read.
-fn open(path: &Path) -> std::io::Result<(File, Vec<u8>)> {
-    let (file, mut head) = (File::open(path)?, Vec::new());
-    (&file).take(HEAD_BYTES).read_to_end(&mut head)?;
-    Ok((file, head))
-}
-
-fn is_json_object(text: &[u8]) -> bool {
-    let members = text.trim_ascii_start().strip_prefix(b"{");
-    members.is_some_and(|members| matches!(members.trim_ascii_start(), [] | [b'"' | b'}', ..]))
 }

@@ -5,11 +5,12 @@
 mod arguments;
 mod devices;
 mod drafts;
+mod formats;
 mod input;
+mod messages;
 mod output;
 mod picture;
 mod plan;
-mod profiler;
 mod replay;
 
 use std::process::ExitCode;
@@ -29,7 +30,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            output::tell("error", error);
+            messages::tell("error", error);
             ExitCode::FAILURE
         }
     }

@@ -1,6 +1,5 @@
 //! Results: the figures on standard output, and files that are replaced whole or not at all.
 
-use std::fmt::Display;
 use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -22,11 +21,6 @@ pub fn print(text: &str) -> Result<()> {
     let mut out = Pipe(io::stdout());
     let printed = out.write_all(text.as_bytes()).and_then(|()| out.flush());
     printed.map_err(|cause| format!("cannot write to the standard output: {cause}").into())
-}
-
-/// Writes a line to the standard error. If that fails, there is nowhere to say so.
-pub fn tell(kind: &str, message: impl Display) {
-    let _ = writeln!(io::stderr(), "{kind}: {message}");
 }
 
 /// Output to a reader that may leave when it has all that it wants, as `head` does.

@@ -1,6 +1,5 @@
 //! A placed trace as one self-contained SVG: time across, offset up.
 
-use std::borrow::Cow;
 use std::fmt::{self, Write};
 use std::ops::Range;
 
@@ -41,39 +40,41 @@ impl Scale {
     }
 
     /// Left, top, width and height. Nothing is drawn too thin to see.
-    fn rectangle(&self, block: &Lifetime) -> [f64; 4] {
-        let (left, top) = (self.x(block.lower()), self.y(end(block) as f64));
+    fn rectangle(&self, solid: &Solid) -> [f64; 4] {
+        let (left, top) = (self.x(solid.time.start), self.y(solid.end as f64));
         [
             left,
             top,
-            (self.x(block.upper()) - left).max(0.5),
-            (block.size() as f64 / self.bytes * HEIGHT).max(0.5),
+            (self.x(solid.time.end) - left).max(0.5),
+            (solid.size as f64 / self.bytes * HEIGHT).max(0.5),
         ]
     }
 }
 
-fn end(block: &Lifetime) -> usize {
-    block.offset().unwrap_or(0) + block.size()
+/// What is drawn as one rectangle: a block, or one piece of a block that has gaps.
+struct Solid<'a> {
+    id: &'a str,
+    time: Range<u64>,
+    size: usize,
+    /// The offset just above it.
+    end: usize,
 }
 
-/// The blocks, with each one that has gaps cut into its pieces.
-fn solids(blocks: &[Lifetime]) -> Cow<'_, [Lifetime]> {
-    if blocks.iter().all(|block| block.gaps().is_empty()) {
-        return blocks.into();
-    }
-    let pieces = blocks.iter().flat_map(|block| {
-        block.pieces().map(move |(time, bytes)| {
-            let offset = block.offset().unwrap_or(0) + bytes.start;
-            Lifetime::new(block.id(), time, bytes.len()).with_offset(offset)
+fn solids(blocks: &[Lifetime]) -> impl Iterator<Item = Solid<'_>> {
+    blocks.iter().flat_map(|block| {
+        let offset = block.offset().unwrap_or(0);
+        block.pieces().map(move |(time, bytes)| Solid {
+            id: block.id(),
+            time,
+            size: bytes.len(),
+            end: offset + bytes.end,
         })
-    });
-    pieces.collect()
+    })
 }
 
 pub fn draw(trace: &Trace, title: &str, limit: Option<Limit>) -> Result<String, fmt::Error> {
-    let solids = solids(trace.allocations().blocks());
-    let blocks = || solids.iter().filter(|block| block.size() > 0);
-    let height = blocks().map(end).max().unwrap_or(0);
+    let solids = || solids(trace.allocations().blocks());
+    let height = solids().map(|solid| solid.end).max().unwrap_or(0);
     // A limit far above the blocks would flatten them.
     let drawn_limit = limit.filter(|limit| limit.bytes / 3 <= height);
     let times = || trace.blocks().iter().flat_map(|block| [block.lower(), block.upper()]);
@@ -93,8 +94,8 @@ pub fn draw(trace: &Trace, title: &str, limit: Option<Limit>) -> Result<String, 
         r##"<style>.b rect:hover{{fill:#222}}</style><path d="M0 0H{full_width}V{full_height}H0z" fill="#fff"/>"##
     )?;
     axes(&mut svg, &scale)?;
-    let merged = rectangles(&mut svg, &scale, blocks().collect())?;
-    live_line(&mut svg, &scale, &solids)?;
+    let merged = rectangles(&mut svg, &scale, solids().collect())?;
+    live_line(&mut svg, &scale, solids())?;
 
     let size = |bytes: usize| ByteSize(bytes as u64);
     writeln!(
@@ -190,10 +191,10 @@ fn round_step(span: f64) -> f64 {
 fn rectangles(
     svg: &mut String,
     scale: &Scale,
-    mut blocks: Vec<&Lifetime>,
+    mut blocks: Vec<Solid>,
 ) -> Result<usize, fmt::Error> {
-    blocks.sort_by_key(|block| {
-        std::cmp::Reverse(u128::from(block.upper() - block.lower()) * block.size() as u128)
+    blocks.sort_unstable_by_key(|block| {
+        std::cmp::Reverse(u128::from(block.time.end - block.time.start) * block.size as u128)
     });
     let mut by_colour = COLOURS.map(|_| String::new());
     let mut rest = &blocks[..];
@@ -203,10 +204,10 @@ fn rectangles(
         let [x, y, width, height] = scale.rectangle(block);
         let outline = if width.min(height) > 3.0 { r##" stroke="#fff""## } else { "" };
         writeln!(
-            by_colour[block.size().ilog2() as usize / 2 % COLOURS.len()],
+            by_colour[block.size.ilog2() as usize / 2 % COLOURS.len()],
             r#"<rect x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}"{outline}><title>{}: {} bytes</title></rect>"#,
-            Text(block.id()),
-            block.size(),
+            Text(block.id),
+            block.size,
         )?;
         rest = others;
     }
@@ -218,7 +219,7 @@ fn rectangles(
 }
 
 /// One path over the cells of the grid that any of `blocks` touches.
-fn merged(svg: &mut String, scale: &Scale, blocks: &[&Lifetime]) -> fmt::Result {
+fn merged(svg: &mut String, scale: &Scale, blocks: &[Solid]) -> fmt::Result {
     let (columns, rows) = ((WIDTH / GRID) as usize, (HEIGHT / GRID) as usize);
     let cells = |start: f64, len: f64, count: usize| {
         ((start / GRID) as usize).min(count - 1)..=(((start + len) / GRID) as usize).min(count - 1)
@@ -247,13 +248,16 @@ fn merged(svg: &mut String, scale: &Scale, blocks: &[&Lifetime]) -> fmt::Result 
 }
 
 /// The most bytes that are live within each column of pixels.
-fn live_line(svg: &mut String, scale: &Scale, blocks: &[Lifetime]) -> fmt::Result {
+fn live_line<'a>(
+    svg: &mut String,
+    scale: &Scale,
+    solids: impl Iterator<Item = Solid<'a>>,
+) -> fmt::Result {
     let mut columns = vec![0; WIDTH as usize];
     let (mut live, mut since) = (0, scale.time.start);
-    let changes = |block: &Lifetime| {
-        [(block.lower(), block.size() as i64), (block.upper(), -(block.size() as i64))]
-    };
-    let mut changes: Vec<_> = blocks.iter().flat_map(changes).collect();
+    let changes =
+        |Solid { time, size, .. }| [(time.start, size as i64), (time.end, -(size as i64))];
+    let mut changes: Vec<_> = solids.flat_map(changes).collect();
     changes.sort_unstable_by_key(|&(time, _)| time);
     for (time, change) in changes {
         if time > since {

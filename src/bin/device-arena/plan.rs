@@ -9,7 +9,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::Result;
 use crate::arguments::Plan;
 use crate::input::Input;
-use crate::output::{Figure, Outputs, figures, tell};
+use crate::messages::tell;
+use crate::output::{Figure, Outputs, figures};
 use crate::picture::Limit;
 
 pub fn run(arguments: &Plan) -> Result<()> {

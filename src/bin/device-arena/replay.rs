@@ -8,7 +8,8 @@ use device_arena::{Alignment, GrowableBlock, Lifetime, Pool, PoolBlock};
 use crate::Result;
 use crate::arguments::Replay;
 use crate::input::Input;
-use crate::output::{Figure, Outputs, figures, tell};
+use crate::messages::tell;
+use crate::output::{Figure, Outputs, figures};
 use crate::picture::Limit;
 
 /// Verifying goes piece by piece, so that it adds nothing to speak of to the memory measured.
@@ -81,14 +82,16 @@ pub fn run(arguments: &Replay) -> Result<()> {
         outputs.write(&trace.with_offsets(&offsets)?, limit)?;
     }
     let stats = pool.stats();
-    let results = [
+    let mut results = vec![
         ("blocks", Figure::Count(trace.blocks().len())),
         ("live_peak", Figure::Bytes(stats.live_peak())),
         ("high_water", Figure::Bytes(from_origin(stats.high_water()))),
         ("held_peak", Figure::Bytes(stats.held_peak())),
         ("held_after_trim", Figure::Bytes(stats.held_bytes())),
-        ("seconds", Figure::Seconds(seconds)),
     ];
+    let reserved = inputs[0].pytorch_reserved;
+    results.extend(reserved.map(|bytes| ("pytorch_reserved", Figure::Bytes(bytes))));
+    results.push(("seconds", Figure::Seconds(seconds)));
     outputs.finish(&figures(&results, arguments.files.json))
 }
 

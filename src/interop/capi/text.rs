@@ -1,6 +1,7 @@
 //! What crosses as text: reports, recordings and sizes.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::io;
 use std::mem::MaybeUninit;
 
 use bytesize::ByteSize;
@@ -43,10 +44,47 @@ pub extern "C" fn da_pool_finish_recording(
 ) -> da_status {
     guarded(|| {
         let (result, mut csv) = (cleared(text, "text")?, Vec::new());
-        given(pool, "pool")?.pool.finish_recording()?.write(&mut csv)?;
+        given(pool, "pool")?.pool.write_recording(&mut csv)?;
         *result = create(csv)?;
         Ok(())
     })
+}
+
+/// Ends the recording, and passes its CSV to `write` a few kilobytes at a time, which takes far less
+/// memory than da_pool_finish_recording. `write` gets `context`, and returns 0 to fail the call.
+/// `is_complete` becomes 1, or 0 if the recording stopped at its limit of 4,000,000 blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_write_recording(
+    pool: Option<&da_pool>,
+    write: Option<
+        unsafe extern "C" fn(context: *mut c_void, text: *const c_char, len: usize) -> c_int,
+    >,
+    context: *mut c_void,
+    is_complete: Option<&mut MaybeUninit<c_int>>,
+) -> da_status {
+    guarded(|| {
+        let (pool, write) = (given(pool, "pool")?, given(write, "write")?);
+        let is_complete = given(is_complete, "is_complete")?;
+        // SAFETY: the header's contract.
+        let target = Callback(|text: &[u8]| unsafe {
+            write(context, text.as_ptr().cast(), text.len()) != 0
+        });
+        is_complete.write(pool.pool.write_recording(target)?.into());
+        Ok(())
+    })
+}
+
+/// A writer that hands its bytes to a function, which says whether it took them.
+struct Callback<F>(F);
+
+impl<F: Fn(&[u8]) -> bool> io::Write for Callback<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0(bytes).then_some(bytes.len()).ok_or_else(|| io::Error::other("`write` failed"))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Destroys a report or a trace, whose length must not have been changed.

@@ -7,6 +7,7 @@ use csv::StringRecord;
 use super::number::{self, Number};
 use crate::align::Alignment;
 use crate::error::{Result, error};
+use crate::trace::excerpt::excerpt;
 use crate::trace::{Lifetime, Piece};
 
 /// The headers of each field, its own name first. The first four fields are required.
@@ -170,9 +171,7 @@ impl Columns {
                 )
             })
         });
-        let mut gaps = gaps.collect::<Result<Vec<_>>>()?;
-        gaps.sort_unstable_by_key(|(time, _)| (time.start, time.end));
-        Ok(gaps.into_iter().fold(block, |block, (time, used)| block.with_gap(time, used)))
+        Ok(block.with_gaps(gaps.collect::<Result<_>>()?))
     }
 
     pub fn ignored(self) -> Vec<String> {
@@ -195,11 +194,6 @@ fn gap(text: &str, end_addend: u64) -> Option<Piece> {
     let ((lower, upper), (first, end)) = (time.split_once('-')?, used.split_once(':')?);
     let upper = upper.parse::<u64>().ok()?.checked_add(end_addend)?;
     Some((lower.parse().ok()?..upper, first.parse().ok()?..end.parse().ok()?))
-}
-
-/// The start of a user's text, quoted for a message.
-pub(super) fn excerpt(text: &str) -> String {
-    format!("{:?}", text.chars().take(80).collect::<String>())
 }
 
 /// Whether a spreadsheet would run `id`, or a shorter escape of it, as a formula.

@@ -16,7 +16,7 @@ const HEAD_LINES: usize = 100;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
-const FORMATS: &str = "a trace is CSV with the columns id,lower,upper,size; the command also reads the JSON that PyTorch's profiler exports";
+const FORMATS: &str = "a trace is CSV with the columns id,lower,upper,size; the command also reads gzip, and PyTorch's profiler exports and memory snapshots";
 
 /// The start of a file.
 pub(super) fn head(source: impl Read) -> Result<Vec<u8>> {

@@ -11,6 +11,7 @@ mod rows;
 mod totals;
 mod write;
 
+pub(super) use self::write::{Used, write_blocks};
 use crate::error::Error;
 
 /// The same error, with the place that it is about.

@@ -1,8 +1,8 @@
 //! Whole numbers as programs and spreadsheets write them. No float is involved, so no digit is
 //! lost.
 
-use super::columns::excerpt;
 use crate::error::{Result, error};
+use crate::trace::excerpt::excerpt;
 
 /// A spreadsheet shortens numbers from here on to six digits when it saves them.
 const SHORTENED: u64 = 100_000_000_000;

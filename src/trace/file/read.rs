@@ -1,18 +1,20 @@
 //! Reading a trace from CSV. The rows are counted before any is kept, so that a file with too many
 //! is refused in little memory.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::Path;
 
 use csv::StringRecord;
 
-use super::columns::{Columns, excerpt};
+use super::columns::Columns;
 use super::rows::{Rows, Start, check_len, failed};
 use super::totals::{self, Verdict};
 use super::{header, on_line, within};
 use crate::error::{Error, Result, error};
 use crate::trace::Trace;
+use crate::trace::excerpt::excerpt;
 
 impl Trace {
     /// Reads the file at `path`.
@@ -49,26 +51,52 @@ impl Trace {
     pub fn read(mut source: impl Read) -> Result<Self> {
         let head = header::head(&mut source)?;
         let start = header::find(&head)?;
-        let mut copied = Copied { source: head.chain(source), text: Vec::new() };
+        let mut copied = Copied { source: head.chain(source), text: Pieces::default() };
         let blocks = count(&mut copied, start)?;
-        let trace = parse(&copied.text[..], start, blocks)?;
-        drop(copied);
-        trace.validated()
+        parse(copied.text, start, blocks)?.validated()
     }
 }
 
 /// Keeps what is read from a source that cannot be read again.
 struct Copied<R> {
     source: R,
-    text: Vec<u8>,
+    text: Pieces,
 }
 
 impl<R: Read> Read for Copied<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len = self.source.read(buffer)?;
-        self.text.try_reserve(len)?;
-        self.text.extend(&buffer[..len]);
+        self.text.push(&buffer[..len])?;
         Ok(len)
+    }
+}
+
+/// Text that frees its memory as it is read, to make room for the blocks.
+#[derive(Default)]
+struct Pieces(VecDeque<VecDeque<u8>>);
+
+impl Pieces {
+    fn push(&mut self, text: &[u8]) -> io::Result<()> {
+        const PIECE_BYTES: usize = 1 << 20;
+        match self.0.back_mut() {
+            Some(last) if last.len() + text.len() <= last.capacity() => last.extend(text),
+            _ => {
+                let mut piece = VecDeque::new();
+                piece.try_reserve_exact(PIECE_BYTES.max(text.len()))?;
+                piece.extend(text);
+                self.0.push_back(piece);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Read for Pieces {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.0.front().is_some_and(VecDeque::is_empty) {
+            self.0.pop_front();
+        }
+        self.0.front_mut().map_or(Ok(0), |piece| piece.read(buffer))
     }
 }
 
@@ -89,7 +117,7 @@ fn parse(source: impl Read, start: Start, blocks: usize) -> Result<Trace> {
     let mut trace = Trace::default();
     (trace.blocks.try_reserve_exact(blocks).and(trace.lines.try_reserve_exact(blocks)))
         .map_err(|_| error!(OutOfMemory, "there is not enough memory to read {blocks} blocks"))?;
-    let mut is_marked = false;
+    let (mut is_marked, mut gaps) = (false, 0);
     while let Some(line) = rows.next(&mut row)? {
         let block = columns.lifetime(&row).map_err(|error| {
             let hint = match trace.blocks.len() {
@@ -106,6 +134,8 @@ fn parse(source: impl Read, start: Start, blocks: usize) -> Result<Trace> {
                 "line {line}: {number}; if such numbers were rounded, save them with all their digits"
             ));
         }
+        gaps += block.gaps().len();
+        Trace::check_gap_count(gaps).map_err(on_line(line))?;
         is_marked = columns.is_marked(&row);
         trace.blocks.push(block);
         trace.lines.push(line);

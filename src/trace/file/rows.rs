@@ -48,6 +48,7 @@ impl<R: Read> Rows<R> {
             separator: start.separator,
             text: Vec::new(),
             parsed: 0,
+            empty: 0,
             separators: 0,
             total: start.byte,
         };
@@ -68,7 +69,7 @@ impl<R: Read> Rows<R> {
             let outcome = self.reader.read_record(row);
             let len = (self.reader.position().byte() - before) as usize;
             let text = self.reader.get_mut().advance(len);
-            let breaks = text.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
+            let breaks = breaks(text);
             let line = self.line + line_ends(&text[..breaks], &mut self.after_return);
             let ends = line_ends(&text[breaks..], &mut self.after_return);
             self.line = line + ends;
@@ -91,11 +92,7 @@ impl<R: Read> Rows<R> {
             }
             self.blank_bytes += len;
             if self.blank_bytes > MAX_BLANK_BYTES {
-                let most = Size(MAX_BLANK_BYTES);
-                return Err(error!(
-                    InvalidInput,
-                    "line {line}: a trace can have at most {most} of blank rows"
-                ));
+                return Err(on_line(line)(too_blank()));
             }
         }
     }
@@ -108,7 +105,9 @@ struct Tape<R> {
     text: Vec<u8>,
     /// The bytes of `text` that belong to finished rows.
     parsed: usize,
-    /// Those that were read since a row was last finished.
+    /// The bytes of empty lines that follow those. The parser skips them as part of the next row.
+    empty: usize,
+    /// The separators that were read since a row was last finished.
     separators: usize,
     total: usize,
 }
@@ -116,7 +115,7 @@ struct Tape<R> {
 impl<R> Tape<R> {
     /// The text of a row that the parser has finished.
     fn advance(&mut self, len: usize) -> &[u8] {
-        self.separators = 0;
+        (self.separators, self.empty) = (0, 0);
         self.parsed += len;
         &self.text[self.parsed - len..self.parsed]
     }
@@ -128,7 +127,11 @@ impl<R: Read> Read for Tape<R> {
         if self.separators > MAX_SEPARATORS {
             return Err(io::Error::other(too_wide()));
         }
-        if self.text.len() > MAX_ROW_BYTES {
+        self.empty += breaks(&self.text[self.empty..]);
+        if self.empty > MAX_BLANK_BYTES {
+            return Err(io::Error::other(too_blank()));
+        }
+        if self.text.len() - self.empty > MAX_ROW_BYTES {
             let most = Size(MAX_ROW_BYTES);
             let error = error!(InvalidInput, "a row can be at most {most}; is a quote not closed?");
             return Err(io::Error::other(error));
@@ -154,6 +157,15 @@ pub(super) fn failed(cause: io::Error) -> Error {
 
 fn too_wide() -> Error {
     error!(InvalidInput, "a trace can have at most {MAX_COLUMNS} columns, and this row has more")
+}
+
+fn too_blank() -> Error {
+    error!(InvalidInput, "a trace can have at most {} of blank rows", Size(MAX_BLANK_BYTES))
+}
+
+/// The bytes of line breaks that `text` starts with.
+fn breaks(text: &[u8]) -> usize {
+    text.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count()
 }
 
 pub(super) fn check_len(bytes: usize) -> Result<()> {

@@ -1,10 +1,12 @@
 //! Writing a trace as CSV.
 
+use std::borrow::Borrow;
 use std::fmt::{self, Write as _};
 use std::io::Write;
 
 use super::columns::escape;
 use super::totals::{self, Verdict};
+use crate::align::Alignment;
 use crate::error::{Result, error};
 use crate::trace::{Lifetime, Trace};
 
@@ -20,47 +22,73 @@ impl Trace {
     /// # Errors
     /// `Io` if `target` fails.
     pub fn write(&self, target: impl Write) -> Result<()> {
-        self.write_rows(&mut csv::Writer::from_writer(target))
-            .map_err(|cause| error!(Io, "cannot write the trace: {cause}"))
-    }
-
-    fn write_rows(&self, writer: &mut csv::Writer<impl Write>) -> csv::Result<()> {
         let any = |has: fn(&Lifetime) -> bool| self.blocks.iter().any(has);
         let is_like_sums = totals::judge(&self.blocks, 0) == Verdict::Sums;
-        let size = |cell: &mut String, block: &Lifetime| {
-            let is_last = self.blocks.last().is_some_and(|last| std::ptr::eq(last, block));
-            write!(cell, "{}{}", if is_like_sums && is_last { "+" } else { "" }, block.size())
+        let used = Used {
+            alignment: any(|block| block.alignment.is_some()),
+            offset: self.blocks.is_empty() || any(|block| block.offset.is_some()),
+            alias: any(|block| block.alias().is_some()),
+            gaps: self.has_gaps(),
+            optional: any(|block| block.optional),
+            plan_alignment: self.plan_alignment,
+            marked: self.blocks.last().filter(|_| is_like_sums).map(Lifetime::id),
         };
-        let columns: [(&str, bool, Cell); 10] = [
-            ("id", true, &|cell, block| cell.write_str(&escape(block.id()))),
-            ("lower", true, &|cell, block| given(cell, Some(block.lower()))),
-            ("upper", true, &|cell, block| given(cell, Some(block.upper()))),
-            ("size", true, &size),
-            ("alignment", any(|b| b.alignment.is_some()), &|cell, b| given(cell, b.alignment)),
-            ("offset", self.blocks.is_empty() || any(|b| b.offset.is_some()), &|cell, block| {
-                given(cell, block.offset)
-            }),
-            ("alias", any(|b| b.alias().is_some()), &|cell, b| given(cell, b.alias().map(escape))),
-            ("gaps", self.has_gaps(), &gaps),
-            ("optional", any(|b| b.optional), &|cell, b| given(cell, b.optional.then_some(1))),
-            ("plan_alignment", self.plan_alignment.is_some(), &|cell, _| {
-                given(cell, self.plan_alignment)
-            }),
-        ];
-        let columns: Vec<_> = columns.iter().filter(|(_, is_used, _)| *is_used).collect();
+        write_blocks(&self.blocks, &used, target)
+    }
+}
+
+/// Which of the optional columns a file needs.
+#[derive(Default)]
+pub(in crate::trace) struct Used<'a> {
+    pub alignment: bool,
+    pub offset: bool,
+    pub alias: bool,
+    pub gaps: bool,
+    pub optional: bool,
+    pub plan_alignment: Option<Alignment>,
+    /// The id of a block whose size gets a `+`, because its row would be taken for the totals.
+    pub marked: Option<&'a str>,
+}
+
+pub(in crate::trace) fn write_blocks(
+    blocks: impl IntoIterator<Item: Borrow<Lifetime>>,
+    used: &Used,
+    target: impl Write,
+) -> Result<()> {
+    let size = |cell: &mut String, block: &Lifetime| {
+        write!(cell, "{}{}", if used.marked == Some(block.id()) { "+" } else { "" }, block.size())
+    };
+    let columns: [(&str, bool, Cell); 10] = [
+        ("id", true, &|cell, block| cell.write_str(&escape(block.id()))),
+        ("lower", true, &|cell, block| given(cell, Some(block.lower()))),
+        ("upper", true, &|cell, block| given(cell, Some(block.upper()))),
+        ("size", true, &size),
+        ("alignment", used.alignment, &|cell, block| given(cell, block.alignment)),
+        ("offset", used.offset, &|cell, block| given(cell, block.offset)),
+        ("alias", used.alias, &|cell, block| given(cell, block.alias().map(escape))),
+        ("gaps", used.gaps, &gaps),
+        ("optional", used.optional, &|cell, block| given(cell, block.optional.then_some(1))),
+        ("plan_alignment", used.plan_alignment.is_some(), &|cell, _| {
+            given(cell, used.plan_alignment)
+        }),
+    ];
+    let columns: Vec<_> = columns.iter().filter(|(_, is_used, _)| *is_used).collect();
+    let write_rows = || -> csv::Result<()> {
+        let mut writer = csv::Writer::from_writer(target);
         writer.write_record(columns.iter().map(|(name, ..)| name))?;
         let (mut row, mut cell) = (csv::ByteRecord::new(), String::new());
-        for block in &self.blocks {
+        for block in blocks {
             row.clear();
             for (.., write) in &columns {
                 cell.clear();
-                write(&mut cell, block).map_err(std::io::Error::other)?;
+                write(&mut cell, block.borrow()).map_err(std::io::Error::other)?;
                 row.push_field(cell.as_bytes());
             }
             writer.write_byte_record(&row)?;
         }
         Ok(writer.flush()?)
-    }
+    };
+    write_rows().map_err(|cause| error!(Io, "cannot write the trace: {cause}"))
 }
 
 fn given(cell: &mut String, value: Option<impl fmt::Display>) -> fmt::Result {

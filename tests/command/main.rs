@@ -2,6 +2,8 @@
 
 #![cfg(feature = "cli")]
 
+mod formats;
+
 use std::fmt::Write;
 use std::fs;
 use std::process::Command;
@@ -12,7 +14,7 @@ use serde_json::Value;
 const TRACE: &str = "id,lower,upper,size\na,0,2,1000\nb,1,3,5000\nc,2,4,1000\n";
 
 /// What PyTorch 2.13's profiler exported for Linear(64, 256), ReLU, Linear(256, 8) on four rows.
-const EXPORT: &str = include_str!("data/torch-mlp.json");
+const EXPORT: &str = include_str!("../data/torch-mlp.json");
 
 struct Folder(tempfile::TempDir);
 
@@ -41,7 +43,7 @@ impl Folder {
         (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap())
     }
 
-    fn write(&self, name: &str, text: &str) {
+    fn write(&self, name: &str, text: impl AsRef<[u8]>) {
         fs::write(self.0.path().join(name), text).unwrap();
     }
 
@@ -211,7 +213,7 @@ fn an_export_that_is_ambiguous_or_unusable_says_why() {
     let folder = Folder::with_trace(&mixed);
     assert_eq!(folder.json("plan in.csv --trace-device cuda:1")["height"], 128);
     assert_eq!(folder.json("plan in.csv --trace-device cpu")["blocks"], 2);
-    folder.write("plain.json", &EXPORT.replace("[memory]", "other"));
+    folder.write("plain.json", EXPORT.replace("[memory]", "other"));
     folder.write("cut.json", &EXPORT[..EXPORT.len() / 2]);
     folder.write("other.json", "{}");
     for (arguments, cause) in [
