@@ -70,7 +70,7 @@ fn a_trace_that_is_read_survives_being_written() {
 #[test]
 #[cfg(feature = "cli")]
 fn damaged_profiles_and_snapshots_are_read_or_refused_alike_when_packed() {
-    seeded(1500, 64, models::formats::check);
+    seeded(5000, 64, models::formats::check);
 }
 
 #[test]

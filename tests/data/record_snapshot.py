@@ -22,7 +22,8 @@ def shorten_paths(path: str) -> None:
     with open(path, "rb") as file:
         snapshot = pickle.load(file)
     blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
-    for entry in snapshot["segments"] + blocks + sum(snapshot["device_traces"], []):
+    events = [event for history in snapshot["device_traces"] for event in history]
+    for entry in snapshot["segments"] + blocks + events:
         for frame in entry.get("frames", []):
             frame["filename"] = os.path.basename(frame["filename"])
     with open(path, "wb") as file:

@@ -27,6 +27,8 @@ fn read(file: &[u8], device: Option<&str>) -> Option<(device_arena::Trace, Optio
 
 pub fn check(input: &mut Unstructured) -> Result<()> {
     let mut file = input.choose(&SAMPLES)?.to_vec();
+    // Packing takes most of the time, so most cases do without.
+    let is_packed = input.int_in_range(0..=15)? == 15;
     let device = *input.choose(&[None, None, Some("cpu"), Some("cuda:0")])?;
     for _ in 0..input.int_in_range(0..=3)? {
         let start = input.int_in_range(0..=file.len())?;
@@ -35,6 +37,9 @@ pub fn check(input: &mut Unstructured) -> Result<()> {
         file.splice(start..end, input.bytes(len.min(input.len()))?.iter().copied());
     }
     let plain = read(&file, device);
+    if !is_packed {
+        return Ok(());
+    }
 
     let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
     packer.write_all(&file).unwrap();
