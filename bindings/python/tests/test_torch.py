@@ -54,7 +54,9 @@ def test_outputs_are_identical_and_memory_goes_back(pool: Pool) -> None:
 
 def test_a_refusal_has_the_pools_message_and_the_next_request_works(pool: Pool) -> None:
     kept = torch.ones(40 * MIB, dtype=torch.uint8)
-    with pytest.raises(torch.OutOfMemoryError, match=r"cannot allocate 40.*limit is 64"):
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r" out of memory\. .*cannot allocate 40.*limit is 64"
+    ):
         kept + 1
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(2**63 - 1, dtype=torch.uint8)

@@ -67,7 +67,6 @@ library.da_last_error.restype = c_char_p
 _declare("da_parse_size", c_char_p, POINTER(c_size_t))
 _declare("da_text_destroy", c_void_p)
 _declare("da_device_open", c_char_p, POINTER(DeviceOptions), POINTER(c_void_p))
-_declare("da_device_data", c_void_p, POINTER(c_void_p))
 _declare("da_device_destroy", c_void_p)
 _declare("da_pool_create_with", c_void_p, POINTER(PoolOptions), POINTER(c_void_p))
 _declare("da_pool_set_limit", c_void_p, c_size_t)

@@ -71,10 +71,9 @@ class Pool:
         # PyTorch aligns to 512 on a GPU, and cuBLAS chooses kernels by alignment.
         alignment = 512 if device.startswith("cuda") else 0
         layout = DeviceOptions(capacity=_bound(capacity, "capacity"), alignment=alignment)
-        opened, self._start, self._handle = c_void_p(), c_void_p(), c_void_p()
+        opened, self._handle = c_void_p(), c_void_p()
         library.da_device_open(_c_string(device), layout, opened)
         try:
-            library.da_device_data(opened, self._start)
             library.da_pool_create_with(opened, options, self._handle)
         finally:
             library.da_device_destroy(opened)

@@ -1,5 +1,7 @@
-"""Compiles torch_shim.cpp, once for each installation of PyTorch."""
+"""Compiles the allocators in cpp/, once for each installation of PyTorch."""
 
+import ctypes
+import functools
 import hashlib
 import os
 import shlex
@@ -11,31 +13,41 @@ from pathlib import Path
 
 import torch
 
-from ._library import NATIVE, Error
+from ._library import NATIVE, Error, library
 
-SOURCE = Path(__file__).with_name("torch_shim.cpp")
+SOURCES = Path(__file__).with_name("cpp")
+HOME = Path(torch.__file__).parent
 
 
-def build() -> Path:
-    """The shim's library. No compiler is needed if it is in the cache."""
-    home = Path(torch.__file__).parent
+@functools.cache
+def load(kind: str) -> ctypes.CDLL:
+    """The allocator for "cpu" or "cuda", ready to call the C library."""
+    allocator = ctypes.CDLL(str(build(kind)))
+    allocator.use_library(ctypes.c_void_p(library._handle))
+    return allocator
+
+
+def build(kind: str = "cpu") -> Path:
+    """The allocator's library. No compiler is needed if it is in the cache."""
     flags = [
-        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         # A wheel has PyTorch's headers in its package, and conda has them in its prefix.
-        *(f"-I{home / 'include'}", f"-I{Path(sys.base_prefix) / 'include'}"),
-        *(f"-L{home / 'lib'}", "-lc10"),
+        *(f"-I{HOME / 'include'}", f"-I{Path(sys.base_prefix) / 'include'}"),
+        *(f"-L{HOME / 'lib'}", "-lc10", "-ldl"),
     ]
-    inputs = (flags, str(torch.__version__), torch.version.git_version, SOURCE.read_bytes())
+    files = [SOURCES / f"{kind}.cpp", *sorted(SOURCES.glob("*.h")), NATIVE / "device_arena.h"]
+    texts = [file.read_bytes() for file in files]
+    inputs = (flags, str(torch.__version__), torch.version.git_version, texts)
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "device-arena"
-    library = cache.absolute() / f"torch-{key}.so"
-    if not library.exists():
-        _compile(flags, library)
-    return library
+    built = cache.absolute() / f"torch-{kind}-{key}.so"
+    if not built.exists():
+        _compile(files[0], flags, built)
+    return built
 
 
-def _compile(flags: list[str], library: Path) -> None:
+def _compile(source: Path, flags: list[str], built: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if not shutil.which(compiler[0]):
         raise Error(
@@ -43,18 +55,19 @@ def _compile(flags: list[str], library: Path) -> None:
             f"{compiler[0]!r}: install g++ or clang++, or name one in CXX"
         )
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=library.parent)
+        built.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=built.parent)
     except OSError as cause:
         raise Error(f"cannot write to the cache: {cause}; name another in XDG_CACHE_HOME") from None
     # Several processes may compile at once, and none may load half a file.
     with scratch:
-        draft = Path(scratch.name) / library.name
-        command = [*compiler, str(SOURCE), f"-I{NATIVE}", *flags, "-o", str(draft)]
+        draft = Path(scratch.name) / built.name
+        command = [*compiler, str(source), f"-I{NATIVE}", *flags, "-o", str(draft)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode != 0:
             raise Error(
-                f"cannot compile the allocator for PyTorch {torch.__version__}:\n"
+                f"cannot compile the allocator for PyTorch {torch.__version__}; it is known to fit "
+                f"versions 2.11 to 2.16, as their wheels install them:\n"
                 f"{shlex.join(command)}\n{result.stderr}"
             )
-        draft.replace(library)
+        draft.replace(built)

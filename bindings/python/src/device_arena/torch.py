@@ -1,13 +1,12 @@
 """A pool as PyTorch's allocator."""
 
 import ctypes
-import functools
 import threading
 
 import torch
 
 from . import _torch_shim
-from ._library import Error, library
+from ._library import Error
 from ._pool import Pool
 
 __all__ = ["use"]
@@ -43,7 +42,9 @@ def use(pool: Pool) -> None:
 
 
 def _use_on_cpu(pool: Pool) -> None:
-    allocator = _shim().use_on_cpu(pool._lend())
+    use_pool = _torch_shim.load("cpu").use_pool
+    use_pool.restype = ctypes.c_void_p
+    allocator = use_pool(pool._lend())
     if allocator is None:
         raise Error("another library has given PyTorch a CPU allocator of a higher priority")
 
@@ -67,26 +68,13 @@ def _use_on_gpu(pool: Pool, gpu: int) -> None:
             raise Error(f"PyTorch {torch.__version__} was built without CUDA")
         if torch.cuda.is_initialized():
             raise Error("PyTorch has already used CUDA; give it the pool before that")
-        memory = torch.cuda.memory
-        allocator = memory.CUDAPluggableAllocator(_shim()._name, "cuda_alloc", "cuda_free")
-        allocator.allocator().set_record_stream_fn(_address(_shim().cuda_record_stream))
+        memory, shim = torch.cuda.memory, _torch_shim.load("cuda")
+        allocator = memory.CUDAPluggableAllocator(shim._name, "cuda_alloc", "cuda_free")
+        allocator.allocator().set_record_stream_fn(_address(shim.cuda_record_stream))
         memory.change_current_allocator(allocator)
-    _shim().use_on_gpu(pool._lend(), gpu, pool._start)
+    _torch_shim.load("cuda").use_pool(pool._lend(), gpu)
     _gpu_pools[gpu] = pool
 
 
 def _address(function: "ctypes._NamedFuncPointer") -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
-
-
-@functools.cache
-def _shim() -> ctypes.CDLL:
-    shim = ctypes.CDLL(str(_torch_shim.build()))
-    shim.use_on_cpu.restype = ctypes.c_void_p
-    shim.use_library(
-        library.da_pool_alloc_on,
-        library.da_pool_use_on,
-        library.da_pool_free,
-        library.da_last_error,
-    )
-    return shim
