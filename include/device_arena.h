@@ -143,6 +143,21 @@ typedef struct {
 
 typedef struct {
   size_t struct_size;
+  // Bounds the pages of the child and its own children. By default only its ancestors' limits do.
+  size_t limit;
+  // Room that is kept for the child alone, until it is destroyed. On a device without pages this
+  // promises that many bytes, but not in one piece.
+  size_t reserve;
+  // How long to wait for that room, in line with other children. UINT64_MAX waits for ever.
+  uint64_t wait_ms;
+  // If this is not 0, the child is the memory of captured graphs. A block that is freed during a
+  // capture is reused at once, by this child only, and none of its pages is asked back until the
+  // child and its blocks are gone.
+  uint64_t for_graphs;
+} da_child_options;
+
+typedef struct {
+  size_t struct_size;
   // The most that the device can grow to. Not for wrapped memory.
   size_t capacity;
   // The least alignment of every block; 256 by default. Not for pinned memory.
@@ -284,6 +299,8 @@ typedef struct {
   // If this is not 0, da_pool_report says where each block was allocated. That takes
   // microseconds for each block.
   uint64_t tracking;
+  // If this is not 0, the limit is this share, up to 1, of da_pool_get_device_memory.
+  double limit_share;
 } da_pool_options;
 
 // Gets the bytes that were asked for and the error's message. Returns 0 to let the request fail,
@@ -379,8 +396,20 @@ da_status da_pool_resize(const da_pool *pool, void *block, size_t size);
 da_status da_pool_use_on(const da_pool *pool, void *block, void *stream);
 
 // Frees a block, in order on its stream. Null, a block that is already free and an address that
-// this pool did not issue are errors that change nothing.
+// no pool of this family issued are errors that change nothing.
 da_status da_pool_free(const da_pool *pool, void *block);
+
+// A pool that takes its pages from `parent` as it needs them. It has a limit and figures of its
+// own, and counts in its parent's. `options` may be null.
+//
+// A pool and its descendants are a family, and any of them can free, resize or prepare a block of
+// any other. They may be destroyed in any order: blocks stay valid until the last one is.
+da_status da_pool_create_child(const da_pool *parent,
+                               const da_child_options *options,
+                               da_pool **child);
+
+// Gives up what a child has reserved, as destroying it would. It can still be used.
+da_status da_pool_release_reservation(const da_pool *child);
 
 // Opens "cpu", "cuda:N" or "pinned:N". `options` may be null. Pinned memory is allocated at
 // once, 64 MiB by default.
@@ -567,6 +596,10 @@ da_status da_pool_set_limit(const da_pool *pool, size_t limit);
 // The limit, or 0 if there is none.
 da_status da_pool_get_limit(const da_pool *pool, size_t *limit);
 
+// The memory that the process may really use: its cgroup's limit or else the machine's memory, or
+// the GPU's. For memory that is wrapped, its size.
+da_status da_pool_get_device_memory(const da_pool *pool, size_t *size);
+
 // A size that da_pool_alloc would serve now, if the system has the memory.
 da_status da_pool_available(const da_pool *pool, size_t *size);
 
@@ -589,7 +622,11 @@ da_status da_pool_trim(const da_pool *pool, size_t keep);
 // The current figures.
 da_status da_pool_get_stats(const da_pool *pool, da_pool_stats *stats);
 
-// Destroys the pool and its blocks. The device goes once no cache, shape or sequence needs it.
+// Lowers the peaks of the live and the held bytes to what those are now.
+da_status da_pool_reset_peaks(const da_pool *pool);
+
+// Destroys the pool and, if it is the last of its family, the family's blocks. The device goes once
+// no cache, shape or sequence needs it.
 da_status da_pool_destroy(da_pool *pool);
 
 // The number of tokens, forgotten ones included.

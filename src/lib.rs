@@ -56,6 +56,7 @@ compile_error!("device-arena needs a 64-bit target: each device claims gigabytes
 // The layers, in order. Each uses only those before it.
 mod align;
 mod error;
+mod range_set;
 mod sync;
 
 mod shape;

@@ -21,6 +21,11 @@ pub unsafe trait Extension: Sync {
         Err(error!(Unavailable, "this device cannot share its memory with GPU {index}"))
     }
 
+    /// The memory that the process may really use, where that is not simply the capacity.
+    fn memory(&self) -> Option<usize> {
+        None
+    }
+
     /// Makes [`commit`](super::Device::commit) refuse ranges that end after `end`, until the next
     /// call. An arena lends out its device, and this keeps the borrower within the arena's limit.
     ///

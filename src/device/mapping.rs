@@ -18,11 +18,11 @@ use std::ops::Range;
 use parking_lot::{Condvar, Mutex};
 use scopeguard::ScopeGuard;
 
-use super::pages::Held;
 use super::virtual_memory::{VirtualMemory, while_doing};
 use super::{Device, DeviceId};
 use crate::align::Alignment;
 use crate::error::{Result, Size, error};
+use crate::range_set::RangeSet;
 
 /// The bytes in a bundle. Larger ones would save little more time, and be slower to cut.
 const BUNDLE: usize = 64 << 20;
@@ -38,7 +38,7 @@ pub(crate) struct Mapping<D: VirtualMemory> {
 }
 
 struct State<D: VirtualMemory> {
-    held: Held,
+    held: RangeSet,
     /// What is mapped at each offset. Together these are exactly `held`.
     allocations: BTreeMap<usize, Allocation<D>>,
     /// The ranges that threads are changing.
@@ -107,7 +107,7 @@ impl<D: VirtualMemory> Mapping<D> {
         let _turn = self.take_turn(range.clone());
         let (missing, held) = {
             let state = self.state.lock();
-            (state.held.missing(&range), state.held.bytes())
+            (state.held.missing(&range), state.held.total())
         };
         let more: usize = missing.iter().map(Range::len).sum();
         if more == 0 {

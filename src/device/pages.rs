@@ -1,9 +1,7 @@
-//! Which pages of a device are held, and how many to take at a time.
+//! How many pages and addresses a device takes at a time.
 
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Mutex;
 
 use super::DeviceId;
@@ -13,80 +11,6 @@ use crate::sync::ForkDelay;
 
 /// 2 MiB: a huge page on the host, and the unit of a GPU's mappings.
 pub(crate) const HUGE_PAGE: Alignment = Alignment::from_log2(21);
-
-/// A set of byte ranges, with its total and the length of its prefix at hand.
-#[derive(Debug, Default)]
-pub(crate) struct Held {
-    /// The end of each unbroken run, by its start.
-    runs: BTreeMap<usize, usize>,
-    bytes: usize,
-}
-
-impl Held {
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// Everything below this offset is held.
-    pub fn prefix(&self) -> usize {
-        self.runs.get(&0).copied().unwrap_or(0)
-    }
-
-    /// The unbroken held range that contains `offset`.
-    pub fn around(&self, offset: usize) -> Option<Range<usize>> {
-        let (&start, &end) = self.runs.range(..=offset).next_back()?;
-        (offset < end).then_some(start..end)
-    }
-
-    /// The whole hole, up to `end`, around `range`, of which nothing is held.
-    pub fn hole_around(&self, range: Range<usize>, end: usize) -> Range<usize> {
-        let below = self.runs.range(..range.start).next_back().map_or(0, |(_, &end)| end);
-        below..self.runs.range(range.start..).next().map_or(end, |(&start, _)| start)
-    }
-
-    /// The parts of `range` that are not held.
-    pub fn missing(&self, range: &Range<usize>) -> Vec<Range<usize>> {
-        let mut from = range.start;
-        let parts = self.present(range.clone()).chain(std::iter::once(range.end..range.end));
-        let holes = parts.map(|part| std::mem::replace(&mut from, part.end)..part.start);
-        holes.filter(|hole| !hole.is_empty()).collect()
-    }
-
-    /// The parts of `range` that are held.
-    pub fn present(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let first = self.around(range.start).map_or(range.start, |run| run.start);
-        let runs = self.runs.range(first..range.end.max(first));
-        runs.map(move |(&start, &end)| start.max(range.start)..end.min(range.end))
-            .filter(|part| !part.is_empty())
-    }
-
-    pub fn insert(&mut self, range: Range<usize>) {
-        if !range.is_empty() {
-            self.remove(range.clone());
-            self.bytes += range.len();
-            let below = range.start.checked_sub(1).and_then(|at| self.around(at));
-            let end = self.runs.remove(&range.end).unwrap_or(range.end);
-            self.runs.insert(below.map_or(range.start, |run| run.start), end);
-        }
-    }
-
-    pub fn remove(&mut self, range: Range<usize>) {
-        while !range.is_empty()
-            && let Some((&start, &end)) = self.runs.range(..range.end).next_back()
-            && end > range.start
-        {
-            self.bytes -= end.min(range.end) - start.max(range.start);
-            if end > range.end {
-                self.runs.insert(range.end, end);
-            }
-            match start < range.start {
-                true => self.runs.insert(start, range.start),
-                false => self.runs.remove(&start),
-            };
-        }
-    }
-}
 
 /// A comfortable end for growth that must reach `end`: a power of two while that is small, and
 /// then a whole number of huge pages.
@@ -114,11 +38,12 @@ pub(crate) fn check_confinement(id: DeviceId, size: usize, end: usize) -> Result
     Ok(())
 }
 
-/// Claims half of `most` bytes of addresses or, where the system has fewer, about half of what it
-/// has left, so that the rest of the process can go on allocating. Dropping a `T` gives its
+/// Claims one of so many `parts` of `most` bytes of addresses or, where the system has fewer, of
+/// what it has left, so that the rest of the process can go on allocating. Dropping a `T` gives its
 /// addresses back.
-pub(crate) fn claim_half<T>(
+pub(crate) fn claim_share<T>(
     most: usize,
+    parts: usize,
     unit: Alignment,
     claim: impl Fn(usize) -> Result<T>,
 ) -> Result<T> {
@@ -133,7 +58,7 @@ pub(crate) fn claim_half<T>(
                 Ok(least) if size < 2 * unit.get() => break Ok(least),
                 Ok(all) => {
                     drop(all);
-                    break claim(unit.round_down(size / 2));
+                    break claim(unit.round_down(size / parts).max(unit.get()));
                 }
                 Err(error) if size <= unit.get() => break Err(error),
                 Err(_) => size = unit.round_down(size - size / 8 - 1).max(unit.get()),
@@ -141,7 +66,7 @@ pub(crate) fn claim_half<T>(
         }
     };
     if size < most {
-        tracing::debug!(available = size, "address space is short: claiming half of it");
+        tracing::debug!(available = size, "address space is short: claiming a share of it");
     }
     claimed
 }

@@ -7,6 +7,7 @@ use std::num::NonZeroU64;
 use foldhash::HashMap;
 
 use super::eviction::Idle;
+use super::footprint::Footprint;
 use super::prefixes::NodeId;
 use super::stats::KvStats;
 
@@ -38,11 +39,6 @@ pub struct Blocks {
     blocks: Vec<Block>,
     /// The most recently freed come last, and are used first.
     spare: Vec<u32>,
-    /// The fewest blocks that have been spare at any time since the last tick of `trim_after`, and
-    /// since the tick before.
-    rested: [usize; 2],
-    /// The spare blocks that requests under way are counting on. A trim and other caches leave them.
-    pub awaited: usize,
     /// How many blocks are to be evicted before the pool's free pages are traded for new ones.
     pub evictions_owed: usize,
     /// How often a table has let go of blocks.
@@ -54,6 +50,7 @@ pub struct Blocks {
     orphans: usize,
     by_stamp: HashMap<Stamp, u32>,
     pub counts: KvStats,
+    pub footprint: Footprint,
 }
 
 impl std::ops::Index<u32> for Blocks {
@@ -87,7 +84,6 @@ impl Blocks {
 
     pub fn take_spare(&mut self, count: usize) -> Vec<u32> {
         let left = self.spare.len().saturating_sub(count);
-        self.rested = self.rested.map(|rested| rested.min(left));
         self.spare.drain(left..).rev().collect()
     }
 
@@ -102,18 +98,6 @@ impl Blocks {
     /// to trade again.
     pub fn put_off_trading(&mut self) {
         self.evictions_owed = self.counts.live + self.idle.len;
-    }
-
-    /// One tick of `trim_after`. Gives how many blocks have been spare for two ticks.
-    pub fn tick(&mut self) -> usize {
-        let [for_one, for_two] = self.rested;
-        self.rested = [self.spare.len() - for_two, for_one - for_two];
-        for_two
-    }
-
-    /// Puts neighbours together, so that their pages go back in few calls.
-    pub fn sort_spare(&mut self) {
-        self.spare.sort_unstable();
     }
 
     pub fn add_spare(&mut self, blocks: impl DoubleEndedIterator<Item = u32>) {
@@ -159,9 +143,15 @@ impl Blocks {
             }
             debug_assert!(matches!(self[block], Block { users: 0, node: None, stamp: None, .. }));
             self[block] = Block { users: 1, ..Block::default() };
+            self.count_live(block, true);
         }
-        self.counts.live += count;
         Some(taken)
+    }
+
+    /// Notes that a block has got its first user, or lost its last.
+    pub fn count_live(&mut self, block: u32, is_live: bool) {
+        self.counts.live = if is_live { self.counts.live + 1 } else { self.counts.live - 1 };
+        self.footprint.set_live(block, is_live);
     }
 
     /// Gives each of these live or idle blocks one more user.
@@ -171,7 +161,7 @@ impl Blocks {
             (block.users, block.offered) = (block.users + 1, false);
             if block.users == 1 {
                 self.idle.remove(number);
-                self.counts.live += 1;
+                self.count_live(number, true);
             }
         }
     }

@@ -2,16 +2,19 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use super::cache::KvCache;
+use super::footprint::Footprint;
 use super::index::Tier;
 use super::layout::Layout;
+use super::owner::Owner;
+use super::slab::Slab;
 use super::store::Store;
 use super::table::Window;
 use crate::device::{Stream, Streams};
 use crate::error::{Result, error};
-use crate::pool::{Pool, Slab};
+use crate::pool::Pool;
 
 /// Options for a [`KvCache`].
 #[derive(Debug)]
@@ -65,8 +68,8 @@ impl KvCacheBuilder {
     /// limit, or the cache will keep every prefix.
     ///
     /// On a device with pages the cache sets addresses aside for this many. By default that is
-    /// twice the limit or an eighth of the capacity, whichever is more, but at most half of the
-    /// pool's longest vacant range. It stays as it is when the limit moves.
+    /// the limit or an eighth of the capacity, whichever is more, or twice the limit in a child
+    /// pool. It is less where addresses are short, and stays as it is when the limit moves.
     pub fn max_blocks(mut self, blocks: usize) -> Self {
         self.max_blocks = Some(blocks);
         self
@@ -120,13 +123,12 @@ impl KvCacheBuilder {
         self
     }
 
-    /// Makes the cache. It holds no memory yet, but for a null block. If free pages may be in the way of its addresses,
-    /// the pool is [trimmed](Pool::trim) first.
+    /// Makes the cache. It holds no memory yet, but for a null block.
     ///
     /// # Errors
     /// `InvalidInput` if a size is 0, for a stream of another device, or for a lower tier that has
     /// other planes or is taken. `Overflow` if a block's
-    /// size does. `OutOfMemory` if the pool lacks the addresses. Otherwise as that trim.
+    /// size does. `OutOfMemory` if the pool lacks the addresses.
     pub fn build(self) -> Result<KvCache> {
         let Self { pool, layout, max_blocks, window, lower, zeroed, stream, .. } = self;
         let device = pool.device();
@@ -150,11 +152,14 @@ impl KvCacheBuilder {
         };
         let lower = lower.map(|cache| cache.0);
         let blocks = lower.as_ref().map_or_else(|| Ok(Tier::lowest()), |it| above(it, &layout))?;
-        let (slab, null_block) = (Slab::new(&pool, stride, max_blocks, stream)?, OnceLock::new());
+        let (slab, null_block) =
+            (Slab::new(pool.account(), stride, max_blocks, stream)?, OnceLock::new());
         blocks.lock().index.windowed |= self.window.is_some();
-        let store = Store { layout, window, zeroed, null_block, blocks, streams, slab, lower };
-        let store = Arc::new(store);
-        store.slab.register(Arc::<Store>::downgrade(&store));
+        blocks.lock().footprint = Footprint::new(stride, pool.account().lender.page);
+        let below = lower.as_ref().map(|lower| lower.store());
+        let store =
+            Store { layout, window, zeroed, null_block, blocks, streams, slab, lower: below };
+        let store = Owner::new(store, lower, pool);
         if self.null_block {
             store.make_null_block()?;
         }

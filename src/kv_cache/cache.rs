@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::growth::{demand, grow};
 use super::lookup::Prompt;
+use super::owner::Owner;
 use super::prefixes::NodeId;
 use super::sequence::Sequence;
 use super::stats::KvStats;
-use super::store::Store;
 use crate::device::{Data, Stream};
 use crate::error::{Result, error};
 use crate::sync::{ForkDelay, Pace};
@@ -41,7 +41,7 @@ const CLEARED_AT_ONCE: usize = 1024;
 /// # Ok::<(), device_arena::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct KvCache(pub(super) Arc<Store>);
+pub struct KvCache(pub(super) Arc<Owner>);
 
 static_assertions::assert_impl_all!(KvCache: Send, Sync);
 

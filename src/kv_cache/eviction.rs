@@ -73,6 +73,8 @@ struct Link {
     older: u32,
     newer: u32,
     used: Use,
+    /// When it became idle, by [`Idle::clock`].
+    since: u64,
 }
 
 /// The idle blocks of one tier, in two queues: the ordinary ones, and the returning ones.
@@ -82,11 +84,13 @@ pub struct Idle {
     /// The oldest and the newest block of each queue.
     queues: [[u32; 2]; 2],
     pub len: usize,
+    /// The time by a clock that all caches share, so that a pool can tell whose blocks are oldest.
+    pub clock: u64,
 }
 
 impl Default for Idle {
     fn default() -> Self {
-        Self { links: Vec::new(), queues: [[NONE; 2]; 2], len: 0 }
+        Self { links: Vec::new(), queues: [[NONE; 2]; 2], len: 0, clock: 0 }
     }
 }
 
@@ -98,16 +102,22 @@ impl Idle {
         let [oldest, newest] = &mut self.queues[usize::from(used.returning)];
         let older = std::mem::replace(newest, block);
         *if older == NONE { oldest } else { &mut self.links[older as usize].newer } = block;
-        self.links[block as usize] = Link { older, newer: NONE, used };
+        self.links[block as usize] = Link { older, newer: NONE, used, since: self.clock };
         self.len += 1;
     }
 
     pub fn remove(&mut self, block: u32) {
-        let Link { older, newer, used } = self.links[block as usize];
+        let Link { older, newer, used, .. } = self.links[block as usize];
         let [oldest, newest] = &mut self.queues[usize::from(used.returning)];
         *if older == NONE { oldest } else { &mut self.links[older as usize].newer } = newer;
         *if newer == NONE { newest } else { &mut self.links[newer as usize].older } = older;
         self.len -= 1;
+    }
+
+    /// When the block that has been idle for longest became so.
+    pub fn oldest(&self) -> Option<u64> {
+        let heads = self.queues.iter().filter_map(|&[oldest, _]| self.links.get(oldest as usize));
+        heads.map(|link| link.since).min()
     }
 
     pub fn last_use(&self, block: u32) -> Use {

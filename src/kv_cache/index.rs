@@ -9,7 +9,6 @@ use std::sync::Arc;
 use super::blocks::Blocks;
 use super::eviction::{History, Use};
 use super::prefixes::{NodeId, Prefixes, Replica};
-use crate::pool::Unused;
 use crate::sync::{Guard, Lock};
 
 #[derive(Default)]
@@ -194,7 +193,9 @@ impl Locked<'_> {
             let blocks = &mut index.tiers[tier as usize];
             blocks[block].users -= 1;
             let unused = blocks[block].users == 0;
-            blocks.counts.live -= usize::from(unused);
+            if unused {
+                blocks.count_live(block, false);
+            }
             let Some(id) = blocks[block].node else {
                 blocks.free_if_unused(block);
                 continue;
@@ -214,11 +215,6 @@ impl Locked<'_> {
     /// The idle blocks, in the order in which they would be evicted.
     pub fn victims(&self) -> impl Iterator<Item = u32> {
         self.idle.victims(&self.index.history)
-    }
-
-    /// The blocks that are not live, in the order in which they would go.
-    pub fn unused(&self) -> impl Iterator<Item = u32> {
-        self.spare().iter().rev().copied().chain(self.victims())
     }
 
     /// The lower tier's replica of the same prefix.
@@ -269,14 +265,10 @@ impl Locked<'_> {
         self.issue_spare(count)
     }
 
-    /// Takes up to `count` blocks of that `kind`, whose memory is to go back.
-    pub fn surrender(&mut self, count: usize, kind: Unused) -> Vec<u32> {
-        let kept = if kind == Unused::Any { 0 } else { self.awaited };
-        if let Unused::Cached | Unused::Any = kind {
-            self.evict_for(count + kept);
-            self.put_off_trading();
-        }
-        let count = count.min(self.spare().len().saturating_sub(kept));
+    /// Takes up to `count` blocks whose memory is to go back: spare ones, and then idle ones.
+    pub fn surrender(&mut self, count: usize) -> Vec<u32> {
+        self.evict_for(count);
+        self.put_off_trading();
         self.take_spare(count)
     }
 }

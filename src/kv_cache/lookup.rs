@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::keys::{Keys, Text};
+use super::owner::Owner;
 use super::sequence::{Member, Sequence};
 use super::store::Store;
 use super::table::{NO_BLOCK, Table};
@@ -36,7 +37,7 @@ pub struct Prompt<'a> {
 
 /// One cache's part in a lookup, which may take several attempts.
 struct Search<'a> {
-    store: &'a Arc<Store>,
+    store: &'a Arc<Owner>,
     /// Known once the lookup has been counted.
     returning: Option<bool>,
     /// The index of each block that has been restored, and the tier that it came from.
@@ -75,8 +76,8 @@ impl<'a> Prompt<'a> {
 
     /// The longest prefix, of at most `most` tokens, that all of `stores` can serve. With a window
     /// a cache may serve a long prefix and no shorter one, so this is not the least of the longest.
-    pub(super) fn longest(&self, stores: &[&Arc<Store>], most: usize) -> usize {
-        let lengths = |store: &&Arc<Store>| -> Vec<usize> {
+    pub(super) fn longest(&self, stores: &[&Arc<Owner>], most: usize) -> usize {
+        let lengths = |store: &&Arc<Owner>| -> Vec<usize> {
             let (own, text) = (store.blocks.lock(), self.text(store));
             let root = own.index.prefixes.root(self.name_space);
             let path = root.map_or(Vec::new(), |root| own.index.path(root, text));
@@ -89,7 +90,7 @@ impl<'a> Prompt<'a> {
     }
 
     /// The longest prefix that one cache has.
-    pub(super) fn find(&self, store: &Arc<Store>) -> Sequence {
+    pub(super) fn find(&self, store: &Arc<Owner>) -> Sequence {
         let mut search = Search::new(store);
         let sequence = search.take(self, self.most());
         search.count(self, &sequence);
@@ -97,7 +98,7 @@ impl<'a> Prompt<'a> {
     }
 
     /// A sequence in each of `stores`, all of one length.
-    pub(super) fn find_all(&self, stores: &[&Arc<Store>]) -> Vec<Sequence> {
+    pub(super) fn find_all(&self, stores: &[&Arc<Owner>]) -> Vec<Sequence> {
         let mut searches: Vec<_> = stores.iter().map(|store| Search::new(store)).collect();
         let mut most = self.most();
         loop {
@@ -114,7 +115,7 @@ impl<'a> Prompt<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(store: &'a Arc<Store>) -> Self {
+    fn new(store: &'a Arc<Owner>) -> Self {
         Self { store, returning: None, restored: Vec::new() }
     }
 

@@ -34,6 +34,7 @@
 
 // In order: each imports only from those before it. Up to `paths` they are integers only.
 mod eviction;
+mod footprint;
 mod keys;
 mod layout;
 mod prefixes;
@@ -45,7 +46,11 @@ mod blocks;
 mod index;
 mod paths;
 
+mod slab;
+
 mod store;
+
+mod owner;
 
 mod copy;
 mod tiers;

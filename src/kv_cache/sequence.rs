@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use super::index::{Index, Tier};
 use super::keys::Keys;
+use super::owner::Owner;
 use super::prefixes::NodeId;
 use super::store::Store;
 use super::table::{NO_BLOCK, Table};
@@ -37,7 +38,7 @@ pub struct Sequence {
     pub(super) own_from: AtomicUsize,
     pub(super) returning: bool,
     pub(super) keys: Keys,
-    pub(super) store: Arc<Store>,
+    pub(super) store: Arc<Owner>,
     pub(super) member: Member,
     /// Its place in each other index that it has been in. It finds its prefix again there, unless
     /// the name space is cleared meanwhile.
@@ -61,7 +62,7 @@ impl Sequence {
 
     /// The result of a lookup. Each block of `table` has a user for it already.
     pub(super) fn found(
-        store: Arc<Store>,
+        store: Arc<Owner>,
         table: Table,
         member: Member,
         keys: Keys,

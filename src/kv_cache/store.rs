@@ -1,19 +1,28 @@
 //! What a cache's handles and sequences share: the blocks' state, and their memory.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::index::{Locked, Tier};
 use super::layout::Layout;
+use super::slab::Slab;
 use super::table::Window;
 use crate::block::{Backing, Block, BlockOf, BlockView, Shared, Unique};
 use crate::device::{Data, Device, Streams};
 use crate::error::{Result, error};
-use crate::pool::{Refusal, Slab, Tenant, Unused};
-use crate::sync::{Backoff, ForkDelay, Pace};
+use crate::pool::{Borrower, Refusal, Turn, Urge, User};
+use crate::sync::{Backoff, Pace};
 
 /// How often a spill or a restore tries again while other threads are in its way.
 const PATIENCE: usize = 100;
+
+/// Evicting for the pool takes so many bytes, or one block, before it lets lookups in.
+const BYTES_AT_ONCE: usize = 8 << 20;
+const BLOCKS_AT_ONCE: usize = 256;
+
+/// Ticks at every change of any cache.
+static CLOCK: AtomicU64 = AtomicU64::new(1);
 
 pub struct Store {
     pub layout: Layout,
@@ -34,6 +43,7 @@ impl Store {
     /// Changes the blocks' state, and keeps the pool's count of live ones in step.
     pub fn change<R>(&self, work: impl FnOnce(&mut Locked<'_>) -> R) -> R {
         let mut blocks = self.blocks.lock();
+        blocks.idle.clock = CLOCK.fetch_add(1, Relaxed);
         let before = blocks.stats().live_blocks();
         let result = work(&mut blocks);
         self.slab.count_live(blocks.stats().live_blocks() as isize - before as isize);
@@ -45,8 +55,8 @@ impl Store {
     /// its count.
     pub fn acquire(&self, count: usize, mut recount: impl FnMut() -> usize) -> Result<Vec<u32>> {
         let mut first = Some(count);
-        let attempt = || self.gather(first.take().unwrap_or_else(&mut recount));
-        let taken = self.slab.persist(self, count, attempt)?;
+        let attempt = || self.gather(first.take().unwrap_or_else(&mut recount), false);
+        let taken = self.slab.account.persist(count.saturating_mul(self.stride()), attempt)?;
         self.prepare(&taken).inspect_err(|_| self.change(|it| it.release(&taken, false)))?;
         Ok(taken)
     }
@@ -55,11 +65,9 @@ impl Store {
     /// asked for them, and they are not zeroed.
     pub fn acquire_some(&self, count: usize) -> Vec<u32> {
         let (mut taken, mut step) = (Vec::new(), count);
-        let (mut backoff, mut pauses) = (Backoff::default(), 0..PATIENCE);
         while step > 0 {
-            match self.gather(step) {
+            match self.gather(step, true) {
                 Ok(more) => taken.extend(more),
-                Err(Refusal::Busy) if pauses.next().is_some() => backoff.pause(),
                 Err(_) => step /= 2,
             }
             step = step.min(count - taken.len());
@@ -69,42 +77,49 @@ impl Store {
 
     /// One attempt to get `count` blocks. They stay spare until all are there, so a request that
     /// fails keeps none from others.
-    fn gather(&self, count: usize) -> Result<Vec<u32>, Refusal> {
-        let issue = || self.change(|blocks| blocks.issue(count)).ok_or(Refusal::Busy);
-        if self.blocks.lock().stats().spare_blocks() >= count {
-            return issue();
+    fn gather(&self, count: usize, is_spill: bool) -> Result<Vec<u32>, Refusal> {
+        let (mut backoff, mut pauses) = (Backoff::default(), 0..PATIENCE);
+        loop {
+            if self.blocks.lock().stats().spare_blocks() < count {
+                self.slab.account.check_limit(count.saturating_mul(self.stride()))?;
+                self.back_for(count, is_spill)?;
+                self.spill_for(count);
+            }
+            // Another thread may have been quicker, or be copying the blocks that are left.
+            match self.change(|blocks| blocks.issue(count)) {
+                Some(taken) => return Ok(taken),
+                None if is_spill && pauses.next().is_none() => return Err(Refusal::Addresses),
+                None => backoff.pause(),
+            }
         }
-        self.slab.check_limit(count)?;
-        let (_fork, awaited) = (ForkDelay::new(), count.min(self.slab.capacity));
-        self.blocks.lock().awaited += awaited;
-        let _served = scopeguard::guard((), |()| self.blocks.lock().awaited -= awaited);
-        self.back_for(count)?;
-        self.spill_for(count);
-        issue()
     }
 
     /// Backs new blocks until `count` are spare or idle, which must succeed. Then backs more in
     /// place of the idle ones where it can, so that those need not be evicted.
-    fn back_for(&self, count: usize) -> Result<(), Refusal> {
+    fn back_for(&self, count: usize, is_spill: bool) -> Result<(), Refusal> {
         let stats = || self.blocks.lock().stats();
-        let back =
-            |more, trade| self.slab.back(more, trade, |run| self.blocks.lock().add_spare(run));
-        let unused = stats().unused_blocks();
-        if count > unused {
-            back(count - unused, true).map_err(|refusal| match refusal {
-                Refusal::Device(_) => refusal,
-                _ if stats().unused_blocks() > unused => Refusal::Busy,
-                _ => refusal,
-            })?;
+        let may_trade = self.blocks.lock().may_trade();
+        if count <= stats().unused_blocks() && !may_trade && !self.slab.has_room() {
+            return Ok(());
+        }
+        let turn = self.slab.account.lender.turn_for(is_spill || Turn::is_taken())?;
+        let backed = |run| self.blocks.lock().add_spare(run);
+        let lacking = || count.saturating_sub(stats().unused_blocks());
+        while let more @ 1.. = lacking() {
+            match self.slab.back((&turn, self), more, backed) {
+                Err(refusal) if lacking() >= more => return Err(refusal),
+                _ => {}
+            }
         }
         let missing = || count.saturating_sub(stats().spare_blocks());
-        if missing() > 0 && self.blocks.lock().may_trade() && back(missing(), true).is_err() {
+        if missing() > 0 {
+            let older_than = self.oldest().filter(|_| may_trade);
+            self.slab.back_some((&turn, self), missing(), older_than, backed);
+        }
+        if missing() > 0 && may_trade {
             self.blocks.lock().put_off_trading();
         }
-        match missing() {
-            0 => Ok(()),
-            missing => back(missing, false),
-        }
+        Ok(())
     }
 
     /// Orders new blocks after their earlier use, and clears them if that was asked for.
@@ -153,7 +168,7 @@ impl Store {
 
     /// Where block 0 starts.
     pub fn start(&self) -> Data {
-        self.slab.data().offset_by(self.slab.start)
+        self.slab.data.offset_by(self.slab.start)
     }
 
     /// Every block has a lower number than this.
@@ -193,60 +208,56 @@ impl Store {
         unsafe { BlockOf::new(self.position(block, bytes.start), bytes.len(), Unique(self)) }
     }
 
-    /// Unbacks the blocks that `take` gives.
-    fn unback(&self, take: impl FnOnce(&mut Locked<'_>) -> Vec<u32>) -> Result<Option<usize>> {
-        let mut joined = Ok(());
-        let keep = |kept: Vec<_>| self.blocks.lock().add_spare(kept.into_iter());
-        let take = || {
-            let taken = take(&mut self.blocks.lock());
-            joined = if taken.is_empty() { Ok(()) } else { self.join() };
-            if joined.is_ok() { taken } else { (keep(taken), Vec::new()).1 }
-        };
-        // SAFETY: the blocks were spare, and the own stream is behind all work on them.
-        let freed = unsafe { self.slab.unback(take, keep) };
-        joined.and(freed)
+    /// Gives the pool the memory of blocks that were spare, and says how many bytes that was.
+    fn unback(&self, spare: Vec<u32>) -> Result<usize> {
+        if let Err(error) = if spare.is_empty() { Ok(()) } else { self.join() } {
+            self.blocks.lock().add_spare(spare.into_iter());
+            return Err(error);
+        }
+        Ok(self.slab.unback(spare))
     }
 }
 
-impl Tenant for Store {
-    /// Blocks may share pages, so this looks at twice as many each time, until it has seen enough.
-    fn idle_bytes(&self, enough: usize) -> usize {
-        let mut count = (enough / self.slab.stride).saturating_add(2);
-        loop {
-            let unused: Vec<_> = self.blocks.lock().unused().take(count).collect();
-            let all = unused.len() < count;
-            let bytes = self.slab.bytes_under(unused);
-            if all || bytes >= enough {
-                return bytes;
-            }
-            count *= 2;
+impl Borrower for Store {
+    fn give_back(&self, urge: Urge) -> Result<()> {
+        // Pages in addresses that are set aside are of use to others only once they are released.
+        if urge == Urge::Share && self.slab.account.lender.paged {
+            return Ok(());
         }
+        let spare = self.blocks.lock().take_spare(usize::MAX);
+        self.unback(spare).map(drop)
     }
 
-    fn give_up(&self, kind: Unused, bytes: usize) -> Result<bool> {
-        let mut blocks = self.blocks.lock();
-        let mut due = if kind == Unused::Rested { blocks.tick() } else { usize::MAX };
-        if due.min(bytes / self.slab.stride) > self.slab.turn() {
-            blocks.sort_spare();
-        }
-        drop(blocks);
+    fn oldest(&self) -> Option<u64> {
+        self.blocks.lock().idle.oldest()
+    }
+
+    fn evict(&self, bytes: usize) -> Result<bool> {
+        let at_once = (BYTES_AT_ONCE / self.stride()).clamp(1, BLOCKS_AT_ONCE);
         let (mut left, mut any, mut pace) = (bytes, false, Pace::new());
-        while left > 0 && due > 0 {
-            let count = left.div_ceil(self.slab.stride).min(due).min(self.slab.turn());
-            if let Unused::Cached | Unused::Any = kind {
-                let awaited = self.blocks.lock().awaited;
-                self.spill_for(count + if kind == Unused::Any { 0 } else { awaited });
+        while left > 0 {
+            let count = left.div_ceil(self.stride()).min(at_once);
+            self.spill_for(count);
+            let taken = self.blocks.lock().surrender(count);
+            if taken.is_empty() {
+                break;
             }
-            let take = |blocks: &mut Locked<'_>| blocks.surrender(count, kind);
-            let Some(freed) = self.unback(take)? else { break };
-            (left, due, any) = (left.saturating_sub(freed), due - count, true);
+            (left, any) = (left.saturating_sub(self.unback(taken)?), true);
             pace.between_turns();
         }
         Ok(any)
     }
 
+    fn spare_bytes(&self) -> usize {
+        self.slab.lent_bytes().saturating_sub(self.blocks.lock().footprint.bytes)
+    }
+
     fn releases(&self) -> u64 {
         self.blocks.lock().releases
+    }
+
+    fn check(&self) -> usize {
+        if self.slab.account.lender.paged { 0 } else { self.slab.lent_bytes() }
     }
 }
 
@@ -257,7 +268,7 @@ impl Backing for Store {
 
     #[inline]
     fn data(&self) -> Data {
-        self.slab.data()
+        self.slab.data
     }
 
     fn streams(&self) -> Option<&Streams> {
@@ -268,9 +279,8 @@ impl Backing for Store {
 impl Drop for Store {
     fn drop(&mut self) {
         self.null_block.get().inspect(|&&null| self.change(|it| it.release(&[null], false)));
-        if let Err(error) = self.join().or_else(|_| self.device().synchronize()) {
-            tracing::warn!(%error, "cannot wait for a dropped KV cache's streams: it keeps its memory");
-            self.slab.abandon();
+        if self.streams.is_some() && (self.slab.account.for_graphs || self.join().is_err()) {
+            self.slab.user = Some(User::AnyStream);
         }
     }
 }

@@ -7,6 +7,7 @@ use super::blocks::Stamp;
 use super::cache::KvCache;
 use super::copy::copy_blocks;
 use super::index::Locked;
+use super::owner::Owner;
 use super::prefixes::NodeId;
 use super::sequence::{Member, Sequence};
 use super::store::Store;
@@ -96,7 +97,7 @@ impl Sequence {
     }
 
     /// Makes `to` its cache, in the same name space.
-    fn join(&mut self, to: &Arc<Store>) {
+    fn join(&mut self, to: &Arc<Owner>) {
         if !self.member.is_in(&to.blocks) {
             self.former.retain(|it| it.index.strong_count() > 0);
             let member = match self.former.iter().position(|it| it.is_in(&to.blocks)) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
 
-use crate::sync::Lock;
+use crate::sync::{ForkDelay, Lock};
 
 /// A program has only so many places, but recursion can make endless stacks of them.
 const MAX_KNOWN: usize = 1 << 16;
@@ -14,6 +14,8 @@ pub(super) fn capture() -> Arc<Backtrace> {
     type Known = HashMap<Vec<usize>, Arc<Backtrace>>;
     static KNOWN: LazyLock<Lock<Known>> = LazyLock::new(Lock::default);
 
+    // The unwinder has a lock, which a forked child must not find taken.
+    let _no_fork = ForkDelay::new();
     let Some(stack) = return_addresses() else { return Arc::new(Backtrace::force_capture()) };
     if let Some(known) = KNOWN.lock().get(&stack) {
         return known.clone();

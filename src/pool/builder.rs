@@ -3,20 +3,33 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::account::Account;
+use super::core::{Core, Family};
 use super::handle::Pool;
 use super::idle::Timer;
-use super::shared::Core;
+use super::lender::Lender;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Result, error};
 
 /// Options for a [`Pool`].
 #[derive(Debug)]
 #[must_use]
 pub struct PoolBuilder {
     device: Box<dyn Device>,
-    limit: Option<usize>,
+    limit: Limit,
     trim_after: Option<Duration>,
     tracking: bool,
+}
+
+#[derive(Debug)]
+enum Limit {
+    Bytes(usize),
+    Share(f64),
+}
+
+fn memory_of(device: &dyn Device) -> usize {
+    let memory = device.extension().and_then(|extension| extension.memory());
+    memory.unwrap_or(usize::MAX).min(device.capacity())
 }
 
 impl Pool {
@@ -30,7 +43,18 @@ impl Pool {
 
     /// Starts with the default options.
     pub fn builder(device: impl Device + 'static) -> PoolBuilder {
-        PoolBuilder { device: Box::new(device), limit: None, trim_after: None, tracking: false }
+        PoolBuilder {
+            device: Box::new(device),
+            limit: Limit::Bytes(usize::MAX),
+            trim_after: None,
+            tracking: false,
+        }
+    }
+
+    /// The memory that the process may really use: its cgroup's limit or else the machine's memory,
+    /// or the GPU's. For memory that is wrapped, its size.
+    pub fn device_memory(&self) -> usize {
+        memory_of(self.account().lender.device())
     }
 }
 
@@ -45,14 +69,22 @@ impl PoolBuilder {
     /// pool uses the first `bytes` bytes, and a request fails if no free range there is long
     /// enough.
     pub fn limit(mut self, bytes: usize) -> Self {
-        self.limit = Some(bytes);
+        self.limit = Limit::Bytes(bytes);
+        self
+    }
+
+    /// Sets the [limit](Self::limit) to a share, above 0 and up to 1, of the
+    /// [memory that the process may use](Pool::device_memory).
+    pub fn limit_share(mut self, share: f64) -> Self {
+        self.limit = Limit::Share(share);
         self
     }
 
     /// Returns free pages once they have gone unused for `idle`, or at most half as long again,
     /// whether or not the rest of the pool is busy. Off by default.
     ///
-    /// A thread does this, and a forked child gets its own. On a GPU each return waits for the
+    /// A thread does this. It takes no signal, and has ended by the time the last `Pool` is dropped.
+    /// A forked child starts its own when it first allocates. On a GPU each return waits for the
     /// device, which must not happen while a stream that the pool has never seen is being captured.
     pub fn trim_after(mut self, idle: Duration) -> Self {
         self.trim_after = Some(idle);
@@ -69,13 +101,31 @@ impl PoolBuilder {
     /// Makes the pool. It starts with the memory that the device has reserved, up to the limit.
     ///
     /// # Errors
-    /// `Capturing` or `System` if the device cannot finish its queued work or return pages.
+    /// `InvalidInput` for a share that is out of range. `Capturing` or `System` if the device cannot
+    /// finish its queued work or return pages.
     pub fn build(self) -> Result<Pool> {
         let Self { device, limit, trim_after, tracking } = self;
         // Any stream may get the memory, so earlier work on it has to be over.
         device.stream().map_or(Ok(()), |stream| stream.synchronize())?;
-        let core = Arc::new(Core::new(device, limit.unwrap_or(usize::MAX), tracking)?);
-        let timer = trim_after.filter(|_| core.paged).map(|idle| Timer::start(&core, idle));
-        Ok(Pool::over(core, timer.transpose()?))
+        let limit = match limit {
+            Limit::Bytes(bytes) => bytes,
+            Limit::Share(share) if share > 0.0 && share <= 1.0 => {
+                (memory_of(&*device) as f64 * share) as usize
+            }
+            Limit::Share(share) => {
+                return Err(error!(
+                    InvalidInput,
+                    "a limit's share is above 0 and up to 1, not {share}"
+                ));
+            }
+        };
+        let account = Account::root(Lender::new(device, limit)?, limit);
+        account.note_limit(limit);
+        let mut family = Family::default();
+        let idle = trim_after.filter(|_| account.lender.paged);
+        family.timer = idle.map(|idle| Timer::start(&account.lender, idle)).transpose()?;
+        let core = Arc::new(Core::new(account, family.into(), None, tracking));
+        core.heaps.open(&core.account, core.stream.as_ref())?;
+        Ok(Pool { core })
     }
 }

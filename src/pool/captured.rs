@@ -1,10 +1,9 @@
 //! Blocks that were dropped during graph capture.
 
 use std::fmt;
-use std::sync::Arc;
 
 use super::handle::Pool;
-use super::heap::{Freed, Heap};
+use super::heap::Freed;
 use crate::device::Stream;
 
 /// The blocks that a captured graph still uses. Keep this beside the graph, and drop it after the
@@ -20,7 +19,6 @@ use crate::device::Stream;
 /// ```
 #[must_use = "dropping this frees the graph's memory"]
 pub struct Captured {
-    heap: Arc<Heap>,
     blocks: Vec<Freed>,
 }
 
@@ -37,25 +35,24 @@ impl Pool {
     pub(crate) fn take_captured_of(&self, stream: Option<&Stream>) -> Captured {
         let wanted = |block: &mut Freed| {
             let streams = block.extra.streams.as_ref();
-            stream.is_none_or(|stream| streams.is_some_and(|streams| streams.contains(stream)))
+            block.heap.account.lineage().any(|account| account.id == self.core.account.id)
+                && stream.is_none_or(|stream| streams.is_some_and(|it| it.contains(stream)))
         };
-        let blocks = self.core.first.state.lock().captured.extract_if(.., wanted).collect();
-        Captured { heap: self.core.first.clone(), blocks }
+        Captured { blocks: self.core.family.parking.lock().extract_if(.., wanted).collect() }
     }
 }
 
 impl Drop for Captured {
     fn drop(&mut self) {
-        if self.blocks.is_empty() {
-            return;
-        }
+        let Some(first) = self.blocks.first() else { return };
         // A graph can be replayed on any stream.
-        match self.heap.device.device.synchronize() {
-            Ok(()) => self.blocks.drain(..).for_each(|block| self.heap.free_captured(block)),
-            Err(error) => {
-                self.heap.state.lock().captured.append(&mut self.blocks);
-                tracing::warn!(%error, "captured blocks stay live until they are taken again");
-            }
+        let waited = first.heap.account.lender.device().synchronize();
+        for mut block in self.blocks.drain(..) {
+            block.extra.parked = waited.is_err();
+            block.free();
+        }
+        if let Err(error) = waited {
+            tracing::warn!(%error, "captured blocks stay live until they are taken again");
         }
     }
 }

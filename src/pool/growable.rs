@@ -1,25 +1,19 @@
 //! Blocks that grow in place.
 //!
-//! On a device with pages, such a block lies in no heap. It has addresses set aside: first the
-//! pages that it uses, then a *tail* of held ones that the pool may take, then vacant ones.
+//! On a device with pages, such a block lies in no heap. It has addresses set aside, and is lent
+//! the pages that its length reaches.
+
+#![forbid(unsafe_code)]
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::block::Pooled;
-use super::heap::Settle;
-use super::pages::Tail;
-use super::place::Need;
-use super::refusal::Refusal;
-use super::shared::{Core, Locked};
-use super::transit::Transit;
+use super::heap_state::Tally;
+use super::lender::{Ask, User};
 use crate::block::{Backing, BlockOf, Owner, Sealed, Writable};
+use crate::device::Streams;
 use crate::error::{Result, Size, error};
-use crate::sync::Backoff;
-
-/// How many places of dropped blocks are remembered.
-const MAX_HINTS: usize = 1 << 16;
 
 /// A pool block that changes its length without moving.
 ///
@@ -43,11 +37,12 @@ pub type GrowableBlock = BlockOf<Growable>;
 
 /// The owner of a [`GrowableBlock`].
 pub struct Growable {
-    pub(super) pooled: Pooled,
-    pub(super) core: Arc<Core>,
-    pub(super) max_len: usize,
+    pooled: Pooled,
+    max_len: usize,
     /// The block's addresses.
-    pub(super) range: Range<usize>,
+    range: Range<usize>,
+    /// Where the pages end that it is lent.
+    lent_to: usize,
 }
 
 impl Sealed for Growable {
@@ -59,37 +54,6 @@ impl Sealed for Growable {
 
 impl Owner for Growable {}
 impl Writable for Growable {}
-
-impl Core {
-    /// Sets addresses aside. Any pages that they hold become the block's tail.
-    pub(super) fn set_aside(&self, need: &Need<'_>) -> Result<(Locked<'_>, Range<usize>), Refusal> {
-        for thorough in [false, true] {
-            if thorough {
-                self.wake(self.lock());
-                self.first.settle(Settle::Wait)?;
-                self.merge_addresses(need)?;
-            }
-            let mut all = self.lock();
-            let (range, held) = if let Some(node) = all.take_held(need) {
-                (all.heaps[0].index.range(node), Some(node))
-            } else if let Some(site) =
-                if thorough { all.search_site(need, false) } else { all.find_site_to_grow(need) }
-            {
-                let [lead, _] = all.take_site(&site, 0);
-                (site.block, lead)
-            } else {
-                continue;
-            };
-            if let Some(pages) = held.map(|node| all.heaps[0].index.disown(node)) {
-                let reached = [pages.end; 2];
-                all.books.pages.tails.insert(range.start, Tail { pages, reached });
-            }
-            all.books.pages.set_aside += range.len();
-            return Ok((all, range));
-        }
-        Err(self.lock().no_addresses())
-    }
-}
 
 impl GrowableBlock {
     /// The length that the block can reach.
@@ -108,101 +72,68 @@ impl GrowableBlock {
             let (len, max) = (Size(len), Size(self.max_len()));
             return Err(error!(InvalidInput, "cannot grow a block to {len}: its maximum is {max}"));
         }
-        let (from, Growable { pooled, core, range, .. }) = (self.owner.len(), &mut self.owner);
-        let used = [from, len].map(|len| core.page.outward(range.start..range.start + len).end);
-        let more = len.saturating_sub(from);
-        let mut all = match core.paged && used[0] != used[1] {
-            true => core.persist(more, || core.move_end(range.start, used, more))?,
-            false => core.lock(),
-        };
-        all.allow(0, more);
-        let heap = &mut *all.heaps[0];
-        heap.counts.headroom = heap.counts.headroom + from - len;
-        if let Some(extra) = &mut *pooled.extra {
-            extra.len = len;
-            extra.entry.inspect(|&entry| heap.ledger.resize(entry, len));
-        }
-        core.first.device.poison(|| range.clone(), from, len);
-        self.len = len;
-        all.finish();
-        core.consolidate(range.start, used[0]..used[1]);
-        Ok(())
-    }
-}
-
-impl Core {
-    /// Moves the end of the pages that the block at `start` uses, for `more` live bytes.
-    fn move_end(
-        &self,
-        start: usize,
-        [from, to]: [usize; 2],
-        more: usize,
-    ) -> Result<Locked<'_>, Refusal> {
-        let mut transit = Transit::new(self);
-        let mut all = self.lock();
-        if all.books.pages.shedding.contains(&start) {
-            return Err(Refusal::Busy);
-        }
-        if more > 0 {
-            all.check_limit(more)?;
-        }
-        let tail = all.books.pages.tails.remove(&start);
-        let (mut held, [lately, before]) =
-            tail.map_or((from, [0; 2]), |tail| (tail.pages.end, tail.reached));
-        let mut result = Ok(());
-        if to > held {
-            transit.begin(&mut all.books.pages, held - from);
-            let short = transit.take_room(&mut all.books.pages, to - held);
-            drop(all);
-            result = (|| {
-                if short > 0 {
-                    self.first.settle(Settle::Wait)?;
-                    transit.gather(to - held)?;
-                }
-                Ok(transit.commit(held..to, true).map(|()| held = to)?)
-            })();
-            all = self.lock();
-            transit.end(&mut all.books.pages);
-        }
-        let pages = if result.is_ok() { to } else { from }..held;
-        if !pages.is_empty() {
-            let reached = [lately.max(from).max(pages.start), before];
-            all.books.pages.tails.insert(start, Tail { pages, reached });
-        }
-        result.map(|()| all)
+        self.owner.resize(len).map(|()| self.len = len)
     }
 }
 
 impl Growable {
-    /// What the pool counts as live. A tensor may have shortened the block's own length.
-    fn len(&self) -> usize {
-        self.pooled.extra.as_ref().map_or(0, |extra| extra.len)
+    pub(super) fn new(pooled: Pooled, max_len: usize, range: Range<usize>) -> Self {
+        Self { pooled, max_len, lent_to: range.start, range }
+    }
+
+    fn resize(&mut self, len: usize) -> Result<()> {
+        let (Pooled { heap, extra, .. }, start) = (&mut self.pooled, self.range.start);
+        let (account, lender) = (&heap.account, &heap.account.lender);
+        // A tensor may have shortened the block's own length, so this is what the pool counts.
+        let Some(extra) = extra else { return Ok(()) };
+        let (from, end) = (extra.len, start + lender.page.outward(0..len).end);
+        if lender.paged && end > self.lent_to {
+            let (more, stream) = (len - from, heap.stream.as_ref());
+            let ask = Ask { stream, keeps_own: true, ..Ask::new(account.id, more) };
+            let pages = self.lent_to..end;
+            let mut pages = std::slice::from_ref(&pages);
+            account.persist(more, || match lender.lend_warm(ask, &mut pages) {
+                true => Ok(()),
+                false => {
+                    account.check_limit(more).and_then(|()| lender.turn()?.lend(ask, &mut pages))
+                }
+            })?;
+            self.lent_to = end;
+        } else if end < self.lent_to && !account.for_graphs {
+            let users = extra.streams.as_mut().map_or_else(Vec::new, users);
+            // A graph that is being captured will use the pages again.
+            if !users.iter().any(User::is_capturing) {
+                lender.take_back_pages(
+                    account.id,
+                    std::slice::from_ref(&(end..self.lent_to)),
+                    &users,
+                );
+                self.lent_to = end;
+            }
+        }
+        extra.len = len;
+        extra.entry.inspect(|&entry| account.each_ledger(|ledger| ledger.resize(entry, len)));
+        account.count(Tally { live_bytes: len as isize - from as isize, ..Tally::default() });
+        lender.poison(self.range.clone(), from, len);
+        Ok(())
     }
 }
 
+fn users(Streams { own, others }: &mut Streams) -> Vec<User> {
+    others.get_mut().iter().chain([&*own]).cloned().map(User::Stream).collect()
+}
+
 impl Drop for Growable {
-    /// The held pages join the heap, and `pooled` then frees them as it would any block's.
+    /// The pages join the heap, and `pooled` then frees them as it would any block's.
     fn drop(&mut self) {
-        let (core, Range { start, end }) = (&self.core, self.range.clone());
-        if !core.paged || start == end {
-            return;
-        }
-        let (mut all, mut backoff) = (core.lock(), Backoff::default());
-        while all.books.pages.shedding.contains(&start) {
-            drop(all);
-            backoff.pause();
-            all = core.lock();
-        }
-        let (used, pages) =
-            (core.page.outward(start..start + self.len()).end, &mut all.books.pages);
-        let held = pages.tails.remove(&start).map_or(used, |tail| tail.pages.end);
-        pages.set_aside -= end - start;
-        pages.vacant.insert(held..end);
-        if held > start {
-            if held < end && pages.vacated.len() < MAX_HINTS {
-                pages.vacated.insert((end - start, held));
-            }
-            self.pooled.node = all.heaps[0].index.adopt(start..held);
+        let (Pooled { heap, node, .. }, pages) = (&mut self.pooled, self.range.start..self.lent_to);
+        if heap.account.lender.paged {
+            heap.account.lender.vacate(self.range.clone(), || {
+                if !pages.is_empty() {
+                    *node = heap.state.lock().index.adopt(pages.clone(), pages.clone());
+                }
+                pages.len()
+            });
         }
     }
 }

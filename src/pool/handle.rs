@@ -2,18 +2,19 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::account::Account;
 use super::block::{PoolBlock, PoolTensor, Pooled};
+use super::core::Core;
 use super::growable::GrowableBlock;
-use super::heap::Recording;
-use super::idle::Timer;
-use super::issued::Issued;
+use super::ledger::Recording;
+use super::lender::Refusal;
 use super::report::Report;
 use super::request::Request;
-use super::shared::Core;
 use super::stats::PoolStats;
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Size, error};
 use crate::tensor::{Allocator, Element};
 
 /// Serves owned blocks that are freed in any order, from any thread, in constant time.
@@ -37,25 +38,11 @@ use crate::tensor::{Allocator, Element};
 #[derive(Clone)]
 pub struct Pool {
     pub(super) core: Arc<Core>,
-    pub(super) handles: Arc<Handles>,
 }
 
 static_assertions::assert_impl_all!(Pool: Send, Sync);
 
-/// What goes with the last `Pool`.
-pub(super) struct Handles {
-    core: Arc<Core>,
-    /// The blocks that were turned into raw pointers.
-    pub raw: Issued,
-    _timer: Option<Timer>,
-}
-
 impl Pool {
-    pub(super) fn over(core: Arc<Core>, timer: Option<Timer>) -> Self {
-        let handles = Handles { core: core.clone(), raw: Issued::default(), _timer: timer };
-        Self { core, handles: Arc::new(handles) }
-    }
-
     /// A block of `len` bytes, at the device's alignment and on its stream. Its contents are
     /// left-overs.
     ///
@@ -113,12 +100,14 @@ impl Pool {
     /// # Errors
     /// As [`Device::release`].
     pub fn trim_to(&self, keep: usize) -> Result<()> {
-        self.core.trim(keep)
+        let trimmed = self.account().lender.turn()?.trim(self.account().id, keep);
+        self.core.heaps.drop_empty();
+        trimmed
     }
 
     /// The [limit](super::PoolBuilder::limit), if there is one.
     pub fn limit(&self) -> Option<usize> {
-        Some(self.core.books.lock().pages.limit).filter(|&bytes| bytes < usize::MAX)
+        Some(self.account().limit()).filter(|&bytes| bytes < usize::MAX)
     }
 
     /// Moves the limit, and returns free pages until the pool is within it. `usize::MAX` lifts it.
@@ -139,15 +128,31 @@ impl Pool {
     /// `OutOfMemory` if live blocks need more, or as [`Device::release`]. The limit is then as it
     /// was.
     pub fn set_limit(&self, bytes: usize) -> Result<()> {
-        self.core.set_limit(bytes)
+        let account = self.account();
+        let (turn, stats) = (account.lender.turn()?, account.meter.stats());
+        let why = match stats.live_bytes > bytes {
+            true => "",
+            false => match turn.set_limit(account.id, bytes, stats.high_water) {
+                Ok(()) => return Ok(account.note_limit(bytes)),
+                Err(Refusal::Other(error)) => return Err(error),
+                Err(_) if turn.paged => ", and each page that a block touches counts whole",
+                Err(_) => ", of which some lie beyond it on a device without pages",
+            },
+        };
+        let (id, limit, (live_text, live)) =
+            (self.device().id(), Size(bytes), account.describe_live());
+        let error =
+            error!(OutOfMemory, "{id}: cannot lower the limit to {limit}: {live_text}{why}");
+        Err(error.with_sizes(bytes, Some(live), Some(bytes)))
     }
 
     /// A length that [`alloc`](Self::alloc) would serve now, if the system has the memory: what the
     /// limit leaves, in whole pages, or the longest free range if that is less.
     ///
-    /// This takes time for each free range of a page or more.
+    /// This takes time for each free range of a page or more, and waits for requests that are
+    /// moving pages.
     pub fn available(&self) -> usize {
-        self.core.available()
+        self.account().lender.turn().map_or(0, |turn| turn.available(self.account().id))
     }
 
     /// Sets the one hook that is called before a request fails for lack of memory. If it returns
@@ -155,7 +160,8 @@ impl Pool {
     ///
     /// It runs on the request's thread with none of this crate's locks taken, so it may drop blocks
     /// and sequences, allocate or move the limit. That thread may have locks of yours, so use
-    /// `try_lock`. It is called again only if something was dropped or the limit moved meanwhile,
+    /// `try_lock`. A child's request calls its own hook first, and then its ancestors', up to the
+    /// one whose limit is in the way. It is called again only if something was dropped or the limit moved meanwhile,
     /// and a request that it makes, of any pool, calls no hook.
     ///
     /// It is dropped with the last `Pool`. A [`KvCache`](crate::KvCache) and its sequences each
@@ -175,36 +181,50 @@ impl Pool {
     /// # Ok::<(), device_arena::Error>(())
     /// ```
     pub fn on_out_of_memory(&self, hook: impl Fn(&Error) -> bool + Send + Sync + 'static) {
-        let _replaced = self.core.helpers.lock().hook.replace(Arc::new(hook));
+        let _replaced = self.account().hook.lock().replace(Arc::new(hook));
     }
 
     /// The current figures.
     pub fn stats(&self) -> PoolStats {
-        self.core.lock().stats()
+        self.core.follow_fork();
+        self.account().stats()
+    }
+
+    /// Lowers the peaks of the live and the held bytes to what those are now. A parent's and a
+    /// child's peaks are their own.
+    pub fn reset_peaks(&self) {
+        self.account().meter.reset_peak();
+        self.account().lender.reset_held_peak(self.account().id);
     }
 
     /// The live blocks, grouped by [label](Request::label) and, with
     /// [tracking](super::PoolBuilder::tracking), by where they were allocated.
     pub fn report(&self) -> Report {
-        report(&self.core)
+        self.core.report()
     }
 
     /// The device. Its `commit` warms pages of the pool, and fails where the limit has no room.
     pub fn device(&self) -> &dyn Device {
-        &*self.core
+        &self.core.device
     }
 
     /// Panics unless the pool's invariants hold. For this crate's model tests, and no promise.
     #[doc(hidden)]
     pub fn check(&self) {
-        self.core.lock().check();
+        self.account().lender.turn().expect("the pool is not busy").check();
+    }
+
+    pub(crate) fn account(&self) -> &Arc<Account> {
+        &self.core.account
     }
 
     /// Starts `next`, if there is one, and gives the recording that was running.
     pub(crate) fn swap_recording(&self, next: Option<Recording>) -> Option<Recording> {
-        let mut state = self.core.first.state.lock();
-        self.core.open_fast_path(next.is_none());
-        std::mem::replace(&mut state.ledger.recording, next)
+        let Account { lender, ledger, .. } = &**self.account();
+        lender.detours.fetch_add(usize::from(next.is_some()), Relaxed);
+        let last = std::mem::replace(&mut ledger.lock().recording, next);
+        lender.detours.fetch_sub(usize::from(last.is_some()), Relaxed);
+        last
     }
 }
 
@@ -223,28 +243,6 @@ impl Allocator for Pool {
 
     fn zeros<T: Element>(&self, dims: &[usize]) -> Result<PoolTensor<T>> {
         self.zeros(dims)
-    }
-}
-
-fn report(core: &Core) -> Report {
-    let all = core.lock();
-    let stats = all.stats();
-    let groups = all.heaps[0].ledger.live(stats.live_blocks, stats.live_bytes);
-    // Resolving backtraces takes long.
-    drop(all);
-    Report::new(groups)
-}
-
-impl Drop for Handles {
-    fn drop(&mut self) {
-        // Blocks that the hook owns are no leak.
-        let hook = self.core.helpers.lock().hook.take();
-        drop(hook);
-        if self.core.lock().stats().live_blocks > 0 {
-            let (device, core) = (self.core.id(), &self.core);
-            tracing::warn!(%device, report = %report(core), "pool dropped with live blocks");
-        }
-        self.raw.leak();
     }
 }
 

@@ -1,127 +1,112 @@
 //! `trim_after`: a thread that returns the pages which have stayed free.
 //!
-//! At each tick it moves the free ranges to a list that the fast path does not look at, where they
-//! *rest*. A request that needs one takes it back on the slow path. What is still there two ticks
-//! later has been free all that time, and goes. The fast path thus keeps no clock.
+//! At each tick the borrowers give back their free pages, and take them again as they need them.
+//! What nobody has taken two ticks later has been free all that time, and is released. The fast
+//! path thus keeps no clock.
 
-#![forbid(unsafe_code)]
-
-use std::sync::{Arc, Weak};
-use std::thread::{self, Thread};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::heap::{Settle, State};
-use super::index::{COMMON, Idle, Spot};
-use super::shared::{Core, Unused};
-use super::transit::{TURN, Transit, Victims};
-use crate::align::Alignment;
+use super::lender::Lender;
 use crate::error::{Result, error};
-use crate::sync::{Lock, after_fork, let_others_in};
+use crate::sync::{Lock, forks};
 
-/// The thread ends when this is dropped. A forked child gets a thread of its own.
-pub(super) struct Timer(Arc<Clock>);
+/// While it waits for its turn, the thread looks this often whether it should end.
+const PATIENCE: Duration = Duration::from_millis(50);
 
-struct Clock {
-    core: Weak<Core>,
+/// Dropping this ends the thread, and waits for that.
+pub(super) struct Timer {
+    lender: Arc<Lender>,
     tick: Duration,
-    thread: Lock<Option<Thread>>,
+    stop: Arc<AtomicBool>,
+    thread: Lock<Option<JoinHandle<()>>>,
+    /// The process that has the thread, as [`forks`] names it.
+    process: AtomicUsize,
 }
 
 impl Timer {
-    pub fn start(core: &Arc<Core>, idle: Duration) -> Result<Self> {
-        let tick = (idle / 2).max(Duration::from_millis(1));
-        let clock = Arc::new(Clock { core: Arc::downgrade(core), tick, thread: Lock::default() });
-        spawn(&clock)
+    pub fn start(lender: &Arc<Lender>, idle: Duration) -> Result<Self> {
+        let (tick, (stop, thread)) = ((idle / 2).max(Duration::from_millis(1)), <_>::default());
+        let timer = Self { lender: lender.clone(), tick, stop, thread, process: forks().into() };
+        timer
+            .spawn()
             .map_err(|cause| error!(System, "cannot start trim_after's thread: {cause}"))?;
-        let weak = Arc::downgrade(&clock);
-        after_fork(move |forked| {
-            if let Some(clock) = forked.then(|| weak.upgrade()).flatten() {
-                // There is nobody to tell of a failure. The child's pool then trims when asked.
-                let _ = spawn(&clock);
+        Ok(timer)
+    }
+
+    /// A fork leaves the thread behind, so the child starts its own when it first uses the pool.
+    #[inline]
+    pub fn follow_fork(&self) {
+        if self.process.load(Relaxed) != forks()
+            && self.process.swap(forks(), Relaxed) != forks()
+            && let Err(error) = self.spawn()
+        {
+            tracing::warn!(%error, "a forked child's pool trims only when it is asked to");
+        }
+    }
+
+    #[cold]
+    fn spawn(&self) -> std::io::Result<()> {
+        // A handle that is still here is that of a parent's thread, and must not be touched.
+        std::mem::forget(self.thread.lock().take());
+        let (lender, stop, tick) = (self.lender.clone(), self.stop.clone(), self.tick);
+        let builder = thread::Builder::new().name("device-arena".into()).stack_size(1 << 20);
+        let thread = without_signals(|| builder.spawn(move || run(&lender, &stop, tick)))?;
+        *self.thread.lock() = Some(thread);
+        Ok(())
+    }
+}
+
+fn run(lender: &Lender, stop: &AtomicBool, tick: Duration) {
+    let mut last = Instant::now();
+    while !stop.load(Acquire) {
+        if last.elapsed() < tick {
+            thread::park_timeout(tick.saturating_sub(last.elapsed()));
+        } else if let Some(turn) = lender.turn_by(Some(Instant::now() + PATIENCE)) {
+            let result = turn.tick();
+            drop(turn);
+            if let Err(error) = result {
+                tracing::debug!(%error, "idle pages stay until the next tick");
             }
-            weak.strong_count() > 0
-        });
-        Ok(Self(clock))
+            last = Instant::now();
+        }
     }
 }
 
 impl Drop for Timer {
     fn drop(&mut self) {
-        self.0.thread.lock().take().inspect(Thread::unpark);
+        self.stop.store(true, Release);
+        let thread = self.thread.lock().take();
+        match thread {
+            Some(thread) if self.process.load(Relaxed) != forks() => std::mem::forget(thread),
+            Some(thread) if thread.thread().id() != thread::current().id() => {
+                thread.thread().unpark();
+                // A panic there, in a device or a subscriber, has been reported already.
+                let _ = thread.join();
+            }
+            _ => {}
+        }
     }
 }
 
-fn spawn(clock: &Arc<Clock>) -> std::io::Result<()> {
-    let (weak, tick) = (Arc::downgrade(clock), clock.tick);
-    let run = move || {
-        let mut last = Instant::now();
-        loop {
-            thread::park_timeout(tick.saturating_sub(last.elapsed()));
-            let clock = weak.upgrade().filter(|clock| clock.thread.lock().is_some());
-            let Some(core) = clock.and_then(|clock| clock.core.upgrade()) else { return };
-            if last.elapsed() >= tick {
-                if let Err(error) = core.tick() {
-                    tracing::debug!(%error, "idle pages stay until the next tick");
-                }
-                core.lock().finish();
-                last = Instant::now();
-            }
-        }
-    };
-    // The thread finds its entry filled when it first gets the lock.
-    let mut entry = clock.thread.lock();
-    let builder = thread::Builder::new().name("device-arena".into()).stack_size(1 << 20);
-    *entry = Some(builder.spawn(run)?.thread().clone());
-    Ok(())
-}
-
-impl Core {
-    fn tick(&self) -> Result<()> {
-        self.first.settle(Settle::Poll)?;
-        Transit::new(self).trim(Victims::Rested, usize::MAX)?;
-        for tenant in self.tenants(None) {
-            tenant.give_up(Unused::Rested, usize::MAX)?;
-        }
-        for tail in self.books.lock().pages.tails.values_mut() {
-            tail.reached = [tail.pages.start, tail.reached[0]];
-        }
-        for heap in self.heaps() {
-            for step in [State::age, State::rest] {
-                while !step(&mut heap.state.lock(), self.page) {
-                    let_others_in();
-                }
-            }
-        }
-        Ok(())
+/// A thread that `spawn` starts gets none of the process's signals.
+#[cfg(unix)]
+fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
+    // SAFETY: zeros are a valid set, and the calls change only this thread's mask.
+    unsafe {
+        let [mut all, mut before] = [std::mem::zeroed(); 2];
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let result = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        result
     }
 }
 
-/// Each of these does one turn's work, and says whether that was all.
-impl State {
-    /// Empties the older list, whose whole pages have gone, and makes it the younger.
-    fn age(&mut self, _: Alignment) -> bool {
-        let index = &mut self.index;
-        let lists = self.resting.get_or_insert_with(|| [index.add_list(), index.add_list()]);
-        index.drain(lists[1], COMMON, TURN) && {
-            lists.reverse();
-            true
-        }
-    }
-
-    /// Moves the common ranges that have a whole page to the younger list.
-    fn rest(&mut self, page: Alignment) -> bool {
-        let Some([younger, _]) = self.resting else { return true };
-        for _ in 0..TURN {
-            match self.index.idle(COMMON, page) {
-                Idle::Pages(node, _) => {
-                    let range = self.index.range(node);
-                    let node = self.index.take(Spot { node, offset: range.start }, range.len());
-                    self.index.free(node, younger);
-                }
-                Idle::NotYet => {}
-                Idle::None => return true,
-            }
-        }
-        false
-    }
+#[cfg(not(unix))]
+fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
+    spawn()
 }

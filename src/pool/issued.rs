@@ -1,37 +1,58 @@
 //! Pool blocks for callers that free by address.
 
+use std::sync::OnceLock;
+
 use foldhash::HashMap;
 
 use super::block::PoolBlock;
+use super::heap::{MAX_THREAD_HEAPS, heap_number};
 use crate::error::{Error, Result, error};
-use crate::sync::Lock;
+use crate::sync::{ForkDelay, Lock};
 
+type Table = Lock<HashMap<u64, PoolBlock>>;
+
+/// Threads that have parted for different heaps have different tables too. A thread looks in its
+/// own first, since most blocks are freed where they were made.
 #[derive(Default)]
-pub(crate) struct Issued(Lock<HashMap<u64, PoolBlock>>);
+pub(crate) struct Issued([OnceLock<Table>; MAX_THREAD_HEAPS]);
 
 impl Issued {
     /// Keeps `block`, which is not empty and so has an address of its own, and gives that address.
+    #[inline]
     pub fn keep(&self, block: PoolBlock) -> Result<u64> {
         let no_address =
             || error!(InvalidInput, "{}: this device's memory has no addresses", block.device_id());
         let address = block.data().address().ok_or_else(no_address)?;
-        let _none = self.0.lock().insert(address, block);
+        let own = &self.0[heap_number()];
+        let table =
+            own.get().unwrap_or_else(|| (ForkDelay::new(), own.get_or_init(<_>::default)).1);
+        let _none = table.lock().insert(address, block);
         Ok(address)
     }
 
+    #[inline]
+    fn tables(&self) -> impl Iterator<Item = &Table> {
+        let (before, from_own) = self.0.split_at(heap_number());
+        from_own.iter().chain(before).filter_map(OnceLock::get)
+    }
+
     /// Gives up the block that starts at `address`.
+    #[inline]
     pub fn take(&self, address: u64) -> Result<PoolBlock> {
-        self.0.lock().remove(&address).ok_or_else(|| unknown(address))
+        self.tables()
+            .find_map(|table| table.lock().remove(&address))
+            .ok_or_else(|| unknown(address))
     }
 
     /// Keeps every block live for good.
     pub fn leak(&self) {
-        self.0.lock().drain().for_each(std::mem::forget);
+        self.tables().for_each(|table| table.lock().drain().for_each(std::mem::forget));
     }
 
     #[cfg(feature = "capi")]
-    pub fn with<R>(&self, address: u64, work: impl FnOnce(&PoolBlock) -> R) -> Result<R> {
-        self.0.lock().get(&address).map(work).ok_or_else(|| unknown(address))
+    pub fn with<R>(&self, address: u64, work: impl Fn(&PoolBlock) -> R) -> Result<R> {
+        let found = self.tables().find_map(|table| table.lock().get(&address).map(&work));
+        found.ok_or_else(|| unknown(address))
     }
 }
 

@@ -1,19 +1,36 @@
 //! The device as [`Pool::device`](super::Pool::device) lends it out.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::shared::Core;
+use super::account::Account;
+use super::lender::PoolId;
 use crate::device::pages::check_capacity;
 use crate::device::{Device, forward_device};
-use crate::error::Result;
+use crate::error::{Result, Size, error};
+
+pub(super) struct LentDevice(pub Arc<Account>);
 
 // SAFETY: everything goes to the pool's device, but for what would go round the limit. `release`
 // is left to do nothing, since only the pool can know which pages are free.
-unsafe impl Device for Core {
-    forward_device!(all but pages, self => self.device());
+unsafe impl Device for LentDevice {
+    forward_device!(all but pages, self => self.0.lender.device());
 
     fn commit(&self, range: Range<usize>) -> Result<()> {
         check_capacity(self.id(), range.end, self.capacity())?;
-        self.warm(range)
+        let (account, len) = (&self.0, range.len());
+        if account.lender.turn()?.warm(account.id, range)? {
+            return Ok(());
+        }
+        let (id, [held, _], limit) =
+            (self.id(), account.lender.held(PoolId::ROOT), account.tightest_limit());
+        let error = error!(
+            OutOfMemory,
+            "{id}: cannot commit {}: the pool holds {}, and its limit is {}",
+            Size(len),
+            Size(held),
+            Size(limit)
+        );
+        Err(error.with_sizes(len, Some(account.stats().live_bytes), Some(limit)))
     }
 }

@@ -149,7 +149,7 @@ fn loom_the_last_of_the_pool_and_its_blocks_frees_the_device() {
 fn loom_threads_that_part_keep_the_figures_exact() {
     model(2, |pool| {
         drop(pool.alloc(2 * PAGE));
-        pool.core.first.state.lock().resident = 1;
+        pool.core.heaps.all()[0].state.lock().resident = 1;
         let twice = |pool: &Pool| pool.alloc(PAGE).map(drop).and_then(|()| pool.alloc(PAGE));
         let (a, b) = beside(&pool, || twice(&pool), twice);
         assert_ne!(a.as_ref().unwrap().offset(), b.as_ref().unwrap().offset());

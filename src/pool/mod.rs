@@ -5,70 +5,49 @@
 //! # How it works
 //!
 //! ```text
-//!   thread      thread      Pool::alloc takes one heap's lock, and a range from its index.
-//!     │           │         Dropping a block gives the range back to the heap that it came from.
-//!  ┌──▼───┐   ┌───▼──┐
-//!  │ heap │   │ heap │      growable blocks     KV caches
-//!  └──▲───┘   └───▲──┘            ▲                 ▲
-//!     └───────────┴───────┬───────┴─────────────────┘      whole pages, on the slow path
-//!                   ┌─────▼─────┐
-//!                   │   pages   │    the held bytes, the limit, the vacant addresses
-//!                   └─────┬─────┘
-//!                      transit       commits and releases, with no lock taken
-//!                         ▼
-//!                       Device
+//!    Pool                 child Pool           each has a limit and figures of its own
+//!     │      │              │        │
+//!    heap   heap   growable block   KV cache   borrowers: they cut pages into blocks
+//!     ▲      ▲              ▲        ▲
+//!     └──────┴──────┬───────┴────────┘         whole pages, lent and asked back
+//!                 lender                       the limits, the free pages, the vacant addresses
+//!                   │
+//!                 Device                       commit and release, one thread at a time
 //! ```
 //!
-//! Every address has one owner at a time, so there is no table of pages to keep in step.
-//!
-//! | word | meaning |
-//! | --- | --- |
-//! | *held* | Backed by memory. The limit bounds the held bytes. |
-//! | *live* | Handed out in a block. |
-//! | *free* | Held, and not live. |
-//! | *vacant* | Addresses that nobody owns. They are never held. |
-//! | *heap* | Held pages under one lock. A pool starts with one, and adds more as threads meet. |
-//! | *set aside* | Addresses of a growable block or a KV cache, which it backs as it needs them. |
-//! | *tail* | Held pages after those that a growable block uses. The pool may *shed* them. |
-//! | *slab* | A KV cache's memory: equal *slots*, each of them backed or *bare*. |
-//! | *ceiling* | The offset by which blocks end: the capacity or, without pages, the limit. |
-//! | *room* | The limit less the held bytes, and less what transits have been promised. |
-//! | *trade* | To release free pages, and so make room for others at addresses that fit. |
-//! | *turn* | A bounded piece of work under a lock. Long work lets others in between turns. |
-//! | *transit* | One thread's work on pages between two turns at the locks. |
-//! | *resting* | A free range that `trim_after` is watching, to see whether it stays free. |
-//! | *lane* | A heap's ranges that were freed on one stream, and that only it may use for now. |
-//! | *parked* | A block that was dropped while a graph that uses it was being captured. It stays live. |
-//! | *tenant* | A KV cache, which gives up what it only caches before a request fails. |
+//! A request takes the best fit in its heap, under that heap's lock alone. If there is none, the
+//! heap borrows pages. If a limit is in the way, the lender asks for pages back: free ones first,
+//! then those that are only cached, and then it calls the user's hook. `docs/architecture.md` has
+//! the rest.
 
 // In order: each uses only those before it.
 mod backtraces;
 mod report;
 mod stats;
 
-mod index;
+mod fence;
+mod ledger;
+mod ranges;
+
+mod heap_state;
+mod lender;
+
+mod meter;
+
+mod account;
 
 mod heap;
-mod pages;
-
-mod shared;
-
-mod refusal;
-mod seats;
-
-mod place;
-mod transit;
-
 mod idle;
-mod limit;
-mod serve;
+mod lent;
+mod refusal;
 
 mod block;
-mod lent;
 
 mod block_device;
 mod growable;
 mod issued;
+
+mod core;
 
 mod request;
 
@@ -76,25 +55,27 @@ mod handle;
 
 mod builder;
 mod captured;
+mod child;
 mod raw;
-mod slab;
 
 #[cfg(all(test, loom))]
 mod loom_tests;
 
+pub(crate) use account::Account;
 pub use block::{PoolBlock, PoolTensor, Pooled};
 pub use block_device::BlockDevice;
 pub use builder::PoolBuilder;
 pub use captured::Captured;
+pub use child::ChildBuilder;
 pub use growable::{Growable, GrowableBlock};
 pub use handle::Pool;
-pub(crate) use heap::Recording;
+pub(crate) use heap_state::Tally;
 #[cfg(any(feature = "capi", feature = "onnxruntime"))]
 pub(crate) use issued::Issued;
-pub(crate) use refusal::Refusal;
+pub(crate) use ledger::{EntryId, Recording};
+pub(crate) use lender::{Ask, Borrower, Need, Offer, Refusal, Taker, Ticket, Turn, Urge, User};
+pub(crate) use ranges::Grid;
 pub(crate) use report::Sighting;
 pub use report::{Report, ReportGroup};
 pub use request::Request;
-pub(crate) use shared::{Tenant, Unused};
-pub(crate) use slab::Slab;
 pub use stats::PoolStats;

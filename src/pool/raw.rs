@@ -29,17 +29,17 @@ impl Pool {
         if block.is_empty() {
             return Err(error!(InvalidInput, "an empty block has no address of its own"));
         }
-        self.handles.raw.keep(block).map(|_| pointer)
+        self.core.family.raw.keep(block).map(|_| pointer)
     }
 
     /// The block that [`block_into_raw`](Self::block_into_raw) turned into `pointer`.
     ///
     /// # Errors
-    /// `InvalidInput` if this pool keeps no such block.
+    /// `InvalidInput` if no pool of this family keeps such a block.
     ///
     /// # Safety
     /// The block's bytes are initialised, and nothing uses them through the pointer from now on.
     pub unsafe fn block_from_raw(&self, pointer: NonNull<u8>) -> Result<PoolBlock> {
-        self.handles.raw.take(pointer.addr().get() as u64)
+        self.core.family.raw.take(pointer.addr().get() as u64)
     }
 }

@@ -9,6 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::Size;
+use crate::sync::ForkDelay;
 
 /// Live blocks before they are grouped.
 #[derive(Clone)]
@@ -76,7 +77,8 @@ impl Report {
 
 /// A backtrace without the runtime's frames at its end.
 fn users_frames(backtrace: &Backtrace) -> String {
-    let text = backtrace.to_string();
+    // Resolving takes a lock of the standard library, which a forked child must not find taken.
+    let text = (ForkDelay::new(), backtrace.to_string()).1;
     text.split_inclusive('\n')
         .take_while(|line| !line.contains("__rust_begin_short_backtrace"))
         .collect()

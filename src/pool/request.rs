@@ -1,23 +1,23 @@
 //! A request with options, and making a block of the range that it gets.
 
-use std::backtrace::Backtrace;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use super::backtraces;
 use super::block::{PoolBlock, PoolTensor, Pooled};
+use super::core::Core;
 use super::growable::{Growable, GrowableBlock};
-use super::heap::{Extra, Heap, State};
-use super::index::{Grid, NodeId};
-use super::place::Need;
-use super::serve::Means;
-use super::shared::{Core, Locked};
+use super::heap::{Extra, Heap, Order};
+use super::ledger::EntryId;
+use super::lender::{Ask, Need, Refusal};
+use super::ranges::{Grid, NodeId};
 use crate::align::Alignment;
 use crate::block::BlockOf;
 use crate::device::{Stream, Streams, poison};
 use crate::error::{Result, error};
 use crate::shape::Shape;
-use crate::sync::Guard;
+use crate::sync::Quiet;
 use crate::tensor::{Dyn, Element, TensorOf, check_nested};
 
 /// Options for the blocks of a [`Pool`](super::Pool). One request can serve many blocks.
@@ -33,17 +33,17 @@ use crate::tensor::{Dyn, Element, TensorOf, check_nested};
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Request<'a> {
-    core: &'a Arc<Core>,
+    core: &'a Core,
     alignment: Alignment,
     stream: Option<&'a Stream>,
     label: Option<&'a str>,
-    means: Means,
+    exceed: bool,
 }
 
 impl<'a> Request<'a> {
     #[inline]
-    pub(super) fn new(core: &'a Arc<Core>) -> Self {
-        Self { core, alignment: core.alignment, stream: None, label: None, means: Means::Trade }
+    pub(super) fn new(core: &'a Core) -> Self {
+        Self { core, alignment: core.alignment, stream: None, label: None, exceed: false }
     }
 
     /// Raises the alignment, which starts as the device's.
@@ -73,7 +73,7 @@ impl<'a> Request<'a> {
     /// ordinary request succeeds until the pool is under its limit again.
     #[cfg_attr(not(feature = "onnxruntime"), allow(dead_code))]
     pub(crate) fn beyond_limit(mut self) -> Self {
-        self.means = Means::Exceed;
+        self.exceed = true;
         self
     }
 
@@ -89,7 +89,7 @@ impl<'a> Request<'a> {
         {
             return Ok(block);
         }
-        Ok(self.alloc_slowly(len)?.in_registers())
+        self.alloc_slowly(len)
     }
 
     /// A row-major tensor whose contents are left-overs.
@@ -128,66 +128,49 @@ impl<'a> Request<'a> {
     /// # Errors
     /// As [`alloc`](Self::alloc). `OutOfMemory` here means that addresses ran out.
     pub fn growable(self, max_len: usize) -> Result<GrowableBlock> {
-        let core = self.core;
-        let (need, backtrace) =
-            self.prepare(max_len, core.page.max(self.alignment), core.page, true)?;
-        let (mut all, node, range) = match max_len {
-            0 => (core.lock(), NodeId::NONE, self.nowhere()),
-            _ if core.paged => {
-                let (all, range) = core.persist(max_len, || core.set_aside(&need))?;
-                (all, NodeId::NONE, range)
+        let (account, lender) = (&self.core.account, &self.core.account.lender);
+        let order = self.order(max_len, lender.page.max(self.alignment), lender.page)?;
+        let (heap, node, range) = match lender.paged && max_len > 0 {
+            true => {
+                let ask = Ask::new(account.id, max_len);
+                let heap = self.core.heaps.open(account, order.stream)?;
+                let range =
+                    account.persist(max_len, || lender.turn()?.set_aside(ask, order.need))?;
+                (heap, NodeId::NONE, range)
             }
-            _ => {
-                let (all, node) = core.persist(max_len, || core.serve(&need, self.means))?;
-                let range = all.heaps[0].index.range(node);
-                (all, node, range)
-            }
+            false => self.serve(order)?,
         };
-        all.note_end(if max_len > 0 { range.start + max_len } else { 0 });
-        core.first.device.poison(|| range.clone(), 0, 0);
-        let pooled = self.admit(&mut all, &need, (node, 0), backtrace, true);
-        let position = core.first.base + range.start;
-        let owner = Growable { pooled, core: core.clone(), max_len, range };
-        all.finish();
+        let position = heap.base + range.start;
+        let pooled = self.admit((heap, node, range.clone()), order, 0);
         // SAFETY: the block is empty.
-        Ok(unsafe { BlockOf::new(position, 0, owner) })
+        Ok(unsafe { BlockOf::new(position, 0, Growable::new(pooled, max_len, range)) })
     }
 
     #[cold]
     #[inline(never)]
     fn alloc_slowly(self, len: usize) -> Result<PoolBlock> {
-        let core = self.core;
-        let (need, backtrace) = self.prepare(len, self.alignment, core.alignment, false)?;
-        let (mut all, node) = match len {
-            0 => (core.lock(), NodeId::NONE),
-            _ => core.persist(len, || core.serve(&need, self.means))?,
-        };
-        let range = if len > 0 { all.heaps[need.home].index.range(node) } else { self.nowhere() };
-        all.note_end(if len > 0 { range.start + len } else { 0 });
-        core.first.device.poison(|| range.clone(), 0, len);
-        // The owner is made first, so that a subscriber that panics leaks nothing.
-        let owner = self.admit(&mut all, &need, (node, len), backtrace, len == 0);
-        all.finish();
+        let order = self.order(len, self.alignment, self.core.alignment)?;
+        let quiet = Quiet::new();
+        let served = self.serve(order)?;
+        let position = served.0.base + served.2.start;
         // SAFETY: the range is held, and stays taken until the owner is dropped.
-        Ok(unsafe { BlockOf::new(core.first.base + range.start, len, owner) })
+        let block = unsafe { BlockOf::new(position, len, self.admit(served, order, len)) };
+        // A subscriber now finds the block counted, and leaks nothing if it panics.
+        drop(quiet);
+        Ok(block)
     }
 
     /// Checks the request. The block starts at `alignment`, and takes a multiple of `unit`.
-    fn prepare(
-        self,
-        len: usize,
-        alignment: Alignment,
-        unit: Alignment,
-        growable: bool,
-    ) -> Result<(Need<'a>, Option<Arc<Backtrace>>)> {
-        let (core, device) = (self.core, self.core.device());
+    fn order(self, len: usize, alignment: Alignment, unit: Alignment) -> Result<Order<'a>> {
+        let (core, device) = (self.core, self.core.account.lender.device());
+        let base = device.data().position();
         let check = || {
             if let Some(stream) = self.stream {
                 Stream::check(device.stream(), stream)?;
                 device.note_stream(stream);
             }
             let size = unit.round_up(len.saturating_add(core.gap));
-            size.filter(|_| alignment.round_up(core.first.base).is_some()).ok_or_else(|| {
+            size.filter(|_| alignment.round_up(base).is_some()).ok_or_else(|| {
                 let id = device.id();
                 error!(
                     Overflow,
@@ -195,81 +178,93 @@ impl<'a> Request<'a> {
                 )
             })
         };
-        let size = check().inspect_err(|error| core.note_failure(error))?;
-        // Only the first heap has a ledger.
-        let noted = self.label.is_some() || core.fast_size(1).is_none();
-        let home = if noted || growable { 0 } else { core.home() };
-        let (grid, stream) = (Grid::aligned(core.first.base, alignment), self.stream);
-        let need = Need { len, size, grid, stream: stream.or(core.stream.as_ref()), home };
-        Ok((need, core.tracking.then(super::backtraces::capture)))
+        let size = check().inspect_err(|error| core.account.note_failure(error))?;
+        core.follow_fork();
+        let need = Need { len, size, grid: Grid::aligned(base, alignment) };
+        Ok(Order { need, stream: self.stream.or(core.stream.as_ref()), exceed: self.exceed })
     }
 
-    /// An aligned place for a block that takes no room.
-    fn nowhere(self) -> Range<usize> {
-        let offset = self.alignment.padding(self.core.first.base);
-        offset..offset
+    /// Takes a range in the request's own heap or, where the limit is in the way, in another: that
+    /// may have room in a page which it cannot give back.
+    fn serve(self, order: Order<'_>) -> Result<Served> {
+        let (Core { account, heaps, .. }, len) = (self.core, order.need.len);
+        let own = heaps.open(account, order.stream)?;
+        if len == 0 {
+            let offset = self.alignment.padding(own.base);
+            return Ok((own, NodeId::NONE, offset..offset));
+        }
+        let serve = |heap: Arc<Heap>| heap.serve(order).map(|node| (heap, node));
+        let (heap, node) = account.persist(len, || {
+            if !order.exceed {
+                account.check_limit(len)?;
+            }
+            serve(own.clone()).or_else(|refusal| {
+                let others = heaps.all().into_iter().filter(|heap| !Arc::ptr_eq(heap, &own));
+                let mut others = others.filter(|_| matches!(refusal, Refusal::Limit { .. }));
+                others.find_map(|heap| serve(heap).ok()).ok_or(refusal)
+            })
+        })?;
+        let range = heap.state.lock().index.range(node);
+        Ok((heap, node, range))
     }
 
-    /// Counts a block of `len` bytes in `node` as live, and makes its owner. A `special` block, one
-    /// that is empty or growable, always gets an [`Extra`]: it may have no node to keep its length.
-    fn admit(
-        self,
-        all: &mut Locked<'_>,
-        need: &Need<'_>,
-        (node, len): (NodeId, usize),
-        backtrace: Option<Arc<Backtrace>>,
-        special: bool,
-    ) -> Pooled {
-        all.allow(need.home, len);
-        let state = &mut *all.heaps[need.home];
-        state.counts.allocated(len);
-        let greater = Some(self.alignment).filter(|&alignment| alignment > self.core.alignment);
-        let entry = state.ledger.open(len, greater, self.label, backtrace);
-        let streams = need.stream.map(Streams::new);
-        let extra = if special || entry.is_some() || streams.is_some() || poison::ENABLED {
-            Some(Box::new(Extra { len, streams, entry, parked: false }))
-        } else {
-            state.index.set_block_len(node, len);
-            None
-        };
-        let heap = self.core.heaps[need.home].get().expect("the heap is locked");
-        // SAFETY: the heap has just counted the block, and the caller has taken the node for it.
-        unsafe { Pooled::new(heap, node, extra) }
+    /// Counts a block of `len` bytes as live, and makes its owner.
+    fn admit(self, (heap, node, range): Served, order: Order<'_>, len: usize) -> Pooled {
+        let Core { account, alignment, tracking, .. } = self.core;
+        let end = if range.is_empty() { 0 } else { range.start + order.need.len };
+        heap.count_allocation(heap.state.lock(), len, end);
+        account.lender.poison(range.clone(), 0, len);
+        let greater = Some(self.alignment).filter(|own| own > alignment);
+        let entry =
+            account.open_entry(len, greater, self.label, tracking.then(backtraces::capture));
+        let is_plain = len > 0 && entry.is_none() && order.stream.is_none() && !poison::ENABLED;
+        match u32::try_from(range.len() - len).ok().filter(|_| is_plain) {
+            Some(padding) => Pooled { heap, node, padding, extra: None },
+            None => self.core.owner_with_extra((heap, node), len, order.stream, entry),
+        }
     }
 }
 
+/// A heap, and the range that is taken in it, if any.
+type Served = (Arc<Heap>, NodeId, Range<usize>);
+
 impl Core {
-    /// The fast path: held memory, the device's alignment, one lock, and no new peak.
+    /// The fast path: a free range in the request's own heap, at the device's alignment.
     #[inline(always)]
     fn alloc_quickly(&self, len: usize, stream: Option<&Stream>) -> Option<PoolBlock> {
         let size = self.fast_size(len)?;
-        // Only a stream that the slow path has checked has a lane.
-        let (heap, (node, offset), extra) = match stream.or(self.stream.as_ref()) {
+        let (offset, owner) = match stream.or(self.stream.as_ref()) {
             None => {
-                let heap = self.home_heap();
-                (heap, Some(self.take(heap, len, size)).filter(|it| it.0 != NodeId::NONE)?, None)
+                let padding = u32::try_from(size - len).ok()?;
+                let (heap, state) = self.heaps.lock_own()?;
+                let (node, offset) = heap.take(state, len, size)?;
+                (offset, Pooled { heap: heap.clone(), node, padding, extra: None })
             }
-            Some(stream) => {
-                let (node, offset, extra) = self.first.take_on(stream, len, size)?;
-                (&*self.first, (node, offset), Some(extra))
-            }
+            Some(stream) => self.take_on(stream, len, size)?,
         };
-        // SAFETY: the heap has counted the block. Its range is held, and stays taken until the
-        // owner is dropped.
-        Some(unsafe { BlockOf::new(heap.base + offset, len, Pooled::new(heap, node, extra)) })
+        // SAFETY: the range is held, and stays taken until the owner is dropped.
+        Some(unsafe { BlockOf::new(owner.heap.base + offset, len, owner) })
     }
 
-    /// Gives `NONE` for a miss, because a pair is returned in registers and an `Option` is not.
-    #[inline(always)]
-    fn take(&self, heap: &Heap, len: usize, size: usize) -> (NodeId, usize) {
-        #[inline(never)]
-        fn from_index(mut state: Guard<'_, State>, len: usize, size: usize) -> (NodeId, usize) {
-            state.take(len, size).unwrap_or((NodeId::NONE, 0))
-        }
-        let Some(mut state) = heap.state.try_lock().or_else(|| self.wait_for(heap)) else {
-            return (NodeId::NONE, 0);
-        };
-        state.take_again(len).unwrap_or_else(|| from_index(state, len, size))
+    /// Only a stream that the slow path has checked has a heap.
+    #[inline(never)]
+    fn take_on(&self, stream: &Stream, len: usize, size: usize) -> Option<(usize, Pooled)> {
+        let heap = self.heaps.of_stream(stream)?;
+        let state = Some(heap.state.lock()).filter(|it| it.waiting.len() < it.crowded_at)?;
+        let (node, offset) = heap.take(state, len, size)?;
+        Some((offset, self.owner_with_extra((heap, node), len, Some(stream), None)))
+    }
+
+    fn owner_with_extra(
+        &self,
+        (heap, node): (Arc<Heap>, NodeId),
+        len: usize,
+        stream: Option<&Stream>,
+        entry: Option<EntryId>,
+    ) -> Pooled {
+        let parking = stream.map_or_else(Weak::new, |_| Arc::downgrade(&self.family.parking));
+        let extra = Extra { len, streams: stream.map(Streams::new), entry, parking, parked: false };
+        Pooled { heap, node, padding: 0, extra: Some(Box::new(extra)) }
     }
 }
 

@@ -2,7 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-/// A pool's figures at one moment. Peaks and counts run from when it was built.
+/// A pool's figures at one moment. They include its children's. Counts run from when it was built,
+/// and peaks from then or from [`reset_peaks`](super::Pool::reset_peaks).
 ///
 /// ```
 /// use device_arena::{CpuDevice, Pool};

@@ -14,10 +14,10 @@ pub(crate) use without::*;
 mod with {
     use std::cell::{Cell, UnsafeCell};
     use std::collections::BTreeSet;
-    use std::marker::PhantomData;
-    use std::sync::atomic::Ordering::SeqCst;
+    use std::sync::atomic::Ordering::{Relaxed, SeqCst};
     use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+    use crate::sync::events::Quiet;
     use crate::sync::word::{Backoff, Word};
 
     /// About a millisecond. A lock that stays taken for longer may be waiting for one that the
@@ -26,30 +26,21 @@ mod with {
 
     struct Registry {
         word: Word,
-        lists: UnsafeCell<Lists>,
+        words: UnsafeCell<BTreeSet<*const Word>>,
     }
 
-    struct Lists {
-        words: BTreeSet<*const Word>,
-        /// What a child runs. Each says whether it is still wanted.
-        restarts: Vec<Restart>,
-    }
-
-    type Restart = std::sync::Arc<dyn Fn(bool) -> bool + Send + Sync>;
-
-    // SAFETY: `word` guards the lists, and the words in them are `Sync`.
+    // SAFETY: `word` guards the set, and the words in it are `Sync`.
     unsafe impl Sync for Registry {}
 
-    static REGISTRY: Registry = Registry {
-        word: Word::new(),
-        lists: UnsafeCell::new(Lists { words: BTreeSet::new(), restarts: Vec::new() }),
-    };
+    static REGISTRY: Registry =
+        Registry { word: Word::new(), words: UnsafeCell::new(BTreeSet::new()) };
+    static FORKS: AtomicUsize = AtomicUsize::new(0);
     /// The threads that are forking, and those that are delaying a fork.
     static FORKING: AtomicUsize = AtomicUsize::new(0);
     static DELAYING: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
 
-    fn with_lists<R>(work: impl FnOnce(&mut Lists) -> R) -> R {
+    fn with_words<R>(work: impl FnOnce(&mut BTreeSet<*const Word>) -> R) -> R {
         static INSTALLED: AtomicBool = AtomicBool::new(false);
         if !INSTALLED.swap(true, SeqCst) {
             // SAFETY: the handlers are sound on any thread, in the order in which they are called.
@@ -58,30 +49,29 @@ mod with {
         REGISTRY.word.lock();
         let _unlock = scopeguard::guard((), |()| REGISTRY.word.unlock());
         // SAFETY: this thread has the registry's lock.
-        work(unsafe { &mut *REGISTRY.lists.get() })
+        work(unsafe { &mut *REGISTRY.words.get() })
     }
 
     /// # Safety
     /// `word` stays where it is until it is unregistered.
     pub(in crate::sync) unsafe fn register(word: &Word) {
-        with_lists(|lists| lists.words.insert(word));
+        with_words(|words| words.insert(word));
     }
 
     pub(in crate::sync) fn unregister(word: &Word) {
-        with_lists(|lists| lists.words.remove(&std::ptr::from_ref(word)));
+        with_words(|words| words.remove(&std::ptr::from_ref(word)));
     }
 
-    /// Has every forked child call `restart(true)`. A call of `restart(false)` only asks whether
-    /// it is still wanted, and must take no lock.
-    pub(crate) fn after_fork(restart: impl Fn(bool) -> bool + Send + Sync + 'static) {
-        with_lists(|lists| {
-            lists.restarts.retain(|restart| restart(false));
-            lists.restarts.push(std::sync::Arc::new(restart));
-        });
+    /// How many forks lie between the first process and this one.
+    #[inline]
+    pub(crate) fn forks() -> usize {
+        FORKS.load(Relaxed)
     }
 
-    /// Makes a fork wait for as long as it lives.
-    pub(crate) struct ForkDelay(PhantomData<*mut ()>);
+    /// Makes a fork wait for as long as it lives, and its thread's events too.
+    pub(crate) struct ForkDelay {
+        _quiet: Quiet,
+    }
 
     impl ForkDelay {
         /// Delays nest. The outermost waits for a fork that has begun, so its thread must have no
@@ -98,7 +88,7 @@ mod with {
                     DELAYING.fetch_add(1, SeqCst);
                 }
             }
-            Self(PhantomData)
+            Self { _quiet: Quiet::new() }
         }
     }
 
@@ -114,7 +104,7 @@ mod with {
     /// This thread has the registry's lock for as long as it uses the result.
     unsafe fn words() -> impl Iterator<Item = &'static Word> {
         // SAFETY: the caller's promise; a word is freed only after it is unregistered.
-        unsafe { (*REGISTRY.lists.get()).words.iter().map(|&word| &*word) }
+        unsafe { (*REGISTRY.words.get()).iter().map(|&word| &*word) }
     }
 
     unsafe extern "C" fn prepare() {
@@ -132,7 +122,7 @@ mod with {
             // SAFETY: it still is.
             unsafe { words() }.take(busy).for_each(Word::unlock);
             REGISTRY.word.unlock();
-            crate::sync::let_others_in();
+            crate::sync::word::let_others_in();
         }
     }
 
@@ -148,28 +138,31 @@ mod with {
         unsafe { in_parent() };
         FORKING.store(0, SeqCst);
         DELAYING.store(DEPTH.get().min(1), SeqCst);
-        for restart in with_lists(|lists| lists.restarts.clone()) {
-            restart(true);
-        }
+        FORKS.fetch_add(1, SeqCst);
     }
 }
 
 /// Where nothing forks.
 #[cfg(not(all(unix, not(all(test, loom)))))]
 mod without {
+    use crate::sync::events::Quiet;
     use crate::sync::word::Word;
 
     pub(in crate::sync) unsafe fn register(_: &Word) {}
 
     pub(in crate::sync) fn unregister(_: &Word) {}
 
-    pub(crate) fn after_fork(_: impl Fn(bool) -> bool + Send + Sync + 'static) {}
+    pub(crate) fn forks() -> usize {
+        0
+    }
 
-    pub(crate) struct ForkDelay;
+    pub(crate) struct ForkDelay {
+        _quiet: Quiet,
+    }
 
     impl ForkDelay {
         pub fn new() -> Self {
-            Self
+            Self { _quiet: Quiet::new() }
         }
     }
 }

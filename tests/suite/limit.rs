@@ -153,19 +153,20 @@ unsafe impl Device for Stalling {
 }
 
 #[test]
-fn the_pool_serves_others_while_one_thread_is_in_the_device() {
+fn requests_that_find_memory_go_on_while_another_thread_is_in_the_device() {
     let ((arrived, has_arrived), (go_on, told)) = (channel(), channel());
     let device = Stalling(cpu(), Mutex::new((arrived, told)));
     let pool = Pool::builder(device).limit(16 * MIB).build().unwrap();
+    let in_child = pool.child().build().unwrap().alloc(2 * MIB).unwrap();
+    let [_before, freed, _after] = [MIB / 2, MIB, MIB / 2].map(|len| pool.alloc(len).unwrap());
+    drop((in_child, freed));
     std::thread::scope(|threads| {
-        threads.spawn(|| pool.alloc(6 * MIB).map(drop).and_then(|()| pool.trim()).unwrap());
-        let mut small = Vec::new();
-        for _commit_then_release in 0..2 {
-            has_arrived.recv().unwrap();
-            assert!(pool.stats().held_bytes() >= 6 * MIB, "pages in transit count as held");
-            small.push(pool.alloc(2 * MIB).unwrap());
-            go_on.send(()).unwrap();
-        }
+        threads.spawn(|| pool.alloc(6 * MIB).unwrap());
+        has_arrived.recv().unwrap();
+        assert!(pool.stats().held_bytes() >= 10 * MIB, "pages on their way in count as held");
+        let child = pool.child().reserve(2 * MIB).build().unwrap();
+        drop((pool.alloc(MIB).unwrap(), child.alloc(2 * MIB).unwrap()));
+        go_on.send(()).unwrap();
     });
 }
 

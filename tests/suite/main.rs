@@ -3,6 +3,7 @@
 mod arena;
 mod bridges;
 mod checkpoint;
+mod children;
 mod devices;
 mod diagnostics;
 mod events;
@@ -15,6 +16,7 @@ mod plan;
 mod pool;
 mod shape;
 mod shape_cache;
+mod sharing;
 mod strided;
 mod tensor;
 mod trace;

@@ -6,15 +6,19 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use super::claim::Claim;
 use super::layout::{Access, Apply, Layout};
+use super::memory::usable_memory;
 use super::system;
 use crate::align::Alignment;
-use crate::device::pages::{HUGE_PAGE, Held, check_capacity, check_confinement, claim_half};
+use crate::device::pages::{HUGE_PAGE, check_capacity, check_confinement, claim_share};
 use crate::device::{Data, Device, DeviceId, Extension, poison};
 use crate::error::{Result, Size, error};
+use crate::range_set::RangeSet;
 use crate::sync::Lock;
 
-/// A thousand of these fit a 47-bit address space.
+/// The least default capacity. A thousand of these fit a 47-bit address space.
 const DEFAULT_CAPACITY: usize = 128 << 30;
+/// The open devices that have the default capacity.
+static DEFAULT_DEVICES: AtomicUsize = AtomicUsize::new(0);
 /// Addresses are opened this many at a time, so that growth by single pages seldom makes a call.
 const OPENING: Alignment = Alignment::from_log2(16);
 /// The kernel keeps other threads from changing mappings while it frees or fills pages, so it is
@@ -40,11 +44,12 @@ const PIECE: Alignment = Alignment::from_log2(22);
 pub struct CpuDevice {
     claim: Claim,
     /// Never locked while pages are filled or freed.
-    pages: Lock<(Held, Layout)>,
+    pages: Lock<(RangeSet, Layout)>,
     confined_to: AtomicUsize,
     page: Alignment,
     alignment: Alignment,
     prefault: bool,
+    is_default: bool,
 }
 
 /// Options for a [`CpuDevice`].
@@ -72,8 +77,9 @@ impl CpuDevice {
 }
 
 impl CpuBuilder {
-    /// The addresses to claim, rounded up to a page. The default is 128 GiB, or half of what is
-    /// left where addresses are short, as under `ulimit -v`.
+    /// The addresses to claim, rounded up to a page. The default is 128 GiB, or four times the
+    /// machine's memory if that is more. Where addresses are short, as under `ulimit -v`, it is half
+    /// of what is left for the first two devices, and a smaller share for each further one.
     pub fn capacity(mut self, bytes: usize) -> Self {
         self.capacity = Some(bytes);
         self
@@ -106,11 +112,23 @@ impl CpuBuilder {
         };
         let claim = match capacity {
             Some(bytes) => claim(bytes)?,
-            None => claim_half(2 * DEFAULT_CAPACITY, HUGE_PAGE, claim)?,
+            None => {
+                let wish = HUGE_PAGE.round_down(4 * system::machine_memory()).max(DEFAULT_CAPACITY);
+                let parts = 2 * DEFAULT_DEVICES.load(Relaxed).clamp(1, 32);
+                claim_share(wish.saturating_mul(parts), parts, HUGE_PAGE, claim)?
+            }
         };
-        let pages = Lock::new((Held::default(), Layout::new(claim.len())));
+        let is_default = capacity.is_none();
+        DEFAULT_DEVICES.fetch_add(usize::from(is_default), Relaxed);
+        let pages = Lock::new((RangeSet::default(), Layout::new(claim.len())));
         let confined_to = AtomicUsize::new(usize::MAX);
-        Ok(CpuDevice { claim, pages, confined_to, page, alignment, prefault })
+        Ok(CpuDevice { claim, pages, confined_to, page, alignment, prefault, is_default })
+    }
+}
+
+impl Drop for CpuDevice {
+    fn drop(&mut self) {
+        DEFAULT_DEVICES.fetch_sub(usize::from(self.is_default), Relaxed);
     }
 }
 
@@ -217,7 +235,7 @@ impl CpuDevice {
     }
 
     /// Closes the hole that `range` lies in, unless it is too small to be worth two mappings.
-    fn close(&self, held: &Held, layout: &mut Layout, range: Range<usize>) {
+    fn close(&self, held: &RangeSet, layout: &mut Layout, range: Range<usize>) {
         if !range.is_empty() {
             let hole = held.hole_around(range, self.capacity());
             if hole.len() >= HUGE_PAGE.get() || hole.end == self.capacity() {
@@ -285,6 +303,10 @@ unsafe impl Device for CpuDevice {
 
 // SAFETY: each method does what the trait says.
 unsafe impl Extension for CpuDevice {
+    fn memory(&self) -> Option<usize> {
+        Some(usable_memory())
+    }
+
     unsafe fn confine(&self, end: usize) {
         self.confined_to.store(end, Relaxed);
     }

@@ -3,6 +3,7 @@
 mod claim;
 mod device;
 mod layout;
+mod memory;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;

@@ -10,6 +10,7 @@ use windows_sys::Win32::System::Memory::{
     MEM_COMMIT, MEM_DECOMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_NOACCESS, PAGE_READWRITE,
     VirtualAlloc, VirtualFree,
 };
+use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
 
 use super::layout::Access;
 
@@ -18,6 +19,14 @@ type Pages = NonNull<[u8]>;
 /// The same on x86-64 and on 64-bit Arm.
 pub fn page_size() -> usize {
     4096
+}
+
+pub fn machine_memory() -> usize {
+    let mut status =
+        MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..<_>::default() };
+    // SAFETY: the structure has the length that it states.
+    unsafe { GlobalMemoryStatusEx(&mut status) };
+    status.ullTotalPhys as usize
 }
 
 pub fn claim(len: usize) -> Result<NonNull<u8>> {

@@ -11,7 +11,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
 use super::context::Context;
-use super::driver::call;
+use super::driver::{call, total_memory};
 use super::physical::Physical;
 use super::strided::Copier;
 use super::{CudaBuilder, Queue};
@@ -232,6 +232,11 @@ unsafe impl Device for CudaDevice {
 
 // SAFETY: growth checks the confinement, and a copy touches only its runs.
 unsafe impl Extension for CudaDevice {
+    fn memory(&self) -> Option<usize> {
+        self.mapping()?;
+        total_memory(self.id(), self.context().cu_device()).ok()
+    }
+
     fn allow_peer(&self, index: usize) -> Result<()> {
         let mapping = self.mapping().ok_or_else(|| {
             error!(Unavailable, "{}: only memory that the device maps can get a peer", self.id())

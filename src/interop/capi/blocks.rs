@@ -3,16 +3,13 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use foldhash::HashMap;
-
 use super::boundary::{self, Growing, address, cleared, given, pointer};
 use super::pool::da_pool;
+use super::resizable::Resizable;
 use super::status::{da_status, guarded};
 use crate::align::Alignment;
 use crate::block::BlockView;
 use crate::error::{Result, error};
-use crate::pool::GrowableBlock;
-use crate::sync::Lock;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -34,28 +31,6 @@ pub struct da_block_options {
 // SAFETY: six 64-bit integers and pointers.
 unsafe impl Growing for da_block_options {
     const FIRST_SIZE: usize = 48;
-}
-
-/// The blocks that have a `max_size`, by address.
-pub(super) type ResizableBlocks = Lock<HashMap<usize, Resizable>>;
-
-pub(super) struct Resizable {
-    block: GrowableBlock,
-    zeroed: bool,
-}
-
-impl Resizable {
-    fn resize(&mut self, size: usize) -> Result<()> {
-        let old = self.block.len();
-        self.block.resize(size)?;
-        if self.zeroed
-            && size > old
-            && let Err(error) = self.block.view_mut().narrow(old..size)?.zero_sparingly_if_large()
-        {
-            return self.block.resize(old).and(Err(error));
-        }
-        Ok(())
-    }
 }
 
 impl da_pool {
@@ -190,7 +165,7 @@ pub unsafe extern "C" fn da_pool_use_on(
 }
 
 /// Frees a block, in order on its stream. Null, a block that is already free and an address that
-/// this pool did not issue are errors that change nothing.
+/// no pool of this family issued are errors that change nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_pool_free(pool: Option<&da_pool>, block: *mut c_void) -> da_status {
     guarded(|| {

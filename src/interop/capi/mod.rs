@@ -8,6 +8,7 @@
 mod arena;
 mod blocks;
 mod boundary;
+mod children;
 mod device;
 mod dtypes;
 mod gpus;
@@ -17,6 +18,7 @@ mod kv_prompts;
 mod onnxruntime;
 mod plan;
 mod pool;
+mod resizable;
 mod sequences;
 mod shapes;
 mod status;

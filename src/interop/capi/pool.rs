@@ -2,25 +2,34 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::blocks::ResizableBlocks;
 use super::boundary::{self, Growing, cleared, create, destroy, give, given, pointer};
 use super::device::da_device;
+use super::resizable::ResizableBlocks;
 use super::status::{da_status, guarded};
 use super::streams::Known;
 use crate::pool::{Issued, Pool};
 
 /// Serves blocks that are freed in any order. Any number of threads may use it at once.
 pub struct da_pool {
-    pub(super) issued: Issued,
-    pub(super) resizable: ResizableBlocks,
-    pub(super) streams: Known,
+    pub(super) issued: Arc<Issued>,
+    pub(super) resizable: Arc<ResizableBlocks>,
+    pub(super) streams: Arc<Known>,
     pub(super) pool: Pool,
 }
 
+impl da_pool {
+    /// A handle for another pool of the same family, which shares the blocks and the streams.
+    pub(super) fn relative(&self, pool: Pool) -> Self {
+        let (issued, resizable) = (self.issued.clone(), self.resizable.clone());
+        Self { issued, resizable, streams: self.streams.clone(), pool }
+    }
+}
+
 impl Drop for da_pool {
-    /// A cache can keep the pool alive, but the hook's context may go with the handle.
+    /// A cache or a child can keep the pool alive, but the hook's context may go with the handle.
     fn drop(&mut self) {
         self.pool.on_out_of_memory(|_| false);
     }
@@ -43,9 +52,11 @@ pub struct da_pool_options {
     /// If this is not 0, da_pool_report says where each block was allocated. That takes
     /// microseconds for each block.
     pub tracking: u64,
+    /// If this is not 0, the limit is this share, up to 1, of da_pool_get_device_memory.
+    pub limit_share: f64,
 }
 
-// SAFETY: four 64-bit integers.
+// SAFETY: five 64-bit numbers.
 unsafe impl Growing for da_pool_options {
     const FIRST_SIZE: usize = 32;
 }
@@ -101,6 +112,9 @@ pub unsafe extern "C" fn da_pool_create_with(
         let mut builder = Pool::builder(given(device, "device")?.take()?)
             .limit(boundary::limit(options.limit))
             .tracking(options.tracking != 0);
+        if options.limit_share != 0.0 {
+            builder = builder.limit_share(options.limit_share);
+        }
         if options.trim_after_ms > 0 {
             builder = builder.trim_after(Duration::from_millis(options.trim_after_ms));
         }
@@ -124,6 +138,16 @@ pub extern "C" fn da_pool_get_limit(
     limit: Option<&mut MaybeUninit<usize>>,
 ) -> da_status {
     guarded(|| give(limit, "limit", given(pool, "pool")?.pool.limit().unwrap_or(0)))
+}
+
+/// The memory that the process may really use: its cgroup's limit or else the machine's memory, or
+/// the GPU's. For memory that is wrapped, its size.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_get_device_memory(
+    pool: Option<&da_pool>,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| give(size, "size", given(pool, "pool")?.pool.device_memory()))
 }
 
 /// A size that da_pool_alloc would serve now, if the system has the memory.
@@ -208,7 +232,14 @@ pub unsafe extern "C" fn da_pool_get_stats(
     })
 }
 
-/// Destroys the pool and its blocks. The device goes once no cache, shape or sequence needs it.
+/// Lowers the peaks of the live and the held bytes to what those are now.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_reset_peaks(pool: Option<&da_pool>) -> da_status {
+    guarded(|| given(pool, "pool").map(|pool| pool.pool.reset_peaks()))
+}
+
+/// Destroys the pool and, if it is the last of its family, the family's blocks. The device goes once
+/// no cache, shape or sequence needs it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_destroy(pool: *mut da_pool) -> da_status {
     // SAFETY: the header's contract.

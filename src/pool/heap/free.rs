@@ -1,112 +1,88 @@
 //! Returning a block to its heap.
 
-use std::ptr::NonNull;
+#![forbid(unsafe_code)]
 
-use super::Settle;
-use super::lanes::{Extra, Fence};
-use super::state::{Freed, Heap, State};
-use crate::device::{Streams, poison};
-use crate::pool::index::NodeId;
-use crate::sync::Guard;
+use std::sync::{Arc, Weak};
+
+use super::shell::Heap;
+use crate::device::Streams;
+use crate::pool::fence::Fence;
+use crate::pool::heap_state::Waiting;
+use crate::pool::ledger::EntryId;
+use crate::pool::ranges::NodeId;
+use crate::sync::Lock;
+
+/// What a block has if freeing it is more than giving its range back.
+pub struct Extra {
+    /// What the pool counts as live.
+    pub len: usize,
+    pub streams: Option<Streams>,
+    pub entry: Option<EntryId>,
+    /// Where the block is kept if it is dropped while a graph that uses it is being captured.
+    pub parking: Weak<Lock<Vec<Freed>>>,
+    /// Whether it is kept there in any case.
+    pub parked: bool,
+}
+
+/// A dropped block that its heap has yet to take back.
+pub struct Freed {
+    pub heap: Arc<Heap>,
+    /// `NONE` if the block has no range.
+    pub node: NodeId,
+    pub extra: Box<Extra>,
+}
 
 impl Heap {
-    /// Frees a block that has nothing but its range.
-    ///
-    /// # Safety
-    /// The block is an owner of `this`, and is not used again. (The heap may be gone afterwards,
-    /// which is why this takes no reference.)
+    /// Frees a block that has nothing but its range, which is `padding` longer than it.
     #[inline]
-    pub unsafe fn free_plain(this: NonNull<Self>, node: NodeId) {
-        // SAFETY: the block keeps the heap alive until the lock is released.
-        let mut guard = unsafe { this.as_ref() }.state.lock();
-        guard.counts.owners -= 1;
-        if guard.free_plain(node) || guard.counts.owners == 0 {
-            finish_plain(guard);
-        }
-    }
-
-    /// Frees any block, or parks it if a graph may still use it.
-    ///
-    /// # Safety
-    /// As [`Heap::free_plain`].
-    #[inline(never)]
-    pub unsafe fn free(this: NonNull<Self>, node: NodeId, mut extra: Box<Extra>) {
-        // The usual block on a GPU: one stream has used it, and that stream has a lane.
-        if let Extra { streams: Some(Streams { own, others }), entry: None, parked: false, len } =
-            &mut *extra
-            && others.get_mut().is_empty()
-            && node != NodeId::NONE
-            && !poison::ENABLED
-            && !own.raw().is_capturing()
-        {
-            // SAFETY: the block keeps the heap alive, and here is not its last owner.
-            let State { counts, index, lanes, .. } = &mut *unsafe { this.as_ref() }.state.lock();
-            if let Some(lane) = lanes.of(own).filter(|_| counts.owners > 1) {
-                (counts.headroom, counts.owners) = (counts.headroom + *len, counts.owners - 1);
-                index.free(node, lane.lists[0]);
-                return lane.spare.push(extra);
-            }
-        }
-        // SAFETY: the caller's promise.
-        unsafe { Self::give_back(this, Freed { node, extra }, true) }
-    }
-
-    /// Frees a block that was parked.
-    pub fn free_captured(&self, freed: Freed) {
-        // SAFETY: the heap outlives the borrow.
-        unsafe { Self::give_back(self.into(), freed, false) }
-    }
-
-    #[inline(never)]
-    unsafe fn give_back(this: NonNull<Self>, Freed { node, mut extra }: Freed, owned: bool) {
-        // The driver is asked before the lock is taken.
-        let (mut parked, mut fences) = (std::mem::take(&mut extra.parked), Vec::new());
-        if let Some(Streams { own, others }) = &mut extra.streams {
-            let others = others.get_mut();
-            parked |= own.raw().is_capturing();
-            if !others.is_empty() {
-                parked |= others.iter().any(|stream| stream.raw().is_capturing());
-                if !parked {
-                    fences = others.drain(..).chain([own.clone()]).map(Fence::now).collect();
-                }
-            }
-        }
-
-        // SAFETY: the caller keeps the heap alive until the lock is released.
-        let heap = unsafe { this.as_ref() };
-        let mut guard = heap.state.lock();
-        let state = &mut *guard;
-        state.counts.kept = state.counts.kept + usize::from(parked) - usize::from(!owned);
-        let mut unwanted = None;
-        if parked {
-            state.captured.push(Freed { node, extra });
-        } else {
-            state.counts.headroom += extra.len;
-            if let Some(entry) = extra.entry.take() {
-                state.ledger.close(entry);
-            }
-            if node != NodeId::NONE {
-                heap.device.poison(|| state.index.range(node), extra.len, 0);
-            }
-            unwanted = state.lanes.free(&mut state.index, node, extra, fences);
-        }
-        let crowded = if state.lanes.is_crowded() { state.itself.clone() } else { None };
-        let last = if owned { state.lose_owner() } else { None };
-        drop(guard);
-        if let Some(heap) = crowded {
-            // What fails now is tried again, and reported, when memory is short.
-            let _ = heap.settle(Settle::Poll);
-        }
-        drop((unwanted, last));
+    pub fn free_plain(&self, node: NodeId, padding: usize) {
+        let state = &mut *self.state.lock();
+        let len = state.index.range(node).len() - padding;
+        state.index.free(node);
+        self.count_free(state, len);
     }
 }
 
-/// Merges, unlocks, and lets the heap go if it has no owner left.
-#[inline(never)]
-fn finish_plain(mut guard: Guard<'_, State>) {
-    guard.merge();
-    if guard.counts.owners == 0 {
-        let itself = guard.itself.take();
-        drop((guard, itself));
+impl Freed {
+    /// Frees the block, or parks it if a graph that is being captured uses it.
+    pub fn free(mut self) {
+        let Extra { streams, parked, .. } = &mut *self.extra;
+        let is_captured = |Streams { own, others }: &mut Streams| {
+            let mut all = others.get_mut().iter().chain([&*own]);
+            !self.heap.account.for_graphs && all.any(|stream| stream.raw().is_capturing())
+        };
+        if std::mem::take(parked) || streams.as_mut().is_some_and(is_captured) {
+            // Once the root pool is gone, nobody can get the range anyway.
+            if let Some(parking) = self.extra.parking.upgrade() {
+                parking.lock().push(self);
+            }
+            return;
+        }
+
+        let Self { heap, node, mut extra } = self;
+        extra.entry.inspect(|&entry| heap.account.each_ledger(|ledger| ledger.close(entry)));
+        let streams = extra.streams.take();
+        let (fences, was_on_heaps) = streams.map(|it| fences(it, &heap)).unwrap_or_default();
+        let state = &mut *heap.state.lock();
+        heap.count_free(state, extra.len);
+        if node != NodeId::NONE {
+            heap.account.lender.poison(state.index.range(node), extra.len, 0);
+            state.queued += u64::from(was_on_heaps);
+            match fences.is_empty() {
+                true => state.index.free(node),
+                false => state.waiting.push(Waiting { node, fences }),
+            }
+        }
     }
+}
+
+/// Marks the end of the work on each of a block's streams but its heap's, and says whether that one
+/// is among them.
+fn fences(Streams { own, others }: Streams, heap: &Heap) -> (Vec<Fence>, bool) {
+    let others = others.into_inner();
+    let count = others.len() + 1;
+    let foreign = others.into_iter().chain([own]).filter(|it| Some(it) != heap.stream.as_ref());
+    let fences: Vec<_> = foreign.map(Fence::now).collect();
+    let was_on_heaps = fences.len() < count;
+    (fences, was_on_heaps)
 }

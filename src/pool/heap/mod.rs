@@ -1,17 +1,16 @@
-//! A heap: held memory under one lock, from which blocks are taken and to which they return.
+//! Heaps, which cut blocks out of the pages that they borrow.
 //!
-//! Nothing here knows of the limit or asks the device for pages.
+//! A pool has one heap for each stream or, on a device without streams, one for each busy thread.
 
-mod counts;
-mod fences;
+// In order: each uses only those before it.
+mod shell;
+
 mod free;
-mod lanes;
-mod ledger;
-mod state;
-mod unmerged;
+mod serve;
 
-pub(super) use fences::Settle;
-pub(super) use lanes::Extra;
-pub(super) use ledger::EntryId;
-pub(crate) use ledger::Recording;
-pub(super) use state::{Freed, Heap, PoolDevice, State};
+mod set;
+
+pub(super) use free::{Extra, Freed};
+pub(super) use serve::Order;
+pub(super) use set::{Heaps, MAX_THREAD_HEAPS, heap_number};
+pub(super) use shell::Heap;

@@ -23,4 +23,9 @@ impl Grid {
     pub fn next(self, offset: usize) -> Option<usize> {
         Some(offset.checked_add(self.phase)?.checked_next_multiple_of(self.period)? - self.phase)
     }
+
+    /// The last one up to `offset`.
+    pub fn previous(self, offset: usize) -> Option<usize> {
+        offset.checked_sub(offset.checked_add(self.phase)? % self.period)
+    }
 }

@@ -5,19 +5,27 @@
 
 use std::backtrace::Backtrace;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use foldhash::HashMap;
 
+use super::report::Sighting;
 use crate::align::Alignment;
-use crate::pool::report::Sighting;
 
+/// Names a block in the ledgers of its pool and of that pool's ancestors.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::pool) struct EntryId(u64);
+pub(crate) struct EntryId(u64);
+
+impl EntryId {
+    pub fn new() -> Self {
+        static ISSUED: AtomicU64 = AtomicU64::new(0);
+        Self(ISSUED.fetch_add(1, Relaxed))
+    }
+}
 
 #[derive(Default)]
-pub(in crate::pool) struct Ledger {
+pub(crate) struct Ledger {
     entries: HashMap<EntryId, Sighting>,
-    issued: u64,
     pub recording: Option<Recording>,
 }
 
@@ -43,24 +51,20 @@ pub(crate) struct Row {
 impl Ledger {
     pub fn open(
         &mut self,
+        id: EntryId,
         len: usize,
         alignment: Option<Alignment>,
-        label: Option<&str>,
-        backtrace: Option<Arc<Backtrace>>,
-    ) -> Option<EntryId> {
-        if label.is_none() && backtrace.is_none() && self.recording.is_none() {
-            return None;
-        }
-        self.issued += 1;
-        let (id, label) = (EntryId(self.issued), label.map(Arc::from));
+        label: &Option<Arc<str>>,
+        backtrace: &Option<Arc<Backtrace>>,
+    ) {
         if let Some(recording) = &mut self.recording {
-            recording.open(
-                id,
-                Row { label: label.clone(), lower: 0, upper: None, size: len, alignment },
-            );
+            let label = label.clone();
+            recording.open(id, Row { label, lower: 0, upper: None, size: len, alignment });
         }
-        self.entries.insert(id, Sighting { label, backtrace, blocks: 1, bytes: len });
-        Some(id)
+        if label.is_some() || backtrace.is_some() {
+            let (label, backtrace) = (label.clone(), backtrace.clone());
+            self.entries.insert(id, Sighting { label, backtrace, blocks: 1, bytes: len });
+        }
     }
 
     /// For an entry that stands for many blocks.
@@ -72,11 +76,9 @@ impl Ledger {
     }
 
     /// Opens such an entry, with no block yet. It is never recorded.
-    pub fn open_group(&mut self, label: &str) -> EntryId {
-        self.issued += 1;
+    pub fn open_group(&mut self, id: EntryId, label: &str) {
         let entry = Sighting { label: Some(label.into()), backtrace: None, blocks: 0, bytes: 0 };
-        self.entries.insert(EntryId(self.issued), entry);
-        EntryId(self.issued)
+        self.entries.insert(id, entry);
     }
 
     /// A recording keeps the greatest length, so that a plan made from it never moves the block.
@@ -98,8 +100,8 @@ impl Ledger {
 
     /// Every entry, and one more for the rest of a pool's `blocks` and `bytes`.
     pub fn live(&self, blocks: usize, bytes: usize) -> Vec<Sighting> {
-        let blocks = blocks - self.entries.values().map(|entry| entry.blocks).sum::<usize>();
-        let bytes = bytes - self.entries.values().map(|entry| entry.bytes).sum::<usize>();
+        let blocks = blocks.saturating_sub(self.entries.values().map(|it| it.blocks).sum());
+        let bytes = bytes.saturating_sub(self.entries.values().map(|it| it.bytes).sum());
         let rest = (blocks > 0).then_some(Sighting { label: None, backtrace: None, blocks, bytes });
         self.entries.values().filter(|entry| entry.blocks > 0).cloned().chain(rest).collect()
     }

@@ -1,0 +1,61 @@
+//! Child pools.
+
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+use super::boundary::{self, Growing, cleared, create, given};
+use super::pool::da_pool;
+use super::status::{da_status, guarded};
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct da_child_options {
+    pub struct_size: usize,
+    /// Bounds the pages of the child and its own children. By default only its ancestors' limits do.
+    pub limit: usize,
+    /// Room that is kept for the child alone, until it is destroyed. On a device without pages this
+    /// promises that many bytes, but not in one piece.
+    pub reserve: usize,
+    /// How long to wait for that room, in line with other children. UINT64_MAX waits for ever.
+    pub wait_ms: u64,
+    /// If this is not 0, the child is the memory of captured graphs. A block that is freed during a
+    /// capture is reused at once, by this child only, and none of its pages is asked back until the
+    /// child and its blocks are gone.
+    pub for_graphs: u64,
+}
+
+// SAFETY: five 64-bit integers.
+unsafe impl Growing for da_child_options {
+    const FIRST_SIZE: usize = 40;
+}
+
+/// A pool that takes its pages from `parent` as it needs them. It has a limit and figures of its
+/// own, and counts in its parent's. `options` may be null.
+///
+/// A pool and its descendants are a family, and any of them can free, resize or prepare a block of
+/// any other. They may be destroyed in any order: blocks stay valid until the last one is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_create_child(
+    parent: Option<&da_pool>,
+    options: *const da_child_options,
+    child: Option<&mut MaybeUninit<*mut da_pool>>,
+) -> da_status {
+    guarded(|| {
+        let (result, parent) = (cleared(child, "child")?, given(parent, "parent")?);
+        // SAFETY: the header's contract.
+        let options = unsafe { da_child_options::read_options(options)? };
+        let builder = (parent.pool.child())
+            .limit(boundary::limit(options.limit))
+            .reserve(options.reserve)
+            .wait(Duration::from_millis(options.wait_ms));
+        let pool = if options.for_graphs != 0 { builder.for_graphs() } else { builder }.build()?;
+        *result = create(parent.relative(pool));
+        Ok(())
+    })
+}
+
+/// Gives up what a child has reserved, as destroying it would. It can still be used.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_release_reservation(child: Option<&da_pool>) -> da_status {
+    guarded(|| given(child, "child").map(|child| child.pool.release_reservation()))
+}
