@@ -4,21 +4,11 @@
 //!
 //! # How it works
 //!
-//! ```text
-//!    Pool                 child Pool           each has a limit and figures of its own
-//!     │      │              │        │
-//!    heap   heap   growable block   KV cache   borrowers: they cut pages into blocks
-//!     ▲      ▲              ▲        ▲
-//!     └──────┴──────┬───────┴────────┘         whole pages, lent and asked back
-//!                 lender                       the limits, the free pages, the vacant addresses
-//!                   │
-//!                 Device                       commit and release, one thread at a time
-//! ```
-//!
-//! A request takes the best fit in its heap, under that heap's lock alone. If there is none, the
-//! heap borrows pages. If a limit is in the way, the lender asks for pages back: free ones first,
-//! then those that are only cached, and then it calls the user's hook. `docs/architecture.md` has
-//! the rest.
+//! A pool and its descendants share one lender, which owns the device and lends whole pages to
+//! their heaps, growable blocks and KV caches. A request takes the best fit in its heap, under that
+//! heap's lock alone. If there is none, the heap borrows pages. If a limit is in the way, the lender
+//! asks for pages back: free ones first, then those that are only cached, and then it calls the
+//! user's hook. "The pool" in `docs/architecture.md` has a diagram and the rest.
 
 // In order: each uses only those before it.
 mod backtraces;
