@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 
 use foldhash::HashMap;
 
@@ -122,12 +123,39 @@ impl Blocks {
     pub fn end_copy(&mut self, batch: &[u32]) {
         for &number in batch {
             let block = &mut self[number];
-            (block.being_copied, block.offered) = (false, block.is_idle());
+            block.being_copied = false;
             let orphan = block.users == 0 && block.node.is_none();
             self.orphans -= usize::from(orphan);
             self.free_if_unused(number);
         }
         self.batches -= 1;
+    }
+
+    /// Begins a copy of the idle blocks among `numbers`, and gives them. `None` if there are none, or
+    /// if any of the others has to stay where it is.
+    pub fn begin_move(&mut self, numbers: Range<u32>) -> Option<Vec<u32>> {
+        let known = numbers.start..numbers.end.min(self.blocks.len() as u32);
+        if known.clone().any(|block| self[block].users > 0 || self[block].being_copied) {
+            return None;
+        }
+        let idle: Vec<_> = known.filter(|&block| self[block].is_idle()).collect();
+        (!idle.is_empty()).then(|| self.begin_copy(&idle)).map(|()| idle)
+    }
+
+    /// Has `new`, a copy of the idle block `old`, take its place.
+    pub fn replace(&mut self, old: u32, new: u32) {
+        let block = std::mem::take(&mut self[old]);
+        self.set(new, block);
+        self.idle.replace(old, new);
+        block.stamp.and_then(|stamp| self.by_stamp.insert(stamp, new));
+    }
+
+    fn set(&mut self, number: u32, block: Block) {
+        if self.blocks.len() <= number as usize {
+            self.blocks.resize(number as usize + 1, Block::default());
+        }
+        debug_assert!(matches!(self[number], Block { users: 0, node: None, stamp: None, .. }));
+        self[number] = block;
     }
 
     pub fn is_copying(&self) -> bool {
@@ -138,11 +166,7 @@ impl Blocks {
     pub fn issue_spare(&mut self, count: usize) -> Option<Vec<u32>> {
         let taken = (self.spare.len() >= count).then(|| self.take_spare(count))?;
         for &block in &taken {
-            if self.blocks.len() <= block as usize {
-                self.blocks.resize(block as usize + 1, Block::default());
-            }
-            debug_assert!(matches!(self[block], Block { users: 0, node: None, stamp: None, .. }));
-            self[block] = Block { users: 1, ..Block::default() };
+            self.set(block, Block { users: 1, ..Block::default() });
             self.count_live(block, true);
         }
         Some(taken)

@@ -96,13 +96,10 @@ impl Default for Idle {
 
 impl Idle {
     pub fn push(&mut self, block: u32, used: Use) {
-        if self.links.len() <= block as usize {
-            self.links.resize(block as usize + 1, Link::default());
-        }
         let [oldest, newest] = &mut self.queues[usize::from(used.returning)];
         let older = std::mem::replace(newest, block);
         *if older == NONE { oldest } else { &mut self.links[older as usize].newer } = block;
-        self.links[block as usize] = Link { older, newer: NONE, used, since: self.clock };
+        self.set(block, Link { older, newer: NONE, used, since: self.clock });
         self.len += 1;
     }
 
@@ -118,6 +115,22 @@ impl Idle {
     pub fn oldest(&self) -> Option<u64> {
         let heads = self.queues.iter().filter_map(|&[oldest, _]| self.links.get(oldest as usize));
         heads.map(|link| link.since).min()
+    }
+
+    /// Gives `new` the place of `old` in its queue.
+    pub fn replace(&mut self, old: u32, new: u32) {
+        let link @ Link { older, newer, used, .. } = self.links[old as usize];
+        self.set(new, link);
+        let [oldest, newest] = &mut self.queues[usize::from(used.returning)];
+        *if older == NONE { oldest } else { &mut self.links[older as usize].newer } = new;
+        *if newer == NONE { newest } else { &mut self.links[newer as usize].older } = new;
+    }
+
+    fn set(&mut self, block: u32, link: Link) {
+        if self.links.len() <= block as usize {
+            self.links.resize(block as usize + 1, Link::default());
+        }
+        self.links[block as usize] = link;
     }
 
     pub fn last_use(&self, block: u32) -> Use {

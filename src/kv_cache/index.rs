@@ -212,6 +212,17 @@ impl Locked<'_> {
         }
     }
 
+    /// Puts `to`, a copy of `from`, in its place if that is still idle. Gives the one of the two that
+    /// is left over, and is now neither live, idle nor spare.
+    pub fn relocate(&mut self, from: u32, to: u32) -> u32 {
+        let Some(node) = self[from].node.filter(|_| self[from].is_idle()) else { return to };
+        self.replace(from, to);
+        let old = self.replica(from);
+        let replicas = self.index.prefixes[node].replicas.iter_mut();
+        replicas.filter(|it| **it == old).for_each(|it| it.block = to);
+        from
+    }
+
     /// The idle blocks, in the order in which they would be evicted.
     pub fn victims(&self) -> impl Iterator<Item = u32> {
         self.idle.victims(&self.index.history)

@@ -53,6 +53,7 @@ mod store;
 mod owner;
 
 mod copy;
+mod packing;
 mod tiers;
 
 mod sequence;

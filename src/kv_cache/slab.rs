@@ -239,6 +239,40 @@ impl Slab {
         free.min(bytes / self.stride).min(self.capacity - self.slots.lock().backed)
     }
 
+    /// For each page that the slab has, from the last one down, the slots that touch it. None at all
+    /// if slots are so large that each frees a page by itself.
+    pub fn shared_pages(&self) -> impl Iterator<Item = Range<u32>> {
+        let (page, stride) = (self.account.lender.page, self.stride);
+        let are_shared = self.account.lender.paged && stride < 2 * page.get();
+        let mut end = if are_shared { self.capacity * stride } else { 0 };
+        std::iter::from_fn(move || {
+            let bare = self.slots.lock().bare.around(end.checked_sub(1)? / stride);
+            end = page.round_down(bare.map_or(end, |run| run.start * stride).checked_sub(1)?);
+            Some((end / stride) as u32..(end + page.get()).div_ceil(stride) as u32)
+        })
+    }
+
+    /// Backs `count` *holes*, which are bare slots on pages that the slab has anyway, or none if
+    /// there are fewer. It takes none of `except`, and none before `from`, which it moves on.
+    pub fn back_holes(&self, count: usize, except: Range<u32>, from: &mut usize) -> Option<Vec<u32>> {
+        let mut slots = self.slots.lock();
+        let start = slots.bare.around(*from).map_or(*from, |run| run.start);
+        let holes = slots.bare.present(start..self.capacity).flat_map(|run| {
+            let pages = self.pages_of(run.clone());
+            if pages.is_empty() {
+                return [run, 0..0];
+            }
+            let [low, high] = [pages.start, pages.end].map(|offset| offset - self.start);
+            [run.start..low / self.stride, high.div_ceil(self.stride)..run.end]
+        });
+        let holes = holes.flatten().map(|slot| slot as u32).filter(|slot| !except.contains(slot));
+        let holes = Some(Vec::from_iter(holes.take(count))).filter(|it| it.len() == count)?;
+        *from = *holes.last()? as usize;
+        runs(holes.clone()).into_iter().for_each(|run| slots.bare.remove(run));
+        slots.backed += count;
+        Some(holes)
+    }
+
     /// Unbacks slots that only queued work on the slab's stream uses, and gives the bytes that this
     /// returned to the pool.
     pub fn unback(&self, unused: Vec<u32>) -> usize {

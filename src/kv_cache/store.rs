@@ -12,14 +12,10 @@ use crate::block::{Backing, Block, BlockOf, BlockView, Shared, Unique};
 use crate::device::{Data, Device, Streams};
 use crate::error::{Result, error};
 use crate::pool::{Borrower, Refusal, Turn, Urge, User};
-use crate::sync::{Backoff, Pace};
+use crate::sync::Backoff;
 
 /// How often a spill or a restore tries again while other threads are in its way.
 const PATIENCE: usize = 100;
-
-/// Evicting for the pool takes so many bytes, or one block, before it lets lookups in.
-const BYTES_AT_ONCE: usize = 8 << 20;
-const BLOCKS_AT_ONCE: usize = 256;
 
 /// Ticks at every change of any cache.
 static CLOCK: AtomicU64 = AtomicU64::new(1);
@@ -209,7 +205,7 @@ impl Store {
     }
 
     /// Gives the pool the memory of blocks that were spare, and says how many bytes that was.
-    fn unback(&self, spare: Vec<u32>) -> Result<usize> {
+    pub fn unback(&self, spare: Vec<u32>) -> Result<usize> {
         if let Err(error) = if spare.is_empty() { Ok(()) } else { self.join() } {
             self.blocks.lock().add_spare(spare.into_iter());
             return Err(error);
@@ -233,19 +229,7 @@ impl Borrower for Store {
     }
 
     fn evict(&self, bytes: usize) -> Result<bool> {
-        let at_once = (BYTES_AT_ONCE / self.stride()).clamp(1, BLOCKS_AT_ONCE);
-        let (mut left, mut any, mut pace) = (bytes, false, Pace::new());
-        while left > 0 {
-            let count = left.div_ceil(self.stride()).min(at_once);
-            self.spill_for(count);
-            let taken = self.blocks.lock().surrender(count);
-            if taken.is_empty() {
-                break;
-            }
-            (left, any) = (left.saturating_sub(self.unback(taken)?), true);
-            pace.between_turns();
-        }
-        Ok(any)
+        self.free_pages(bytes.min(self.spare_bytes()))
     }
 
     fn spare_bytes(&self) -> usize {

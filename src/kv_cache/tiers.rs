@@ -62,7 +62,9 @@ impl Store {
     fn spill(&self, lower: &Store, batch: &[u32]) {
         let _end = scopeguard::guard(SPILLING.replace(true), |was_spilling| {
             SPILLING.set(was_spilling);
-            self.blocks.lock().end_copy(batch);
+            let mut own = self.blocks.lock();
+            batch.iter().for_each(|&block| own[block].offered = own[block].is_idle());
+            own.end_copy(batch);
         });
         // A small lower tier takes the batch in parts, and evicts or spills one for the next.
         let mut rest = batch;

@@ -215,6 +215,39 @@ fn planes_may_differ_in_size() {
 }
 
 #[test]
+fn freeing_pages_costs_their_share_of_the_prefixes_where_blocks_are_small() {
+    let page = cpu_pool(MIB).device().page_size().unwrap().get();
+    // Where a hole is smaller than a block, it cannot be filled.
+    for (stride, most) in [(page / 16, 420), (page * 3 / 16, 420), (page * 5 / 4, 480)] {
+        let pool = cpu_pool(4096 * stride);
+        let cache = KvCache::builder(&pool, 1, stride).block_tokens(1).build().unwrap();
+        for token in 0..4096u32 {
+            let mut sequence = grown(&cache, 1);
+            sequence.token_mut(0, 0).unwrap().into_slice().unwrap().fill(token as u8);
+            sequence.publish(&[token]).unwrap();
+        }
+        // Now the order of their last uses has nothing to do with their places.
+        let mut by_age = prompt(0, 4096);
+        fastrand::Rng::with_seed(1).shuffle(&mut by_age);
+        by_age.iter().for_each(|&token| drop(cache.lookup(&[token, 0])));
+        let running = cache.lookup(&[4095, 0]);
+
+        let _tenth = pool.alloc(400 * stride).unwrap();
+        let lost = cache.stats().evictions() as usize;
+        assert!((400..=most).contains(&lost), "{lost} blocks of {stride} bytes");
+        by_age.retain(|&token| token != 4095);
+        for (age, &token) in by_age.iter().enumerate() {
+            let found = cache.lookup(&[token, 0]);
+            assert_eq!(found.is_empty(), age < lost, "the oldest went");
+            assert!(age < lost || found.token(0, 0).unwrap().as_slice().unwrap() == vec![token as u8; stride]);
+        }
+        assert_eq!(running.table(), [4095]);
+        cache.check();
+        pool.check();
+    }
+}
+
+#[test]
 fn bad_input_is_an_error() {
     let ((pool, cache), (_other, foreign)) = (open(4), open(4));
     refused(KvCache::builder(&pool, 0, 8).build(), InvalidInput, &["planes: 0"]);
