@@ -35,6 +35,7 @@ macro_rules! with_checks {
             cached_shapes_keep_their_addresses
             a_plan_is_served_without_overlap
             a_kv_cache_shares_copies_moves_and_gives_way
+            a_kv_cache_is_a_tier_between_two_others
         ] }
     };
 }
@@ -383,4 +384,27 @@ pub fn a_kv_cache_shares_copies_moves_and_gives_way(device: impl Device + 'stati
     drop((first, beam));
     pool.alloc(16 * MIB).unwrap();
     assert_eq!(cache.lookup(&prompt).len(), 0);
+}
+
+pub fn a_kv_cache_is_a_tier_between_two_others(device: impl Device + 'static) {
+    let host = || Pool::new(CpuDevice::new().unwrap()).unwrap();
+    let tier = |pool: &Pool, blocks| KvCache::builder(pool, 3, 1000).max_blocks(blocks);
+    let lowest = tier(&host(), 99).build().unwrap();
+    let middle = tier(&Pool::new(device).unwrap(), 8).spill_to(&lowest).build().unwrap();
+    let cache = tier(&host(), 4).spill_to(&middle).build().unwrap();
+    for (id, found) in (0..6).map(|id| (id, 0)).chain((0..6).rev().map(|id| (id, 48))) {
+        let prompt = [id as u32; 49];
+        let mut sequence = cache.lookup(&prompt);
+        assert_eq!(sequence.len(), found);
+        sequence.grow(49 - found).unwrap();
+        for index in 0..3 {
+            let bytes = pattern(3 * id + index, 16_000);
+            if found == 0 {
+                sequence.block_mut(2, index).unwrap().copy_from_host(&bytes).unwrap();
+            }
+            assert!(contents(sequence.block(2, index).unwrap()) == bytes);
+        }
+        sequence.publish(&prompt).unwrap();
+    }
+    assert!(middle.stats().hit_tokens() > lowest.stats().hit_tokens() && lowest.stats().hit_tokens() > 0);
 }

@@ -104,3 +104,24 @@ fn a_block_is_spilled_after_the_work_on_it_and_before_its_reuse() {
         }
     }
 }
+
+#[test]
+fn idle_blocks_keep_their_contents_when_they_are_packed_into_fewer_pages() {
+    let _driver = driver();
+    let pool = Pool::builder(CudaDevice::new(0).unwrap()).limit(16 * MIB).build().unwrap();
+    let cache = KvCache::builder(&pool, 1, 128 << 10).block_tokens(1).build().unwrap();
+    for token in 0..128 {
+        let mut sequence = cache.lookup(&[]);
+        sequence.grow(1).unwrap();
+        sequence.token_mut(0, 0).unwrap().copy_from_host(&[token; 128 << 10]).unwrap();
+        sequence.publish(&[token.into()]).unwrap();
+    }
+    // That leaves every fourth block of each page as the oldest.
+    let kept = || (0..128u8).filter(|token| token % 4 > 0);
+    kept().for_each(|token| drop(cache.lookup(&[token.into(), 0])));
+    pool.alloc(4 * MIB).and_then(|mut block| block.zero()).unwrap();
+    for token in kept() {
+        let found = cache.lookup(&[token.into(), 0]);
+        assert!(contents(found.token(0, 0).unwrap()) == [token; 128 << 10]);
+    }
+}
