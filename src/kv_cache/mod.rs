@@ -21,6 +21,9 @@
 //! lies before a window. A lookup walks the tree along the prompt, and then picks the longest
 //! length for which the nodes that it needs have replicas.
 //!
+//! Idle blocks are copied in two places, with no lock held: `tiers.rs` spills and restores them, and
+//! `packing.rs` moves them out of pages that the pool wants back.
+//!
 //! | word | meaning |
 //! | --- | --- |
 //! | *plane* | One layer's keys, or its values. |

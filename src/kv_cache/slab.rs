@@ -254,7 +254,12 @@ impl Slab {
 
     /// Backs `count` *holes*, which are bare slots on pages that the slab has anyway, or none if
     /// there are fewer. It takes none of `except`, and none before `from`, which it moves on.
-    pub fn back_holes(&self, count: usize, except: Range<u32>, from: &mut usize) -> Option<Vec<u32>> {
+    pub fn back_holes(
+        &self,
+        count: usize,
+        except: Range<u32>,
+        from: &mut usize,
+    ) -> Option<Vec<u32>> {
         let mut slots = self.slots.lock();
         let start = slots.bare.around(*from).map_or(*from, |run| run.start);
         let holes = slots.bare.present(start..self.capacity).flat_map(|run| {

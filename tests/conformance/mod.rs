@@ -406,5 +406,8 @@ pub fn a_kv_cache_is_a_tier_between_two_others(device: impl Device + 'static) {
         }
         sequence.publish(&prompt).unwrap();
     }
-    assert!(middle.stats().hit_tokens() > lowest.stats().hit_tokens() && lowest.stats().hit_tokens() > 0);
+    assert!(
+        middle.stats().hit_tokens() > lowest.stats().hit_tokens()
+            && lowest.stats().hit_tokens() > 0
+    );
 }

@@ -239,7 +239,10 @@ fn freeing_pages_costs_their_share_of_the_prefixes_where_blocks_are_small() {
         for (age, &token) in by_age.iter().enumerate() {
             let found = cache.lookup(&[token, 0]);
             assert_eq!(found.is_empty(), age < lost, "the oldest went");
-            assert!(age < lost || found.token(0, 0).unwrap().as_slice().unwrap() == vec![token as u8; stride]);
+            assert!(
+                age < lost
+                    || found.token(0, 0).unwrap().as_slice().unwrap() == vec![token as u8; stride]
+            );
         }
         assert_eq!(running.table(), [4095]);
         cache.check();
