@@ -90,8 +90,20 @@ typedef enum {
   DA_INTERNAL = 9,
 } da_status;
 
+typedef enum {
+  // These pages have been taken from the system.
+  DA_EVENT_COMMITTED = 0,
+  // They have been returned to it.
+  DA_EVENT_RELEASED = 1,
+  // This block was freed earlier, and no longer waits for the other streams that used it.
+  DA_EVENT_FREE_COMPLETED = 2,
+} da_event;
+
 // Carves blocks out of a device one after another. For one thread at a time.
 typedef struct da_arena da_arena;
+
+// A graph capture that is under way.
+typedef struct da_capture da_capture;
 
 // A range of memory that never moves. For one thread at a time.
 typedef struct da_device da_device;
@@ -139,6 +151,9 @@ typedef struct {
   // If this is not 0, da_pool_resize can take the block to this size. It gets the addresses at
   // once, but only its current size counts against the limit, on a device that can return pages.
   size_t max_size;
+  // If this is not null, the block starts exactly here, in free memory of a pool with
+  // `for_graphs`. That makes a graph's output live again, so that the next capture spares it.
+  void *address;
 } da_block_options;
 
 typedef struct {
@@ -152,7 +167,7 @@ typedef struct {
   uint64_t wait_ms;
   // If this is not 0, the child is the memory of captured graphs. A block that is freed during a
   // capture is reused at once, by this child only, and none of its pages is asked back until the
-  // child and its blocks are gone.
+  // child is destroyed. See da_capture_begin.
   uint64_t for_graphs;
 } da_child_options;
 
@@ -323,6 +338,11 @@ typedef struct {
   uint64_t failures;
 } da_pool_stats;
 
+// Later versions may add events.
+typedef void (*da_watcher)(void *context, da_event event, void *start, size_t size);
+
+typedef void (*da_range_visitor)(void *context, void *start, size_t size);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -395,9 +415,26 @@ da_status da_pool_resize(const da_pool *pool, void *block, size_t size);
 // long as for da_pool_alloc_on.
 da_status da_pool_use_on(const da_pool *pool, void *block, void *stream);
 
+// Says that `stream` has work on a block, as PyTorch's record_stream does. Once the block is
+// freed, its memory is not reused until that stream has finished what it had then. Unlike
+// da_pool_use_on it makes no stream wait, and is allowed in any capture. It is not for resizable
+// blocks.
+da_status da_pool_record_stream(const da_pool *pool, void *block, void *stream);
+
 // Frees a block, in order on its stream. Null, a block that is already free and an address that
 // no pool of this family issued are errors that change nothing.
 da_status da_pool_free(const da_pool *pool, void *block);
+
+// Call this just before cudaStreamBeginCapture. `memory` is the child pool, made with
+// `for_graphs`, that the graph's blocks will come from.
+//
+// Until da_capture_end, whatever would wait for the whole GPU, and so ruin the capture, fails with
+// DA_CAPTURING instead. That holds for every thread, the one of `trim_after_ms` included.
+da_status da_capture_begin(const da_pool *memory, da_capture **capture);
+
+// Call this just after cudaStreamEndCapture. It destroys the handle. Blocks of other pools of the
+// family that were freed on the captured streams stay live until the graph's pool is destroyed.
+da_status da_capture_end(da_capture *capture);
 
 // A pool that takes its pages from `parent` as it needs them. It has a limit and figures of its
 // own, and counts in its parent's. `options` may be null.
@@ -442,6 +479,17 @@ da_status da_device_destroy(da_device *device);
 // as it grows. cudaDeviceEnablePeerAccess does not do that for such memory. Returning pages then
 // waits for that GPU too. The status is DA_UNAVAILABLE if it has no path to the memory.
 da_status da_device_allow_peer(da_device *device, size_t gpu);
+
+// As da_device_allow_peer, for the device of a pool.
+da_status da_pool_allow_peer(const da_pool *pool, size_t gpu);
+
+// Lets you destroy `stream` as soon as its blocks are freed, with no trim. Call this before the
+// pool's family first sees the stream.
+//
+// The pool then cannot ask how far the stream has come, so memory that was freed on it serves
+// other streams only after a wait for the whole GPU. Its captures need da_capture_begin, and a
+// block of an ordinary pool that is freed during one is not kept for the graph.
+da_status da_pool_add_transient_stream(const da_pool *pool, void *stream);
 
 // The addresses of the pool's device, which never change. Every block of the pool lies within
 // them, and no other memory does, so they tell which pool a block must be freed to.
@@ -753,6 +801,17 @@ da_status da_parse_size(const char *text, size_t *size);
 
 // The DA_VERSION of the library that is loaded. It serves programs built with that or less.
 uint32_t da_version(void);
+
+// Sets the one watcher of a family, through the pool that is no child; null removes it. It first
+// hears of the pages that are held already.
+//
+// It runs on any thread, with the pool's locks taken, so it must not call this library nor throw.
+// `context` must last until the watcher is replaced or the pool is destroyed.
+da_status da_pool_watch(const da_pool *pool, da_watcher watcher, void *context);
+
+// Calls `visitor` for each run of pages that the pool holds, from the lowest address. For a child,
+// those are the pages that serve its own blocks, other than resizable ones and a KV cache's.
+da_status da_pool_list_pages(const da_pool *pool, da_range_visitor visitor, void *context);
 
 #ifdef __cplusplus
 }  // extern "C"

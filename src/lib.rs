@@ -108,9 +108,15 @@ mod manual {
     struct Embedding;
     #[doc = include_str!("../docs/wrapping.md")]
     struct Wrapping;
-    #[cfg(all(feature = "cuda", feature = "opencl"))]
+    #[cfg(feature = "cuda")]
     #[doc = include_str!("../docs/gpus.md")]
+    #[doc = include_str!("../docs/gpus/graphs.md")]
+    #[doc = include_str!("../docs/gpus/memory.md")]
+    #[doc = include_str!("../docs/gpus/streams.md")]
     struct Gpus;
+    #[cfg(feature = "opencl")]
+    #[doc = include_str!("../docs/gpus/opencl.md")]
+    struct OpenCl;
     #[doc = include_str!("../docs/limits.md")]
     struct Limits;
     #[doc = include_str!("../docs/kv-cache.md")]

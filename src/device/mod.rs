@@ -32,6 +32,7 @@ pub(crate) use cuda::primary_context;
 pub use cuda::{CudaBuilder, CudaDevice, PinnedDevice};
 pub use data::Data;
 pub use extension::Extension;
+pub(crate) use extension::allow_peer;
 pub(crate) use forward::forward_device;
 pub use id::{DeviceId, DeviceKind};
 pub use open::{available, open};

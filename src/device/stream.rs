@@ -47,6 +47,13 @@ pub unsafe trait RawStream: Any + Send + Sync {
         false
     }
 
+    /// As [`record`](Self::record), while a block that was used on the stream is being freed. Even
+    /// a stream that its owner may destroy early is still alive then.
+    #[doc(hidden)]
+    fn record_at_free(&self) -> Result<Box<dyn Event>> {
+        self.record()
+    }
+
     /// Marks the end of the work captured so far. `None` outside a capture, or if it cannot tell.
     #[doc(hidden)]
     fn capture_point(&self) -> Option<CapturePoint> {

@@ -4,7 +4,7 @@
 
 use std::backtrace::Backtrace;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::heap_state::Tally;
 use super::ledger::{EntryId, Ledger};
@@ -21,8 +21,11 @@ pub(crate) struct Account {
     pub lender: Arc<Lender>,
     pub id: PoolId,
     pub(super) parent: Option<Arc<Account>>,
-    /// Whether graphs replay on this pool's memory, so that none of it may be asked back.
+    /// Whether graphs replay on this pool's memory, or did.
     pub for_graphs: bool,
+    /// Whether they still can, so that none of it may be asked back. That ends with the last
+    /// `Pool`.
+    pub(super) has_graphs: AtomicBool,
     /// As the user gave it. `usize::MAX` if there is none.
     pub(super) limit: AtomicUsize,
     pub(super) meter: Meter,
@@ -38,6 +41,7 @@ impl Account {
             id: PoolId::ROOT,
             parent: None,
             for_graphs: false,
+            has_graphs: false.into(),
             limit,
             meter,
             ledger,
@@ -50,7 +54,17 @@ impl Account {
         let (id, for_graphs) =
             (lender.open_pool(parent.id, limit), for_graphs || parent.for_graphs);
         let (parent, limit) = (Some(parent.clone()), limit.into());
-        Self { lender, id, parent, for_graphs, limit, meter, ledger, hook }
+        Self {
+            lender,
+            id,
+            parent,
+            for_graphs,
+            has_graphs: for_graphs.into(),
+            limit,
+            meter,
+            ledger,
+            hook,
+        }
     }
 
     /// This pool and its ancestors.
@@ -61,6 +75,10 @@ impl Account {
 
     pub fn is_root(&self) -> bool {
         self.parent.is_none()
+    }
+
+    pub fn has_graphs(&self) -> bool {
+        self.has_graphs.load(Relaxed)
     }
 
     pub fn limit(&self) -> usize {

@@ -19,7 +19,7 @@ use crate::device::Stream;
 /// ```
 #[must_use = "dropping this frees the graph's memory"]
 pub struct Captured {
-    blocks: Vec<Freed>,
+    pub(super) blocks: Vec<Freed>,
 }
 
 impl Pool {

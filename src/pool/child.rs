@@ -79,8 +79,8 @@ impl ChildBuilder {
     }
 
     /// Makes the child the memory of captured graphs. A block that is dropped during a capture is
-    /// reused at once, by this child only, and none of its pages is asked back until the child and
-    /// its blocks are gone.
+    /// reused at once, by this child only, and none of its pages is asked back until its last
+    /// `Pool` is dropped. So keep one beside each graph, as `Pool::capture` does.
     pub fn for_graphs(mut self) -> Self {
         self.for_graphs = true;
         self

@@ -28,6 +28,9 @@ pub(super) struct Core {
     pub device: LentDevice,
     /// The children that wait for a reservation.
     pub waiting: Queue,
+    /// What the graphs of this pool use besides its own memory.
+    #[cfg_attr(not(any(feature = "capi", feature = "cuda")), allow(dead_code))]
+    pub kept: Lock<Vec<Box<dyn Send>>>,
     pub family: Arc<Family>,
     /// A child keeps its parent's hook and reservation.
     pub parent: Option<Arc<Core>>,
@@ -60,6 +63,7 @@ impl Core {
             heaps: Heaps::default(),
             device: LentDevice(account.clone()),
             waiting: Queue::default(),
+            kept: Lock::default(),
             account,
             family,
             parent,
@@ -90,6 +94,7 @@ impl Core {
 impl Drop for Core {
     fn drop(&mut self) {
         let Account { lender, id, hook, ledger, meter, .. } = &*self.account;
+        self.account.has_graphs.store(false, Relaxed);
         // Blocks that the hook owns are no leak.
         let hook = hook.lock().take();
         drop(hook);

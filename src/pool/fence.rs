@@ -2,20 +2,28 @@
 
 #![forbid(unsafe_code)]
 
-use crate::device::{Event, Stream};
+use crate::device::{CapturePoint, Event, Stream};
 use crate::error::{ErrorKind, Result};
 
 /// A point in a stream's work. Until it has an event, any point from now on will do.
 pub(super) struct Fence {
     pub stream: Stream,
     pub event: Option<Box<dyn Event>>,
+    /// Where it is in a capture, which takes no event.
+    pub point: Option<CapturePoint>,
 }
 
 impl Fence {
     /// A record that fails now is tried again later, which only waits for more.
     pub fn now(stream: Stream) -> Self {
-        let event = (!stream.raw().is_capturing()).then(|| stream.raw().record().ok());
-        Self { stream, event: event.flatten() }
+        let event =
+            (!stream.raw().is_capturing()).then(|| stream.raw().record_at_free().ok()).flatten();
+        let point = event.is_none().then(|| stream.raw().capture_point()).flatten();
+        Self { stream, event, point }
+    }
+
+    pub fn later(stream: Stream) -> Self {
+        Self { stream, event: None, point: None }
     }
 
     /// Whether the device has passed the point, after a wait on the host if `wait` is set. The

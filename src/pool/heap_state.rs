@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::fence::Fence;
 use super::ranges::{Index, NodeId};
+use crate::device::CapturePoint;
 use crate::sync::thread_id;
 
 /// A heap that other threads have asked for its pages this often within this long is as busy as
@@ -24,6 +25,8 @@ pub(super) struct HeapState {
     /// those that stream is known to have finished.
     pub queued: u64,
     pub finished: u64,
+    /// In a pool for graphs: the last point of a capture at which memory came free.
+    pub freed_until: Option<CapturePoint>,
     /// The thread that stays when threads meet at this heap, or 0.
     pub resident: usize,
     /// The thread that last needed pages.
@@ -48,9 +51,20 @@ pub(super) struct Waiting {
 
 impl HeapState {
     pub fn new() -> Self {
-        let (tally, waiting, queued, finished, resident, asked) = Default::default();
+        let (tally, waiting, queued, finished, freed_until, resident, asked) = Default::default();
         let (index, crowded_at, last_thread) = (Index::new(), FEW_WAITING, thread_id());
-        Self { index, tally, waiting, crowded_at, queued, finished, resident, last_thread, asked }
+        Self {
+            index,
+            tally,
+            waiting,
+            crowded_at,
+            queued,
+            finished,
+            freed_until,
+            resident,
+            last_thread,
+            asked,
+        }
     }
 
     /// Whether work on the heap's stream may still use its free ranges.

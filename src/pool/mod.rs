@@ -14,6 +14,7 @@
 mod backtraces;
 mod report;
 mod stats;
+mod watch;
 
 mod fence;
 mod ledger;
@@ -48,6 +49,8 @@ mod captured;
 mod child;
 mod raw;
 
+mod gpu;
+
 #[cfg(all(test, loom))]
 mod loom_tests;
 
@@ -69,3 +72,5 @@ pub(crate) use report::Sighting;
 pub use report::{Report, ReportGroup};
 pub use request::Request;
 pub use stats::PoolStats;
+#[cfg(feature = "capi")]
+pub(crate) use watch::{Change, Watcher};

@@ -146,6 +146,36 @@ impl<'a> Request<'a> {
         Ok(unsafe { BlockOf::new(position, 0, Growable::new(pooled, max_len, range)) })
     }
 
+    /// A block at exactly `offset`, in the free memory of a pool [for
+    /// graphs](super::ChildBuilder::for_graphs). It makes a graph's output live again after a
+    /// replay, so that the next capture leaves it alone.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the pool is not for graphs, if `offset` is not aligned, or if those bytes
+    /// are not the pool's or not free. `Capturing` or `System` if their last stream cannot be
+    /// waited for.
+    pub fn alloc_at(self, offset: usize, len: usize) -> Result<PoolBlock> {
+        let (Core { account, heaps, .. }, id) = (self.core, self.core.account.lender.device().id());
+        let order = self.order(len, self.alignment, self.core.alignment)?;
+        let range = offset..offset.saturating_add(order.need.size);
+        let is_possible = account.for_graphs
+            && len > 0
+            && order.need.grid.next(offset) == Some(offset)
+            && offset.saturating_add(len) <= account.lender.ceiling();
+        let heap = heaps.open(account, order.stream)?;
+        let node = if is_possible { heap.take_at(&heaps.all(), range.clone())? } else { None };
+        let node = node.ok_or_else(|| {
+            error!(
+                InvalidInput,
+                "{id}: {len} bytes at offset {offset} are not aligned, free and in a pool for graphs"
+            )
+        })?;
+        // SAFETY: the range is held, and stays taken until the owner is dropped.
+        Ok(unsafe {
+            BlockOf::new(heap.base + offset, len, self.admit((heap, node, range), order, len))
+        })
+    }
+
     #[cold]
     #[inline(never)]
     fn alloc_slowly(self, len: usize) -> Result<PoolBlock> {
@@ -192,6 +222,9 @@ impl<'a> Request<'a> {
         if len == 0 {
             let offset = self.alignment.padding(own.base);
             return Ok((own, NodeId::NONE, offset..offset));
+        }
+        if account.for_graphs {
+            own.gather(&heaps.all(), order.need)?;
         }
         let serve = |heap: Arc<Heap>| heap.serve(order).map(|node| (heap, node));
         let (heap, node) = account.persist(len, || {

@@ -1,9 +1,8 @@
-// Streams through the C interface, and the PyTorch shim, on the CUDA stand-in.
+// Streams through the C interface, on the CUDA stand-in.
 #define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
 
 #include "expect.h"
-#include "shim.h"
 #include "stand_in.h"
 
 // The few driver calls needed here, so that no CUDA toolkit is.
@@ -14,6 +13,12 @@ int cuCtxSetCurrent(void *context);
 int cuStreamCreate(void **stream, unsigned flags);
 int cuStreamDestroy_v2(void *stream);
 int cuStreamSynchronize(void *stream);
+int cuStreamBeginCapture_v2(void *stream, int mode);
+int cuStreamEndCapture(void *stream, void **graph);
+int cuGraphInstantiateWithFlags(void **executable, void *graph, unsigned long long flags);
+int cuGraphLaunch(void *executable, void *stream);
+int cuGraphDestroy(void *graph);
+int cuGraphExecDestroy(void *executable);
 int cuMemsetD8Async(void *target, unsigned char value, size_t len, void *stream);
 int cuMemcpyDtoHAsync_v2(void *target, const void *source, size_t len, void *stream);
 
@@ -67,27 +72,6 @@ static void a_block_waits_for_its_second_stream_which_can_go_after_a_trim(void) 
     EXPECT(*stand_in_report("leaks") == 0);
 }
 
-static void the_shim_serves_requests_of_changing_length(int gpu, int on_null_stream) {
-    void *stream = NULL;
-    enter(gpu);
-    if (!on_null_stream) CU(cuStreamCreate(&stream, NON_BLOCKING));
-    void *weights = shim_alloc(MIB, gpu, stream);
-    CU(cuMemsetD8Async(weights, 99, MIB, stream));
-
-    for (int request = 1; request <= 50; request++) {
-        const size_t size = (size_t)(request * 37 % 50 + 1) * 100001;
-        void *scratch = shim_alloc(size, gpu, stream), *output = shim_alloc(size, gpu, stream);
-        EXPECT((uintptr_t)scratch % 512 == 0 && (uintptr_t)output % 512 == 0);
-        CU(cuMemsetD8Async(output, (unsigned char)request, size, stream));
-        CU(cuMemsetD8Async(scratch, 0, size, stream));
-        shim_free(scratch, size, gpu, stream);
-        EXPECT(first_byte(output, stream) == request);
-        shim_free(output, size, gpu, stream);
-    }
-    shim_free(shim_alloc(0, gpu, stream), 0, gpu, stream);
-    EXPECT(first_byte(weights, stream) == 99 && shim_held_peak(gpu) == 12 * MIB);
-}
-
 struct fill {
     da_pool *pool;
     unsigned char value;
@@ -127,27 +111,6 @@ static void each_threads_default_stream_is_a_stream_of_its_own(void) {
     EXPECT(*stand_in_report("leaks") == 0);
 }
 
-static void the_shim_keeps_a_block_for_a_recorded_stream(int gpu) {
-    void *own, *second;
-    enter(gpu);
-    CU(cuStreamCreate(&own, NON_BLOCKING));
-    CU(cuStreamCreate(&second, NON_BLOCKING));
-    void *block = shim_alloc(MIB, gpu, own);
-    CU(cuMemsetD8Async(block, 1, MIB, second));
-    shim_record_stream(block, second);
-    shim_record_stream(NULL, second);
-    shim_record_stream(&own, second);
-    shim_free(block, MIB, gpu, own);
-
-    void *next = shim_alloc(MIB, gpu, own);
-    CU(cuMemsetD8Async(next, 2, MIB, own));
-    CU(cuStreamSynchronize(own));
-    CU(cuStreamSynchronize(second));
-    EXPECT(first_byte(next, own) == 2);
-    EXPECT(shim_alloc_or_null((size_t)17 << 30, gpu, own) == NULL);
-    EXPECT(shim_alloc_or_null(MIB, gpu, own) != NULL);
-}
-
 static void a_peer_can_write_a_pools_blocks_once_it_is_allowed(void) {
     da_device *device;
     da_pool *pool;
@@ -155,7 +118,7 @@ static void a_peer_can_write_a_pools_blocks_once_it_is_allowed(void) {
     size_t size;
 
     OK(da_device_open("cuda:0", NULL, &device));
-    OK(da_device_allow_peer(device, 1));
+    OK(da_device_allow_peer(device, 0));
     EXPECT(da_device_allow_peer(device, 2) == DA_UNAVAILABLE);
     OK(da_pool_create(device, 0, &pool));
     OK(da_device_destroy(device));
@@ -164,6 +127,8 @@ static void a_peer_can_write_a_pools_blocks_once_it_is_allowed(void) {
     EXPECT((uintptr_t)block - (uintptr_t)start < size);
 
     enter(1);
+    EXPECT(cuMemsetD8Async(block, 5, MIB, NULL) != 0 && *stand_in_report("misuse") != 0);
+    OK(da_pool_allow_peer(pool, 1));
     CU(cuMemsetD8Async(block, 5, MIB, NULL));
     EXPECT(first_byte(block, NULL) == 5);
     OK(da_pool_destroy(pool));
@@ -171,14 +136,112 @@ static void a_peer_can_write_a_pools_blocks_once_it_is_allowed(void) {
     EXPECT(*stand_in_report("leaks") == 0);
 }
 
+static da_pool *open_pool(size_t limit) {
+    da_device *device;
+    da_pool *pool;
+    enter(0);
+    OK(da_device_open("cuda:0", NULL, &device));
+    OK(da_pool_create(device, limit, &pool));
+    OK(da_device_destroy(device));
+    return pool;
+}
+
+static void close_pool(da_pool *pool) {
+    OK(da_pool_destroy(pool));
+    CU(cuDevicePrimaryCtxRelease_v2(0));
+    EXPECT(*stand_in_report("leaks") == 0);
+}
+
+static void add_range(void *sum, void *start, size_t size) {
+    (void)start;
+    *(size_t *)sum += size;
+}
+
+static size_t listed_bytes(const da_pool *pool) {
+    size_t sum = 0;
+    OK(da_pool_list_pages(pool, add_range, &sum));
+    return sum;
+}
+
+static void a_graph_has_its_memory_until_its_pool_is_destroyed(void) {
+    const da_child_options for_graphs = {.struct_size = sizeof for_graphs, .for_graphs = 1};
+    da_pool *pool = open_pool(8 * MIB), *memory;
+    da_capture *capture;
+    void *stream, *graph, *executable, *scratch, *other;
+
+    CU(cuStreamCreate(&stream, NON_BLOCKING));
+    OK(da_pool_alloc(pool, 8 * MIB, 0, &other));
+    OK(da_pool_free(pool, other));
+    CU(cuStreamSynchronize(NULL));
+    OK(da_pool_create_child(pool, &for_graphs, &memory));
+    EXPECT(da_capture_begin(pool, &capture) == DA_INVALID_INPUT && !capture);
+    OK(da_capture_begin(memory, &capture));
+    CU(cuStreamBeginCapture_v2(stream, 0));
+    EXPECT(da_pool_trim(pool, 0) == DA_CAPTURING);
+    for (int step = 0; step < 10; step++) {
+        OK(da_pool_alloc_on(memory, 4 * MIB, 0, stream, &scratch));
+        CU(cuMemsetD8Async(scratch, 7, 4 * MIB, stream));
+        OK(da_pool_free(pool, scratch));
+    }
+    CU(cuStreamEndCapture(stream, &graph));
+    OK(da_capture_end(capture));
+    EXPECT(da_capture_end(capture) == DA_INVALID_INPUT);
+
+    OK(da_pool_trim(pool, 0));
+    EXPECT(listed_bytes(memory) == 4 * MIB && listed_bytes(pool) == 4 * MIB);
+    EXPECT(da_pool_alloc_on(pool, 6 * MIB, 0, stream, &other) == DA_OUT_OF_MEMORY);
+    const da_block_options at = {.struct_size = sizeof at, .stream = stream, .address = scratch};
+    OK(da_pool_alloc_with(memory, 1, &at, &other));
+    CU(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    CU(cuGraphLaunch(executable, stream));
+    EXPECT(other == scratch && first_byte(other, stream) == 7);
+
+    CU(cuGraphExecDestroy(executable));
+    CU(cuGraphDestroy(graph));
+    OK(da_pool_destroy(memory));
+    OK(da_pool_alloc_on(pool, 6 * MIB, 0, stream, &other));
+    OK(da_pool_destroy(pool));
+    CU(cuStreamDestroy_v2(stream));
+    CU(cuDevicePrimaryCtxRelease_v2(0));
+    EXPECT(*stand_in_report("leaks") == 0);
+}
+
+static void add_event(void *sums, da_event event, void *start, size_t size) {
+    add_range((size_t *)sums + event, start, size);
+}
+
+static void a_transient_stream_can_go_while_its_work_is_queued(void) {
+    da_pool *pool = open_pool(4 * MIB);
+    void *stream, *recorded, *own, *next;
+    size_t sums[3] = {0};
+
+    CU(cuStreamCreate(&stream, NON_BLOCKING));
+    OK(da_pool_add_transient_stream(pool, stream));
+    OK(da_pool_alloc(pool, 2 * MIB, 0, &recorded));
+    OK(da_pool_watch(pool, add_event, sums));
+    OK(da_pool_record_stream(pool, recorded, stream));
+    OK(da_pool_alloc_on(pool, 2 * MIB, 0, stream, &own));
+    CU(cuMemsetD8Async(recorded, 1, 2 * MIB, stream));
+    CU(cuMemsetD8Async(own, 1, 2 * MIB, stream));
+    OK(da_pool_free(pool, recorded));
+    OK(da_pool_free(pool, own));
+    CU(cuStreamDestroy_v2(stream));
+    EXPECT(sums[DA_EVENT_COMMITTED] == 4 * MIB && sums[DA_EVENT_FREE_COMPLETED] == 0);
+
+    OK(da_pool_alloc(pool, 4 * MIB, 0, &next));
+    EXPECT(stand_in_count("queued") == 0 && sums[DA_EVENT_FREE_COMPLETED] == 2 * MIB);
+    OK(da_pool_free(pool, next));
+    OK(da_pool_trim(pool, 0));
+    EXPECT(sums[DA_EVENT_RELEASED] == sums[DA_EVENT_COMMITTED]);
+    close_pool(pool);
+}
+
 int main(void) {
+    a_graph_has_its_memory_until_its_pool_is_destroyed();
+    a_transient_stream_can_go_while_its_work_is_queued();
     a_peer_can_write_a_pools_blocks_once_it_is_allowed();
     a_block_waits_for_its_second_stream_which_can_go_after_a_trim();
     each_threads_default_stream_is_a_stream_of_its_own();
-    the_shim_serves_requests_of_changing_length(0, 1);
-    the_shim_serves_requests_of_changing_length(1, 0);
-    the_shim_keeps_a_block_for_a_recorded_stream(0);
-    the_shim_keeps_a_block_for_a_recorded_stream(1);
     const char *misuse = stand_in_report("misuse");
     puts(*misuse ? misuse : "cuda: ok");
     return *misuse != 0;

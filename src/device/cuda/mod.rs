@@ -4,6 +4,7 @@ mod builder;
 mod context;
 mod device;
 mod driver;
+mod graph;
 mod nodes;
 mod physical;
 mod pinned;
@@ -17,7 +18,10 @@ pub(crate) use context::current;
 pub(crate) use context::primary_context;
 pub use device::CudaDevice;
 pub(crate) use driver::available;
+pub(crate) use graph::Executable;
 pub use pinned::PinnedDevice;
 #[cfg(feature = "capi")]
 pub(crate) use stream::PER_THREAD;
 pub(crate) use stream::Queue;
+#[cfg(feature = "capi")]
+pub(crate) use waits::Announcement;

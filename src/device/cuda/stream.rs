@@ -85,7 +85,6 @@ impl Stream {
     /// A stream that may be destroyed once its blocks are freed. A pool then has no way to ask how
     /// far it has come, so its free memory serves other streams only after a wait for the context.
     #[cfg(feature = "capi")]
-    #[allow(dead_code)]
     pub(crate) fn transient(stream: Arc<CudaStream>) -> Self {
         let context = Context::share(stream.context());
         let mut queue = Queue::new(stream, context);
@@ -106,7 +105,6 @@ impl Queue {
     }
 
     /// Call this before a capture begins on any stream of the context.
-    #[allow(dead_code)]
     pub fn announce_capture(&self) -> Announcement {
         self.context.waits.announce()
     }
@@ -147,7 +145,7 @@ impl Queue {
         Ok(entered)
     }
 
-    fn is_legacy(&self) -> bool {
+    pub(super) fn is_legacy(&self) -> bool {
         self.stream.cu_stream().addr() <= LEGACY
     }
 
@@ -250,6 +248,10 @@ unsafe impl RawStream for Queue {
             let context = self.context.clone();
             return Ok(Box::new(NextWait { number: context.waits.next(), context }));
         }
+        self.record_at_free()
+    }
+
+    fn record_at_free(&self) -> Result<Box<dyn Event>> {
         Ok(Box::new(self.mark(&self.enter_uncaptured("wait for a stream")?)?))
     }
 

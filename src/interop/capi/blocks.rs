@@ -26,9 +26,12 @@ pub struct da_block_options {
     /// If this is not 0, da_pool_resize can take the block to this size. It gets the addresses at
     /// once, but only its current size counts against the limit, on a device that can return pages.
     pub max_size: usize,
+    /// If this is not null, the block starts exactly here, in free memory of a pool with
+    /// `for_graphs`. That makes a graph's output live again, so that the next capture spares it.
+    pub address: *mut c_void,
 }
 
-// SAFETY: six 64-bit integers and pointers.
+// SAFETY: seven 64-bit integers and pointers.
 unsafe impl Growing for da_block_options {
     const FIRST_SIZE: usize = 48;
 }
@@ -51,13 +54,20 @@ impl da_pool {
         let request = label.map_or(request, |label| request.label(label));
         let zeroed = options.zeroed != 0;
         if options.max_size > 0 {
+            if !options.address.is_null() {
+                return Err(error!(InvalidInput, "a block with a `max_size` takes no `address`"));
+            }
             let mut new = Resizable { block: request.growable(options.max_size)?, zeroed };
             new.resize(size)?;
             let start = address(new.block.data())?;
             self.resizable.lock().insert(start.addr(), new);
             return Ok(start);
         }
-        let mut block = request.alloc(size.max(1))?;
+        let mut block = match options.address.addr() {
+            0 => request.alloc(size.max(1))?,
+            at => request
+                .alloc_at(at.wrapping_sub(self.pool.device().data().position()), size.max(1))?,
+        };
         if zeroed {
             block.zero_sparingly_if_large()?;
         }
@@ -160,6 +170,27 @@ pub unsafe extern "C" fn da_pool_use_on(
         let prepare = |block: BlockView<'_>| stream.map_or(Ok(()), |stream| block.use_on(stream));
         issued.with(block.addr() as u64, |block| prepare(block.view())).or_else(|unknown| {
             resizable.lock().get(&block.addr()).map(|it| prepare(it.block.view())).ok_or(unknown)
+        })?
+    })
+}
+
+/// Says that `stream` has work on a block, as PyTorch's record_stream does. Once the block is
+/// freed, its memory is not reused until that stream has finished what it had then. Unlike
+/// da_pool_use_on it makes no stream wait, and is allowed in any capture. It is not for resizable
+/// blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_record_stream(
+    pool: Option<&da_pool>,
+    block: *mut c_void,
+    stream: *mut c_void,
+) -> da_status {
+    guarded(|| {
+        let da_pool { pool, issued, streams, .. } = given(pool, "pool")?;
+        // SAFETY: the contract of da_pool_use_on.
+        let stream = unsafe { streams.get(pool.device(), stream)? };
+        let stream = stream.as_ref().or(pool.device().stream());
+        issued.with(block.addr() as u64, |it| {
+            stream.map_or(Ok(()), |stream| it.record_stream(stream))
         })?
     })
 }

@@ -20,7 +20,7 @@ pub struct da_child_options {
     pub wait_ms: u64,
     /// If this is not 0, the child is the memory of captured graphs. A block that is freed during a
     /// capture is reused at once, by this child only, and none of its pages is asked back until the
-    /// child and its blocks are gone.
+    /// child is destroyed. See da_capture_begin.
     pub for_graphs: u64,
 }
 

@@ -1,4 +1,4 @@
-//! Where a pool's memory lies, and which other GPUs may use it.
+//! Where a pool's memory lies, and which GPUs and streams may use it.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -7,13 +7,7 @@ use super::boundary::{address, cleared, give, given};
 use super::device::da_device;
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
-use crate::device::Device;
-use crate::error::{Result, error};
-
-fn allow_peer(device: &dyn Device, gpu: usize) -> Result<()> {
-    let cannot = || error!(Unavailable, "{}: this device has no peers", device.id());
-    device.extension().ok_or_else(cannot)?.allow_peer(gpu)
-}
+use crate::device::allow_peer;
 
 /// Lets kernels and copies on another GPU use the device's memory at the same addresses, now and
 /// as it grows. cudaDeviceEnablePeerAccess does not do that for such memory. Returning pages then
@@ -21,6 +15,30 @@ fn allow_peer(device: &dyn Device, gpu: usize) -> Result<()> {
 #[unsafe(no_mangle)]
 pub extern "C" fn da_device_allow_peer(device: Option<&mut da_device>, gpu: usize) -> da_status {
     guarded(|| allow_peer(given(device, "device")?.get()?, gpu))
+}
+
+/// As da_device_allow_peer, for the device of a pool.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_allow_peer(pool: Option<&da_pool>, gpu: usize) -> da_status {
+    guarded(|| given(pool, "pool")?.pool.allow_peer(gpu))
+}
+
+/// Lets you destroy `stream` as soon as its blocks are freed, with no trim. Call this before the
+/// pool's family first sees the stream.
+///
+/// The pool then cannot ask how far the stream has come, so memory that was freed on it serves
+/// other streams only after a wait for the whole GPU. Its captures need da_capture_begin, and a
+/// block of an ordinary pool that is freed during one is not kept for the graph.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_add_transient_stream(
+    pool: Option<&da_pool>,
+    stream: *mut c_void,
+) -> da_status {
+    guarded(|| {
+        let da_pool { pool, streams, .. } = given(pool, "pool")?;
+        // SAFETY: this function's contract.
+        unsafe { streams.add_transient(pool.device(), stream) }
+    })
 }
 
 /// The addresses of the pool's device, which never change. Every block of the pool lies within

@@ -8,6 +8,7 @@
 mod arena;
 mod blocks;
 mod boundary;
+mod captures;
 mod children;
 mod device;
 mod dtypes;
@@ -25,3 +26,4 @@ mod status;
 mod streams;
 mod text;
 mod version;
+mod watch;

@@ -29,9 +29,11 @@ impl da_pool {
 }
 
 impl Drop for da_pool {
-    /// A cache or a child can keep the pool alive, but the hook's context may go with the handle.
+    /// A cache or a child can keep the pool alive, but the contexts of the hook and the watcher may
+    /// go with the handle. A child has no watcher.
     fn drop(&mut self) {
         self.pool.on_out_of_memory(|_| false);
+        let _ = self.pool.watch(None);
     }
 }
 

@@ -1,8 +1,8 @@
 //! The caller's CUDA streams, as the pool's.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::device::{Device, Stream};
@@ -10,7 +10,13 @@ use crate::error::{Result, error};
 
 /// One `Stream` for each handle, since making one is slow.
 #[derive(Default)]
-pub(super) struct Known(Mutex<HashMap<usize, Stream>>);
+pub(super) struct Known(Mutex<HashMap<usize, Entry>>);
+
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+struct Entry {
+    stream: Stream,
+    is_transient: bool,
+}
 
 impl Known {
     /// `None` for a null `handle`, which is the device's own stream: the legacy default stream.
@@ -24,25 +30,48 @@ impl Known {
         }
         #[cfg(feature = "cuda")]
         if let Some(own) = device.stream().and_then(Stream::as_cuda) {
-            use std::collections::hash_map::Entry;
             if handle.addr() == crate::device::cuda::PER_THREAD {
                 return Ok(Some(Stream::of_this_thread(own)));
             }
-            return Ok(Some(match self.0.lock().entry(handle.addr()) {
-                Entry::Occupied(known) => known.get().clone(),
-                Entry::Vacant(new) => {
-                    // SAFETY: the caller's promise.
-                    let stream = unsafe { own.context().wrap_borrowed_stream(handle.cast()) };
-                    new.insert(Stream::from_cuda(&stream)?).clone()
-                }
-            }));
+            let mut known = self.0.lock();
+            if let Some(known) = known.get(&handle.addr()) {
+                return Ok(Some(known.stream.clone()));
+            }
+            // SAFETY: the caller's promise.
+            let stream = unsafe { own.context().wrap_borrowed_stream(handle.cast()) };
+            let stream = Stream::from_cuda(&stream)?;
+            known.insert(handle.addr(), Entry { stream: stream.clone(), is_transient: false });
+            return Ok(Some(stream));
         }
         Err(error!(InvalidInput, "{}: this device has no streams", device.id()))
     }
 
+    /// From now on, `handle` gives a stream that the pool uses only while it has blocks.
+    ///
+    /// # Safety
+    /// `handle` is null, or a stream of the device's context that outlives those blocks.
+    pub unsafe fn add_transient(&self, device: &dyn Device, handle: *mut c_void) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(own) = device.stream().and_then(Stream::as_cuda)
+            // The default streams are never destroyed.
+            && handle.addr() > crate::device::cuda::PER_THREAD
+        {
+            let mut known = self.0.lock();
+            if !known.get(&handle.addr()).is_some_and(|known| known.is_transient) {
+                // SAFETY: the caller's promise.
+                let stream = unsafe { own.context().wrap_borrowed_stream(handle.cast()) };
+                let stream = Stream::transient(stream);
+                known.insert(handle.addr(), Entry { stream, is_transient: true });
+            }
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.get(device, handle) }.map(drop)
+    }
+
     /// Lets go of the streams. Those of live blocks stay with the blocks.
     pub fn forget(&self) {
-        self.0.lock().clear();
+        self.0.lock().retain(|_, known| known.is_transient);
     }
 }
 

@@ -1,8 +1,10 @@
-//! Blocks and tensors in cudarc's calls, and asynchronous copies between host and GPU.
+//! Blocks and tensors in cudarc's calls, graphs, and asynchronous copies between host and GPU.
 
 mod argument;
+mod graph;
 mod operand;
 mod staging;
 
+pub use graph::Graph;
 pub use operand::{CudaOperand, CudaOperandMut};
 pub use staging::{PinnedBuffer, Staging};

@@ -44,14 +44,17 @@ impl Heap {
 }
 
 impl Freed {
+    /// Whether any of its streams is being captured into a graph.
+    pub fn is_being_captured(&mut self) -> bool {
+        self.extra.streams.as_mut().is_some_and(|Streams { own, others }| {
+            others.get_mut().iter().chain([&*own]).any(|stream| stream.raw().is_capturing())
+        })
+    }
+
     /// Frees the block, or parks it if a graph that is being captured uses it.
     pub fn free(mut self) {
-        let Extra { streams, parked, .. } = &mut *self.extra;
-        let is_captured = |Streams { own, others }: &mut Streams| {
-            let mut all = others.get_mut().iter().chain([&*own]);
-            !self.heap.account.for_graphs && all.any(|stream| stream.raw().is_capturing())
-        };
-        if std::mem::take(parked) || streams.as_mut().is_some_and(is_captured) {
+        let is_captured = !self.heap.account.has_graphs() && self.is_being_captured();
+        if std::mem::take(&mut self.extra.parked) || is_captured {
             // Once the root pool is gone, nobody can get the range anyway.
             if let Some(parking) = self.extra.parking.upgrade() {
                 parking.lock().push(self);
@@ -68,6 +71,9 @@ impl Freed {
         if node != NodeId::NONE {
             heap.account.lender.poison(state.index.range(node), extra.len, 0);
             state.queued += u64::from(was_on_heaps);
+            if heap.account.has_graphs() {
+                heap.note_capture_point(state);
+            }
             match fences.is_empty() {
                 true => state.index.free(node),
                 false => state.waiting.push(Waiting { node, fences }),

@@ -5,6 +5,8 @@
 // In order: each uses only those before it.
 mod shell;
 
+mod graphs;
+
 mod free;
 mod serve;
 

@@ -12,6 +12,7 @@ use crate::pool::fence::Fence;
 use crate::pool::heap_state::HeapState;
 use crate::pool::lender::{Borrower, Ticket, Urge, User};
 use crate::pool::ranges::NodeId;
+use crate::pool::watch::Change;
 use crate::sync::{Guard, Lock, Pace, thread_id};
 
 /// How many free ranges give up their pages before the lock is let go.
@@ -95,7 +96,11 @@ impl Heap {
             let mut passes =
                 |fence: &mut Fence| fence.has_passed(wait).map_err(|it| result = Err(it));
             match range.fences.iter_mut().all(|fence| passes(fence) == Ok(true)) {
-                true => self.state.lock().index.free(range.node),
+                true => {
+                    let index = &mut self.state.lock().index;
+                    self.account.lender.watch.tell(Change::FreeCompleted, index.range(range.node));
+                    index.free(range.node);
+                }
                 false => left.push(range),
             }
         }
@@ -104,12 +109,12 @@ impl Heap {
     }
 
     /// Waits for the heap's stream, so that its free ranges need not refer to that any more.
-    fn finish_work(&self) -> Result<()> {
+    pub(super) fn finish_work(&self) -> Result<()> {
         let state = self.state.lock();
         let (queued, is_needed) = (state.queued, state.has_unfinished_work());
         drop(state);
         if let Some(stream) = self.stream.clone().filter(|_| is_needed)
-            && (Fence { stream, event: None }).has_passed(true)?
+            && Fence::later(stream).has_passed(true)?
         {
             self.state.lock().finished = queued;
         }
@@ -118,14 +123,19 @@ impl Heap {
 
     /// Whose work may still use the free ranges.
     fn user(&self, state: &HeapState) -> Option<User> {
+        if self.account.for_graphs && self.stream.is_some() {
+            return Some(User::AnyStream);
+        }
         self.stream.clone().filter(|_| state.has_unfinished_work()).map(User::Stream)
     }
 }
 
 impl Borrower for Heap {
     fn give_back(&self, urge: Urge) -> Result<()> {
-        let Account { lender, id, for_graphs, .. } = &*self.account;
-        if *for_graphs || (urge == Urge::Share && !self.state.lock().agrees_to_share(thread_id())) {
+        let Account { lender, id, .. } = &*self.account;
+        if self.account.has_graphs()
+            || (urge == Urge::Share && !self.state.lock().agrees_to_share(thread_id()))
+        {
             return Ok(());
         }
         if self.stream.is_some() {
@@ -154,12 +164,12 @@ impl Borrower for Heap {
         let free = state.index.free_ranges(page.get());
         let waiting = state.waiting.iter().map(|waiting| state.index.range(waiting.node));
         let bytes = free.chain(waiting).map(|range| page.inward(range).len()).sum();
-        if self.account.for_graphs { 0 } else { bytes }
+        if self.account.has_graphs() { 0 } else { bytes }
     }
 
     fn free_ranges(&self) -> Vec<Range<usize>> {
         let (page, state) = (self.account.lender.page, self.state.lock());
-        state.index.free_ranges(page.get()).filter(|_| !self.account.for_graphs).collect()
+        state.index.free_ranges(page.get()).filter(|_| !self.account.has_graphs()).collect()
     }
 
     fn check(&self) -> usize {
@@ -172,20 +182,20 @@ impl Borrower for Heap {
 impl Drop for Heap {
     /// Gives back every page, behind the work that may still use it.
     fn drop(&mut self) {
-        let Account { lender, id, for_graphs, meter, .. } = &*self.account;
+        let Account { lender, id, meter, .. } = &*self.account;
         lender.unregister(self.ticket);
         let mut state = self.state.lock();
         self.report(&mut state);
         let pages: Vec<_> = state.index.addresses().collect();
         let (own, waiting) = (self.user(&state), std::mem::take(&mut state.waiting));
+        for range in &waiting {
+            lender.watch.tell(Change::FreeCompleted, state.index.range(range.node));
+        }
         drop(state);
         meter.heaps.lock().retain(|state| !Arc::ptr_eq(state, &self.state));
 
         let fences = waiting.into_iter().flat_map(|waiting| waiting.fences);
-        let users: Vec<_> = match *for_graphs && self.stream.is_some() {
-            true => vec![User::AnyStream],
-            false => fences.map(|fence| User::Stream(fence.stream)).chain(own).collect(),
-        };
+        let users: Vec<_> = fences.map(|fence| User::Stream(fence.stream)).chain(own).collect();
         lender.take_back(*id, &pages, &users);
     }
 }

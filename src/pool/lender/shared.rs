@@ -14,6 +14,7 @@ use super::unfinished::User;
 use crate::align::Alignment;
 use crate::device::{Device, poison};
 use crate::error::Result;
+use crate::pool::watch::{Change, Watch};
 use crate::sync::{Lock, Queue};
 
 pub(crate) struct Lender {
@@ -29,6 +30,7 @@ pub(crate) struct Lender {
     pub detours: AtomicUsize,
     /// Set from when a request is let past a limit until every limit holds again.
     pub is_exceeded: AtomicBool,
+    pub watch: Watch,
     pub(super) books: Lock<Books>,
     pub(super) queue: Queue,
     poisoned: poison::Regions,
@@ -55,13 +57,15 @@ impl Lender {
             is_exceeded: false.into(),
             books: Lock::new(Books::new(Budget::new(0), Space::new(page, ceiling))),
             queue: Queue::default(),
+            watch: Watch::default(),
             poisoned: poison::Regions::of(&*device),
             device,
         };
         let (committed, mut books) = (lender.committed_prefix(ceiling), lender.books.lock());
         books.budget.set_limit(PoolId::ROOT, lender.root_limit(limit));
-        books.adopt_committed(committed);
+        books.adopt_committed(committed.clone());
         drop(books);
+        lender.watch.tell(Change::Committed, committed);
         Ok(lender)
     }
 

@@ -10,6 +10,7 @@ use super::shared::Lender;
 use super::unfinished::User;
 use crate::error::{ErrorKind, Result, error};
 use crate::pool::fence::Fence;
+use crate::pool::watch::Change;
 use crate::sync::{self, ForkDelay, Place, emit};
 
 /// How long a KV cache that spills waits for a turn. Two that spill into each other's pools would
@@ -77,6 +78,7 @@ impl Turn<'_> {
         let start = if self.paged { pages.start } else { 0 };
         self.device().commit(start..pages.end.min(self.ceiling()))?;
         scopeguard::ScopeGuard::into_inner(undo);
+        self.watch.tell(Change::Committed, pages.clone());
         let mut books = self.books.lock();
         books.held_peak = books.held_peak.max(books.held);
         books.moved.0 += pages.len();
@@ -105,6 +107,7 @@ impl Turn<'_> {
             // Some may have gone before an error. They count as held only if all can be had back.
             if released.is_ok() || self.device().commit(range).is_err() {
                 left.pop();
+                self.watch.tell(Change::Released, pages.clone());
                 let mut books = self.books.lock();
                 books.unfinished.remove(&pages);
                 books.held -= pages.len();
@@ -132,7 +135,7 @@ impl Turn<'_> {
             let passed = match user {
                 _ if is_empty => true,
                 User::Stream(stream) => {
-                    let mut fence = Fence { stream, event };
+                    let mut fence = Fence { event, ..Fence::later(stream) };
                     let passed = fence.has_passed(wait)?;
                     self.books.lock().unfinished.batches[at].event = fence.event;
                     passed

@@ -11,10 +11,13 @@ mod layouts;
 mod support;
 
 mod benchmark;
+mod graph_memory;
 mod graphs;
 mod kv_cache;
+mod pages;
 mod pool;
 mod shapes;
+mod sharing;
 mod streams;
 mod strided;
 mod suite;

@@ -1,6 +1,6 @@
 //! A pool's reuse of memory between streams, and around graphs.
 
-use device_arena::{Arena, CudaDevice, ErrorKind, Pool, Stream};
+use device_arena::{Arena, CudaDevice, Pool, Stream};
 
 use crate::conformance::{MIB, contents};
 use crate::support::kernels::{Kernels, capture};
@@ -96,13 +96,11 @@ fn a_block_freed_during_capture_is_kept_until_it_is_released() {
     let (pool, kernels, own, second) = open(64 * MIB);
     let (stream, mut result) = (own.as_cuda().unwrap(), pool.alloc(999).unwrap());
     drop(pool.alloc(MIB).unwrap());
-    let (graph, growth) = capture(stream, || {
+    let (graph, ()) = capture(stream, || {
         let mut scratch = pool.alloc(999).unwrap();
         kernels.fill(stream, &mut scratch, 7);
         result.copy_from(&scratch).unwrap();
-        pool.alloc(32 * MIB).map(drop)
     });
-    assert_eq!(growth.unwrap_err().kind(), ErrorKind::Capturing);
 
     drop(pool.take_captured(&second));
     let kept = pool.take_captured(&own);

@@ -4,6 +4,7 @@ use std::alloc::{self, Layout};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 use std::ops::Range;
+use std::os::fd::IntoRawFd;
 
 use crate::driver::*;
 use crate::work::Work;
@@ -39,9 +40,9 @@ pub struct Physical {
     len: usize,
     /// Empty until it is first written.
     bytes: Vec<u8>,
-    /// Its handle, if not released, and its mappings.
+    /// Its handles that are not released, and its mappings.
     references: usize,
-    released: bool,
+    handles: usize,
     pub exportable: bool,
     pub rdma: bool,
 }
@@ -111,6 +112,11 @@ impl Memory {
         let found = self.mappings.range(..=address).next_back();
         let found = found.filter(|(start, mapping)| address < *start + mapping.len);
         found.map(|(_, mapping)| self.owner(mapping)).ok_or(INVALID_VALUE)
+    }
+
+    pub fn is_plain(&self, address: usize, len: usize) -> bool {
+        let found = self.mappings.range(..=address).next_back();
+        found.is_some_and(|(start, mapping)| mapping.plain && address + len <= start + mapping.len)
     }
 
     /// The physical pieces of `range`, if `gpu` may use all of it.
@@ -194,8 +200,8 @@ impl Driver {
         *used += len;
         self.memory.peak = self.memory.peak.max(self.memory.used.values().sum());
         let handle = self.new_handle();
-        let (bytes, released, exportable, rdma) = (Vec::new(), false, false, false);
-        let physical = Physical { gpu, len, bytes, references: 1, released, exportable, rdma };
+        let (bytes, handles, exportable, rdma) = (Vec::new(), 1, false, false);
+        let physical = Physical { gpu, len, bytes, references: 1, handles, exportable, rdma };
         self.memory.physical.insert(handle, physical);
         Ok(handle)
     }
@@ -302,9 +308,25 @@ export! {
 
     fn cuMemRelease(driver, handle: usize) {
         driver.managing(&[])?;
-        let physical = driver.memory.physical.get_mut(&handle).filter(|found| !found.released);
-        physical.ok_or(INVALID_VALUE)?.released = true;
+        let physical = driver.memory.physical.get_mut(&handle).filter(|found| found.handles > 0);
+        physical.ok_or(INVALID_VALUE)?.handles -= 1;
         driver.memory.let_go(handle);
+    }
+
+    fn cuMemRetainAllocationHandle(driver, handle: *mut usize, address: usize) {
+        let found = driver.memory.mappings.get(&address).filter(|mapping| !mapping.plain);
+        *handle = found.ok_or(INVALID_VALUE)?.physical;
+        let physical = driver.memory.physical.get_mut(&*handle).unwrap();
+        (physical.references, physical.handles) = (physical.references + 1, physical.handles + 1);
+    }
+
+    // The file is /dev/null.
+    fn cuMemExportToShareableHandle(
+        driver, file: *mut c_int, handle: usize, kind: c_int, flags: u64,
+    ) {
+        let exportable = driver.memory.physical.get(&handle).is_some_and(|it| it.exportable);
+        require(exportable && kind == FILE_DESCRIPTOR && flags == 0, INVALID_VALUE)?;
+        *file = std::fs::File::open("/dev/null").map_err(|_| OUT_OF_MEMORY)?.into_raw_fd();
     }
 
     fn cuMemMap(driver, address: usize, len: usize, offset: usize, handle: usize, flags: u64) {
@@ -314,7 +336,7 @@ export! {
         let reserved = reservation.is_some_and(|(start, size)| address + len <= start + size);
         require(reserved && memory.is_unmapped(address, len), INVALID_VALUE)?;
         let physical = memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?;
-        let whole = !physical.released && len == physical.len;
+        let whole = physical.handles > 0 && len == physical.len;
         require(whole && offset == 0 && flags == 0, INVALID_VALUE)?;
         physical.references += 1;
         let mapping = Mapping { len, physical: handle, access: 0, plain: false };

@@ -120,6 +120,10 @@ export! {
     }
 
     fn cuMemcpyDtoDAsync_v2(driver, target: usize, source: usize, len: usize, stream: usize) {
+        // What `cuMemAlloc` gave can be copied between GPUs without peer access.
+        if [target, source].iter().all(|&address| driver.memory.is_plain(address, len)) {
+            return driver.queue(stream, Work::Peer { target, source, len });
+        }
         driver.require_usable(target, len)?;
         driver.require_usable(source, len)?;
         driver.queue(stream, Work::Copy { target, source, len })?;

@@ -1,0 +1,138 @@
+//! Reuse in a pool for graphs, between the streams of a capture.
+//!
+//! Inside a capture the driver answers no event, but the graph's edges say the same: memory that
+//! was freed on one stream can serve another once that one has passed the point of the free.
+//!
+//! ```text
+//! main   ──┬── alloc b ─────┬── alloc c      b cannot have a's memory, for they may run at once.
+//! side     └── free a ──────┘                c can: main has waited for side.
+//! ```
+//!
+//! Whole pages then move from heap to heap. They never leave the pool.
+
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::shell::Heap;
+use crate::align::Alignment;
+use crate::device::CapturePoint;
+use crate::error::Result;
+use crate::pool::heap_state::HeapState;
+use crate::pool::lender::Need;
+use crate::pool::ranges::{Grid, Index, NodeId};
+
+impl Heap {
+    /// If the heap's stream is being captured, finds it room for `need` within the pool: among its
+    /// ranges that wait for other streams, or else in the free pages of the pool's other `heaps`.
+    pub fn gather(&self, heaps: &[Arc<Self>], need: Need) -> Result<()> {
+        let Some(stream) = self.stream.as_ref().map(|stream| stream.raw()) else { return Ok(()) };
+        let Some(now) = stream.capture_point() else { return Ok(()) };
+        let (lender, is_current) =
+            (&self.account.lender, |it: &CapturePoint| it.capture == now.capture);
+        let _turn = lender.turn()?;
+
+        // Graphs that share a pool are replayed one at a time, so another's points are all past.
+        let is_past = |point: &CapturePoint| !is_current(point) || stream.has_passed(point);
+        let mut state = self.state.lock();
+        for range in &mut state.waiting {
+            range.fences.retain(|fence| !fence.point.as_ref().is_some_and(is_past));
+        }
+        self.note_capture_point(&mut state);
+        drop(state);
+        self.settle(false)?;
+        if self.has_room_for(need) {
+            return Ok(());
+        }
+
+        let Some(size) = lender.page.round_up(need.size) else { return Ok(()) };
+        for other in self.others(heaps) {
+            // Its stream may have work outside any graph. That can be waited for, unless the stream
+            // is being captured too.
+            let is_in_capture = other.state.lock().freed_until.as_ref().is_some_and(is_current);
+            if !is_in_capture && other.finish_work().is_err() {
+                continue;
+            }
+            let mut state = other.state.lock();
+            let is_ready = match state.freed_until.as_ref().filter(|point| is_current(point)) {
+                Some(point) => stream.has_passed(point),
+                None => !state.has_unfinished_work(),
+            };
+            let grid = Grid::aligned(0, lender.page);
+            if is_ready && let Some(node) = state.index.take_on(grid, size, usize::MAX) {
+                let pages = give_up(&mut state.index, node);
+                drop(state);
+                self.receive(pages);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes exactly `range`, if it is free anywhere in the pool. This may wait for its streams.
+    pub fn take_at(&self, heaps: &[Arc<Self>], range: Range<usize>) -> Result<Option<NodeId>> {
+        if let Some(node) = take_exactly(&mut self.state.lock().index, range.clone()) {
+            return Ok(Some(node));
+        }
+        let (_turn, page) = (self.account.lender.turn()?, self.account.lender.page);
+        heaps.iter().try_for_each(|heap| heap.settle(true))?;
+        let wanted = page.outward(range.clone());
+        for other in self.others(heaps) {
+            other.finish_work()?;
+            let mut state = other.state.lock();
+            let free = state.index.free_ranges(page.get()).map(|free| page.inward(free));
+            let parts = free.map(|free| free.start.max(wanted.start)..free.end.min(wanted.end));
+            let parts: Vec<_> =
+                parts.filter(|it| !it.is_empty() && !state.has_unfinished_work()).collect();
+            let index = &mut state.index;
+            let take = |part| take_exactly(index, part).map(|node| give_up(index, node));
+            let moved: Vec<_> = parts.into_iter().filter_map(take).collect();
+            drop(state);
+            moved.into_iter().for_each(|pages| self.receive(pages));
+        }
+        Ok(take_exactly(&mut self.state.lock().index, range))
+    }
+
+    /// Notes that memory has come free behind all that the heap's stream has captured so far. The
+    /// driver is asked under the lock, so that an earlier point cannot replace a later one.
+    pub(super) fn note_capture_point(&self, state: &mut HeapState) {
+        if let Some(now) = self.stream.as_ref().and_then(|stream| stream.raw().capture_point()) {
+            state.freed_until = Some(now);
+        }
+    }
+
+    fn others<'a>(&self, heaps: &'a [Arc<Self>]) -> impl Iterator<Item = &'a Arc<Self>> {
+        heaps.iter().filter(move |heap| !std::ptr::eq(&***heap, self))
+    }
+
+    fn has_room_for(&self, need: Need) -> bool {
+        let index = &mut self.state.lock().index;
+        index.take_on(need.grid, need.size, usize::MAX).map(|node| index.free(node)).is_some()
+    }
+
+    /// Adds another heap's pages as free ones.
+    fn receive(&self, pages: Range<usize>) {
+        let mut state = self.state.lock();
+        let node = state.index.adopt(pages.clone(), pages);
+        state.index.free(node);
+    }
+}
+
+/// Takes a range out of its heap, and gives its addresses.
+fn give_up(index: &mut Index, node: NodeId) -> Range<usize> {
+    let pages = index.range(node);
+    index.disown(node);
+    pages
+}
+
+/// Cuts `range` out of the free range around it.
+fn take_exactly(index: &mut Index, range: Range<usize>) -> Option<NodeId> {
+    // With pages of one byte, these two find every free range, and take one whole.
+    let is_around = |free: Range<usize>| free.start <= range.start && range.end <= free.end;
+    let mut free = index.find_free_pages(Alignment::ONE).into_iter();
+    let around = free.find(|&node| is_around(index.range(node)))?;
+    let around = index.disown_free_pages(around, Alignment::ONE)?;
+    let taken = index.adopt(around.clone(), around);
+    Some(index.keep(taken, range))
+}

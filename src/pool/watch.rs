@@ -1,0 +1,55 @@
+//! Telling a caller that keeps figures of its own what the pool does behind its back.
+
+#![forbid(unsafe_code)]
+#![cfg_attr(not(feature = "capi"), allow(dead_code))]
+
+use std::ops::Range;
+
+use crate::range_set::RangeSet;
+use crate::sync::Lock;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Change {
+    Committed,
+    Released,
+    /// A freed block no longer waits for other streams.
+    FreeCompleted,
+}
+
+/// It is called with locks taken, and must not use the pool.
+pub(crate) type Watcher = Box<dyn Fn(Change, Range<usize>) + Send>;
+
+/// The held pages, and whoever watches them.
+#[derive(Default)]
+pub(crate) struct Watch(Lock<(RangeSet, Option<Watcher>)>);
+
+impl Watch {
+    pub fn tell(&self, change: Change, range: Range<usize>) {
+        let (held, watcher) = &mut *self.0.lock();
+        let parts = match change {
+            Change::Committed => held.missing(&range),
+            Change::Released | Change::FreeCompleted => vec![range],
+        };
+        for part in parts {
+            match change {
+                Change::Committed => held.insert(part.clone()),
+                Change::Released => held.remove(part.clone()),
+                Change::FreeCompleted => {}
+            }
+            watcher.iter().for_each(|watcher| watcher(change, part.clone()));
+        }
+    }
+
+    /// The new watcher first hears of the pages that are held.
+    pub fn set(&self, new: Option<Watcher>) {
+        let (held, watcher) = &mut *self.0.lock();
+        if let Some(new) = &new {
+            held.iter().for_each(|pages| new(Change::Committed, pages));
+        }
+        *watcher = new;
+    }
+
+    pub fn held(&self) -> RangeSet {
+        self.0.lock().0.clone()
+    }
+}
