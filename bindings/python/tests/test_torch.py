@@ -2,7 +2,6 @@
 
 import copy
 import io
-import json
 import pickle
 import subprocess
 from collections.abc import Callable
@@ -161,50 +160,25 @@ def test_a_second_process_needs_no_compiler_and_exits_with_tensors_alive(
     assert run_python(program, CXX="no-such-compiler") == "2000\n"
 
 
-def test_cuda_pools_serve_the_pluggable_allocator_on_a_stand_in_driver(
+def test_a_cuda_pool_is_refused_by_a_pytorch_that_cannot_take_it(
     run_python: Callable[..., str],
 ) -> None:
-    """A mock takes PyTorch's place, and calls the functions that it was given."""
     root = Path(__file__).parents[3]
     subprocess.run([root / "tests/cuda/stand_in/build", root / "target/c"], check=True)
     program = """
-        import ctypes, json, torch, device_arena, device_arena.torch
-        from ctypes import c_int, c_size_t, c_void_p
-        from unittest import mock
+        import torch, device_arena, device_arena.torch
 
-        names = [torch.device("cuda"), "CUDA:1"]
-        pools = [device_arena.Pool(name, capacity="1GiB") for name in names]
-        errors = []
-
-        def refused(pool):
+        pool = device_arena.Pool("CUDA:1", capacity="1GiB")
+        for built, version, used in [(0, "2.16.0", 0), (1, "2.9.1+cu130", 0), (1, "2.11.0", 1)]:
+            torch.backends.cuda.is_built, torch.cuda.is_initialized = lambda: built, lambda: used
+            torch.__version__ = torch.torch_version.TorchVersion(version)
             try:
                 device_arena.torch.use(pool)
             except device_arena.Error as error:
-                errors.append(str(error))
-
-        torch.backends.cuda.is_built = lambda: False
-        refused(pools[0])
-        torch.backends.cuda.is_built = lambda: True
-        torch.cuda.memory = memory = mock.Mock()
-        for pool in pools:
-            device_arena.torch.use(pool)
-        refused(device_arena.Pool("cuda:1", capacity="1GiB"))
-
-        memory.change_current_allocator.assert_called_once()
-        path, *names = memory.CUDAPluggableAllocator.call_args.args
-        alloc, free = (ctypes.CDLL(path)[name] for name in names)
-        alloc.restype = c_void_p
-        [address] = memory.CUDAPluggableAllocator().allocator().set_record_stream_fn.call_args.args
-        blocks = [c_void_p(alloc(c_size_t(100 + gpu), c_int(gpu), None)) for gpu in (0, 1, 1)]
-        assert all(block.value % 512 == 0 for block in blocks)
-        live = [pool.stats().live_bytes for pool in pools]
-        for block in blocks:
-            ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(address)(block, None)
-            free(block, c_size_t(0), c_int(0), None)
-        print(json.dumps([live + [pool.stats().live_bytes for pool in pools], *errors]))
+                print(error)
     """
-    output = run_python(program, LD_PRELOAD=str(root / "target/c/libcuda.so"))
-    live, without_cuda, second_pool = json.loads(output)
-    assert live == [100, 202, 0, 0]
-    assert "built without CUDA" in without_cuda
-    assert "already has a pool for cuda:1" in second_pool
+    assert run_python(program, LD_PRELOAD=str(root / "target/c/libcuda.so")).splitlines() == [
+        "PyTorch 2.16.0 was built without CUDA",
+        "a CUDA pool needs PyTorch 2.11 or later, not 2.9.1+cu130",
+        "PyTorch has already used CUDA; give it the pool before that",
+    ]

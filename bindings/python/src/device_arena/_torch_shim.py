@@ -35,6 +35,7 @@ def build(kind: str = "cpu") -> Path:
         # A wheel has PyTorch's headers in its package, and conda has them in its prefix.
         *(f"-I{HOME / 'include'}", f"-I{Path(sys.base_prefix) / 'include'}"),
         *(f"-L{HOME / 'lib'}", "-lc10", "-ldl"),
+        *(_cuda_flags() if kind == "cuda" else ()),
     ]
     files = [SOURCES / f"{kind}.cpp", *sorted(SOURCES.glob("*.h")), NATIVE / "device_arena.h"]
     texts = [file.read_bytes() for file in files]
@@ -45,6 +46,19 @@ def build(kind: str = "cpu") -> Path:
     if not built.exists():
         _compile(files[0], flags, built)
     return built
+
+
+def _cuda_flags() -> list[str]:
+    """PyTorch has loaded CUDA's runtime for the whole process, so only its headers are needed."""
+    folders = [
+        # The wheels for CUDA 13 and 12. Only Triton's has the headers under crt/.
+        HOME.parent / "nvidia/cu13/include",
+        HOME.parent / "nvidia/cuda_runtime/include",
+        *Path(sys.base_prefix).glob("targets/*/include"),
+        HOME.parent / "triton/backends/nvidia/include",
+        Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda") / "include",
+    ]
+    return [*(f"-isystem{folder}" for folder in folders), "-lc10_cuda"]
 
 
 def _compile(source: Path, flags: list[str], built: Path) -> None:

@@ -24,7 +24,9 @@ def use(pool: Pool) -> None:
     On the CPU, tensors that were made earlier stay valid where they are, and a later call can
     switch to another pool. A forked process, such as a `DataLoader` worker, has a copy of the pool.
 
-    A CUDA pool must be given before PyTorch first uses CUDA, and each GPU that it uses needs one.
+    A CUDA pool must be given before PyTorch first uses CUDA. A GPU that is given none gets one
+    without a limit. Graphs, `MemPool`, the statistics and snapshots work as on PyTorch's own
+    allocator, but a tensor cannot be shared with another process.
     **That has not yet been run on a GPU.**
 
     The first call compiles a small allocator against the installed PyTorch, with `$CXX` or `c++`,
@@ -61,20 +63,16 @@ def _use_on_cpu(pool: Pool) -> None:
 
 
 def _use_on_gpu(pool: Pool, gpu: int) -> None:
-    if _gpu_pools.get(gpu, pool) is not pool:
-        raise Error(f"PyTorch already has a pool for {pool.device}, which cannot be replaced")
     if not _gpu_pools:
         if not torch.backends.cuda.is_built():
             raise Error(f"PyTorch {torch.__version__} was built without CUDA")
+        if torch.__version__ < "2.11.0.dev0":
+            raise Error(f"a CUDA pool needs PyTorch 2.11 or later, not {torch.__version__}")
         if torch.cuda.is_initialized():
             raise Error("PyTorch has already used CUDA; give it the pool before that")
-        memory, shim = torch.cuda.memory, _torch_shim.load("cuda")
-        allocator = memory.CUDAPluggableAllocator(shim._name, "cuda_alloc", "cuda_free")
-        allocator.allocator().set_record_stream_fn(_address(shim.cuda_record_stream))
-        memory.change_current_allocator(allocator)
-    _torch_shim.load("cuda").use_pool(pool._lend(), gpu)
+    use_pool = _torch_shim.load("cuda").use_pool
+    use_pool.restype = ctypes.c_bool
+    if not use_pool(pool._handle, gpu):
+        raise Error(f"PyTorch already has a pool for {pool.device}, which cannot be replaced")
+    pool._lend()
     _gpu_pools[gpu] = pool
-
-
-def _address(function: "ctypes._NamedFuncPointer") -> int | None:
-    return ctypes.cast(function, ctypes.c_void_p).value

@@ -1,47 +1,417 @@
-// Pools behind PyTorch's CUDAPluggableAllocator. NOT YET RUN ON A GPU.
-#include <atomic>
-
-#include "library.h"
+// Pools as PyTorch's CUDA allocator. torch.py calls the exported function.
+//
+//   cuda.cpp            PyTorch's interface, with a Gpu for each GPU in use
+//     snapshot.h        pages and blocks, as segments
+//     gpu.h             the pool: allocating, freeing and the limit
+//       private_pools.h   a child pool for each graph or MemPool, and which requests go there
+//       ledger.h          the tensors and their statistics
+//         history.h       their history
+//
+// PyTorch's own allocator stays behind this one for memory that cannot be a pool's: a MemPool's
+// with an allocator of the user's, another process's, and whatever is made with caching disabled.
+//
+// Methods without `override` are those that only later versions of PyTorch have.
+#include "snapshot.h"
 
 namespace {
 
-// A pool that PyTorch has been given. Entries are only added, so readers need no lock.
-struct Entry {
-    const da_pool *pool;
-    Addresses addresses;
-    int gpu;
-    const Entry *earlier;
+using c10::DataPtr;
+using torch_cuda::CUDAAllocator;
+
+CUDAAllocator *former;
+std::array<std::atomic<Gpu *>, C10_COMPILE_TIME_MAX_GPUS> gpus;
+std::mutex opening;
+
+Gpu *find_gpu(DeviceIndex index) { return gpus.at(index); }
+
+Gpu *gpu_around(const void *block) {
+    for (Gpu *gpu : gpus) {
+        if (gpu && gpu->addresses.contain(block)) return gpu;
+    }
+    return nullptr;
+}
+
+template <class Work> void each_gpu(Work work) {
+    for (Gpu *gpu : gpus) {
+        if (gpu) work(*gpu);
+    }
+}
+
+// A GPU that has not been given a pool gets one without a limit.
+Gpu &open_gpu(DeviceIndex index) {
+    if (Gpu *gpu = find_gpu(index)) return *gpu;
+    const std::lock_guard lock(opening);
+    if (!find_gpu(index)) {
+        const da_device_options options{.struct_size = sizeof options, .alignment = ALIGNMENT};
+        da_device *device;
+        check(DA(da_device_open)(c10::str("cuda:", int(index)).c_str(), &options, &device));
+        const std::shared_ptr<da_device> handle(device, DA(da_device_destroy));
+        da_pool *pool;
+        check(DA(da_pool_create)(device, 0, &pool));
+        gpus[index] = new Gpu(index, pool);
+    }
+    return *find_gpu(index);
+}
+
+void free_block(void *block) {
+    if (!block) return;
+    Gpu *gpu = gpu_around(block);
+    gpu ? gpu->free(block) : former->raw_delete(block);
+}
+
+DataPtr own(void *block, DeviceIndex gpu) { return {block, block, free_block, {c10::kCUDA, gpu}}; }
+
+// PyTorch numbers the streams that it makes, and never destroys them. Others go by their address.
+bool is_external(c10::cuda::CUDAStream stream) {
+    return stream.id() != 0 && stream.id() == reinterpret_cast<c10::StreamId>(stream.stream());
+}
+
+struct Checkpoint final : torch_cuda::AllocatorState {
+    MempoolId_t pool;
+    Blocks blocks;
 };
 
-std::atomic<const Entry *> latest;
+class Allocator final : public CUDAAllocator {
+  public:
+    std::string name() override { return "device_arena"; }
+    void init(int count) override { former->init(count), gpu_count = count; }
+    bool initialized() override { return gpu_count > 0; }
+    void enable(bool value) override { former->enable(value); }
+    bool isEnabled() const override { return former->isEnabled(); }
 
-const da_pool *pool_around(const void *block) {
-    const Entry *entry = latest;
-    while (entry && !entry->addresses.contain(block)) entry = entry->earlier;
-    return entry ? entry->pool : nullptr;
-}
+    // Blocks.
+
+    DataPtr allocate(size_t size) override {
+        const auto stream = c10::cuda::getCurrentCUDAStream();
+        const DeviceIndex gpu = stream.device_index();
+        return own(serve(gpu, size, stream, is_external(stream)), gpu);
+    }
+
+    DataPtr allocateWithAddress(size_t size, void *address) {
+        const auto stream = c10::cuda::getCurrentCUDAStream();
+        const DeviceIndex gpu = stream.device_index();
+        return own(serve(gpu, size, stream, is_external(stream), address), gpu);
+    }
+
+    void *raw_alloc(size_t size) override { return allocate(size).release_context(); }
+
+    void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
+        const auto current = c10::cuda::getCurrentCUDAStream();
+        const bool external = stream == current.stream() ? is_external(current) : stream != nullptr;
+        return serve(current.device_index(), size, stream, external);
+    }
+
+    void raw_delete(void *block) override { free_block(block); }
+    c10::DeleterFnPtr raw_deleter() const override { return free_block; }
+
+    void copy_data(void *target, const void *source, size_t size) const override {
+        C10_CUDA_CHECK(cudaMemcpy(target, source, size, cudaMemcpyDeviceToDevice));
+    }
+
+    // PyTorch also reports tensors over memory that is not the allocator's, as from_blob makes.
+    void recordStream(const DataPtr &data, c10::cuda::CUDAStream stream) override {
+        if (!data || data.get_deleter() != free_block) return;
+        if (Gpu *gpu = gpu_around(data.get())) {
+            if (is_external(stream)) gpu->note_external(stream);
+            return gpu->record_stream(data.get(), stream);
+        }
+        DataPtr lent(data.get(), nullptr, former->raw_deleter(), data.device());
+        former->recordStream(lent, stream);
+    }
+
+    // The limit.
+
+    void emptyCache(MempoolId_t id) override {
+        former->emptyCache({});
+        each_gpu([](Gpu &gpu) { gpu.trim(); });
+    }
+
+    void setMemoryFraction(double fraction, DeviceIndex gpu) override {
+        open_gpu(gpu).set_fraction(fraction);
+    }
+
+    double getMemoryFraction(DeviceIndex gpu) override {
+        return find_gpu(gpu) ? find_gpu(gpu)->fraction() : 1.0;
+    }
+
+    // cuDNN's benchmark asks how large a workspace it may try.
+    void cacheInfo(DeviceIndex index, size_t *largest) override {
+        Gpu &gpu = open_gpu(index);
+        const da_pool_stats stats = Gpu::stats_of(gpu.pool);
+        size_t available;
+        check(DA(da_pool_available)(gpu.choose_pool(), &available));
+        *largest = std::min(available, gpu.memory().first + stats.held_bytes - stats.live_bytes);
+    }
+
+    void attachOutOfMemoryObserver(torch_cuda::OutOfMemoryObserver observer) override {
+        const std::lock_guard lock(opening);
+        observers.push_back(std::move(observer));
+    }
+
+    // Those observers hear of a setting of PyTorch's own allocator.
+    void attachOomRejectionObserver(torch_cuda::OutOfMemoryObserver) {}
+
+    // Graphs and MemPool.
+
+    void createOrIncrefPool(DeviceIndex index, MempoolId_t id,
+                            std::shared_ptr<CUDAAllocator> allocator) override {
+        Gpu &gpu = open_gpu(index);
+        const auto pool = gpu.private_pools.retain(id, allocator ? nullptr : gpu.choose_pool());
+        if (!pool.child) former->createOrIncrefPool(index, id, allocator);
+    }
+
+    void beginAllocateToPool(DeviceIndex index, MempoolId_t id,
+                             PrivatePools::Filter filter) override {
+        Gpu &gpu = open_gpu(index);
+        const PrivatePool pool = gpu.private_pools.retain(id, gpu.choose_pool());
+        gpu.private_pools.begin_routing(pool, filter);
+        if (!pool.child) former->beginAllocateToPool(index, id, filter);
+    }
+
+    void endAllocateToPool(DeviceIndex gpu, MempoolId_t id) override {
+        if (!open_gpu(gpu).private_pools.end_routing(id).child) former->endAllocateToPool(gpu, id);
+    }
+
+    void releasePool(DeviceIndex gpu, MempoolId_t id) override {
+        if (!open_gpu(gpu).private_pools.release(id).child) former->releasePool(gpu, id);
+    }
+
+    int getPoolUseCount(DeviceIndex gpu, MempoolId_t id) override {
+        const auto pool = open_gpu(gpu).private_pools.find(id);
+        return pool ? pool->users : 0;
+    }
+
+    void setUseOnOOM(DeviceIndex gpu, MempoolId_t id, bool use) override {
+        open_gpu(gpu).private_pools.set_use_on_oom(id, use);
+    }
+
+    // That guards against fragmented segments, and a pool has none.
+    void setNoSplit(DeviceIndex, MempoolId_t) override {}
+
+    // torch.compile records a graph after others have been replayed, and first puts their shared
+    // pool back as it was when the last of them had been recorded.
+
+    std::shared_ptr<torch_cuda::AllocatorState> getCheckpointState(DeviceIndex gpu,
+                                                                   MempoolId_t id) override {
+        child_of(gpu, id);
+        const auto checkpoint = std::make_shared<Checkpoint>();
+        checkpoint->pool = id, checkpoint->blocks = open_gpu(gpu).live_blocks(id);
+        return checkpoint;
+    }
+
+    torch_cuda::CheckpointDelta
+    setCheckpointPoolState(DeviceIndex index,
+                           std::shared_ptr<torch_cuda::AllocatorState> state) override {
+        const auto checkpoint = std::dynamic_pointer_cast<Checkpoint>(state);
+        TORCH_CHECK(checkpoint, "the checkpoint is another allocator's");
+        const auto child = child_of(index, checkpoint->pool);
+        Gpu &gpu = open_gpu(index);
+        torch_cuda::CheckpointDelta delta;
+        for (const auto &[address, block] : gpu.live_blocks(checkpoint->pool)) {
+            gpu.free(address), delta.ptrs_freed.push_back(address);
+        }
+        for (auto [address, block] : checkpoint->blocks) {
+            block.recorded = false;
+            TORCH_CHECK(gpu.allocate(child.get(), block, address), DA(da_last_error)());
+            delta.dataptrs_allocd.push_back(own(address, index));
+        }
+        return delta;
+    }
+
+    bool checkPoolLiveAllocations(DeviceIndex gpu, MempoolId_t id,
+                                  const std::unordered_set<void *> &expected) override {
+        const Blocks live = open_gpu(gpu).live_blocks(id);
+        const auto is_live = [&](void *address) { return live.contains(address); };
+        return live.size() == expected.size() && std::ranges::all_of(expected, is_live);
+    }
+
+    // Other GPUs and other processes.
+
+    void enablePeerAccess(DeviceIndex gpu, DeviceIndex owner) override {
+        former->enablePeerAccess(gpu, owner);
+        check(DA(da_pool_allow_peer)(open_gpu(owner).pool, gpu));
+    }
+
+    cudaError_t memcpyAsync(void *target, int to, const void *source, int from, size_t size,
+                            cudaStream_t stream, bool peers) override {
+        if (peers || to == from) {
+            return cudaMemcpyAsync(target, source, size, cudaMemcpyDeviceToDevice, stream);
+        }
+        return cudaMemcpyPeerAsync(target, to, source, from, size, stream);
+    }
+
+    torch_cuda::ShareableHandle shareIpcHandle(void *block) override {
+        return former->shareIpcHandle(unshared(block));
+    }
+
+    void *getBaseAllocation(void *block, size_t *size) override {
+        return former->getBaseAllocation(unshared(block), size);
+    }
+
+    std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+        return former->getIpcDevPtr(std::move(handle));
+    }
+
+    // Statistics.
+
+    torch_cuda::DeviceStats getDeviceStats(DeviceIndex index) override {
+        Gpu *gpu = find_gpu(index);
+        if (!gpu) return former->getDeviceStats(index);
+        auto stats = gpu->ledger.with_stats([](const auto &stats) { return stats; });
+        add_private_pools(stats, *gpu);
+        return stats;
+    }
+
+    void resetPeakStats(DeviceIndex index) override {
+        reset(index, [](auto &stats) { Ledger::reset(stats, &Stat::reset_peak); });
+    }
+
+    void resetAccumulatedStats(DeviceIndex index) override {
+        reset(index, [](auto &stats) {
+            Ledger::reset(stats, &Stat::reset_accumulated);
+            stats.num_ooms = stats.num_device_alloc = stats.num_device_free = 0;
+        });
+    }
+
+    std::vector<torch_cuda::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override {
+        return {};
+    }
+
+    // Snapshots and history.
+
+    torch_cuda::SnapshotInfo snapshot(MempoolId_t id, bool with_history) override {
+        torch_cuda::SnapshotInfo snapshot = former->snapshot(id, false);
+        snapshot.device_traces.resize(gpu_count);
+        if (with_history) history.copy_to(snapshot);
+        each_gpu([&](Gpu &gpu) {
+            snapshot::add_segments(snapshot.segments, gpu, id);
+            const auto active = [](const auto &stats) { return stats.active_bytes[0].current; };
+            history.add(TraceEntry::SNAPSHOT, gpu.index, nullptr, gpu.ledger.with_stats(active));
+        });
+        return snapshot;
+    }
+
+    void recordHistory(bool enabled, torch_cuda::CreateContextFn gather, size_t most,
+                       RecordContext when, bool clear,
+                       const std::vector<std::string> &skip) override {
+        history.configure(enabled, gather, most, when, clear, skip);
+    }
+
+    void attachAllocatorTraceTracker(torch_cuda::AllocatorTraceTracker tracker) override {
+        former->attachAllocatorTraceTracker(tracker), history.track(tracker);
+    }
+
+    void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &it) override {
+        history.annotate(it);
+    }
+
+    void annotateMemory(const void *address, const std::string &note) {
+        Gpu *gpu = gpu_around(address);
+        const auto block = gpu ? gpu->ledger.find(address) : std::nullopt;
+        TORCH_CHECK(block, "no live allocation starts at ", address);
+        history.add(c10::CachingDeviceAllocator::parseTraceEntryAction("annotate"), gpu->index,
+                    address, block->requested, block->stream, block->pool,
+                    history.stack(RecordContext::ALLOC), &note);
+    }
+
+    Stack getContextForPointer(const void *address) {
+        Gpu *gpu = gpu_around(address);
+        const auto block = gpu ? gpu->ledger.find(address) : std::nullopt;
+        return block ? block->stack : nullptr;
+    }
+
+    bool isHistoryEnabled() override { return history.is_on(); }
+    bool supportsUserMetadata() { return true; }
+    void setUserMetadata(const std::string &text) override { History::metadata = text; }
+    std::string getUserMetadata() override { return History::metadata; }
+    void pushCompileContext(std::string &text) override { History::compiling.push_back(text); }
+
+    void popCompileContext() override {
+        if (!History::compiling.empty()) History::compiling.pop_back();
+    }
+
+  private:
+    using Stat = c10::CachingAllocator::Stat;
+
+    void *serve(DeviceIndex index, size_t size, cudaStream_t stream, bool external,
+                void *address = nullptr) {
+        if (size == 0) return nullptr;
+        Gpu &gpu = open_gpu(index);
+        const auto routed = gpu.private_pools.route(stream);
+        if ((routed && !routed->child) || !isEnabled()) {
+            return former->raw_alloc_with_stream(size, stream);
+        }
+        if (external) gpu.note_external(stream);
+        const Block block{size, stream, routed ? routed->id : MempoolId_t{},
+                          history.stack(RecordContext::STATE)};
+        void *made = gpu.allocate(routed ? routed->child.get() : gpu.choose_pool(), block, address);
+        return made ? made : fall_back(gpu, block);
+    }
+
+    // Serves a request that was refused from a MemPool that allows it, or throws.
+    void *fall_back(Gpu &gpu, Block block) {
+        const std::string cause = DA(da_last_error)();
+        for (const auto &pool : gpu.private_pools.list()) {
+            if (!pool.use_on_oom || block.pool != MempoolId_t{}) continue;
+            Block moved = block;
+            moved.pool = pool.id;
+            if (void *made = gpu.allocate(pool.child.get(), moved)) return made;
+        }
+        const auto [free, total] = gpu.memory();
+        const auto stats = gpu.ledger.with_stats([](auto &it) { return it.num_ooms++, it; });
+        history.add(TraceEntry::OOM, gpu.index, reinterpret_cast<void *>(free), block.requested,
+                    block.stream, block.pool, block.stack);
+        c10::reportOutOfMemoryToProfiler(block.requested, stats.allocated_bytes[0].current,
+                                         stats.reserved_bytes[0].current, {c10::kCUDA, gpu.index});
+        const auto listeners = (std::lock_guard(opening), decltype(observers)(observers));
+        for (const auto &observer : listeners) {
+            observer(gpu.index, block.requested, std::min(total, gpu.limit()), free);
+        }
+        refuse("CUDA", cause);
+    }
+
+    static std::shared_ptr<da_pool> child_of(DeviceIndex gpu, MempoolId_t id) {
+        const auto pool = open_gpu(gpu).private_pools.find(id);
+        TORCH_CHECK(pool && pool->child, "there is no such private pool to take a checkpoint of");
+        return pool->child;
+    }
+
+    static void *unshared(void *block) {
+        TORCH_CHECK(!gpu_around(block),
+                    "a tensor in a device_arena pool cannot be shared with another process; "
+                    "send a copy on the CPU instead");
+        return block;
+    }
+
+    template <class Work> static void reset(DeviceIndex index, Work work) {
+        if (Gpu *gpu = find_gpu(index)) gpu->ledger.with_stats(work);
+    }
+
+    template <class Stats> static void add_private_pools(Stats &stats, Gpu &gpu) {
+        if constexpr (requires { stats.reserved_bytes_by_private_pools; }) {
+            for (const auto &pool : gpu.private_pools.list()) {
+                const size_t held = Gpu::stats_of(pool.child.get()).held_bytes;
+                auto &[all, small, large] = stats.reserved_bytes_by_private_pools[pool.id];
+                all.increase(held), large.increase(held);
+            }
+        }
+    }
+
+    std::atomic<int> gpu_count;
+    std::vector<torch_cuda::OutOfMemoryObserver> observers;
+};
 
 } // namespace
 
-EXPORT void use_pool(const da_pool *pool, int gpu) {
-    latest = new Entry{pool, Addresses(pool), gpu, latest};
-}
-
-EXPORT void *cuda_alloc(size_t size, int gpu, void *stream) {
-    const Entry *entry = latest;
-    while (entry && entry->gpu != gpu) entry = entry->earlier;
-    TORCH_CHECK(entry, "device_arena.torch.use has not been given a pool for cuda:", gpu);
-    void *block = nullptr;
-    if (size == 0) return block;
-    const da_status status = DA(da_pool_alloc_on)(entry->pool, size, 0, stream, &block);
-    if (is_refusal(status)) refuse("CUDA", DA(da_last_error)());
-    return check(status), block;
-}
-
-EXPORT void cuda_free(void *block, size_t, int, void *) {
-    if (block) DA(da_pool_free)(pool_around(block), block);
-}
-
-EXPORT void cuda_record_stream(void *block, void *stream) {
-    if (const da_pool *pool = pool_around(block)) check(DA(da_pool_use_on)(pool, block, stream));
+// False if that GPU has a pool already. The first call comes before PyTorch has used CUDA.
+EXPORT bool use_pool(const da_pool *pool, int index) {
+    const std::lock_guard lock(opening);
+    if (Gpu *gpu = find_gpu(index)) return gpu->pool == pool;
+    gpus[index] = new Gpu(index, pool);
+    if (!former) {
+        auto *allocator = new Allocator;
+        former = torch_cuda::allocator.exchange(allocator);
+        c10::SetAllocator(c10::kCUDA, allocator, 1);
+    }
+    return true;
 }

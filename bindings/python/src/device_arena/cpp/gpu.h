@@ -1,0 +1,122 @@
+// One GPU's pool, with PyTorch's view of it.
+#pragma once
+
+#include <c10/cuda/CUDAGuard.h>
+
+#include "ledger.h"
+#include "private_pools.h"
+
+struct Gpu {
+    const DeviceIndex index;
+    const da_pool *const pool;
+    const Addresses addresses;
+    Ledger ledger;
+    PrivatePools private_pools;
+
+    Gpu(DeviceIndex index, const da_pool *pool)
+        : index(index), pool(pool), addresses(pool), ledger(index) {
+        check(DA(da_pool_watch)(pool, Ledger::watch, &ledger));
+    }
+
+    // The pool for the calling thread's next tensor, unless that is routed to a private pool.
+    const da_pool *choose_pool() const { return pool; }
+
+    // Null if `from` refuses it for lack of memory. `address` is null, or where it has to be.
+    void *allocate(const da_pool *from, Block block, void *address = nullptr) {
+        const da_block_options options{.struct_size = sizeof options,
+                                       .alignment = ALIGNMENT,
+                                       .stream = block.stream,
+                                       .address = address};
+        const da_status status = DA(da_pool_alloc_with)(from, block.requested, &options, &address);
+        // During a capture, the pool cannot wait for the GPU in order to make room.
+        if (is_refusal(status) || status == DA_CAPTURING) return nullptr;
+        check(status);
+        ledger.add(address, std::move(block));
+        return address;
+    }
+
+    void free(void *address) {
+        TORCH_CHECK(ledger.remove(address), "invalid device pointer: ", address);
+        check(DA(da_pool_free)(pool, address));
+    }
+
+    // An ExternalStream is its owner's to destroy.
+    void note_external(cudaStream_t stream) {
+        check(DA(da_pool_add_transient_stream)(pool, stream));
+    }
+
+    void record_stream(void *address, cudaStream_t stream) {
+        const auto block = ledger.find(address);
+        TORCH_CHECK(block, "invalid device pointer: ", address);
+        if (stream == block->stream) return;
+        check(DA(da_pool_record_stream)(pool, address, stream));
+        ledger.mark_recorded(address);
+    }
+
+    Blocks live_blocks(MempoolId_t id) {
+        return ledger.list([&](const Block &it) { return it.pool == id && !it.freed; });
+    }
+
+    // The free and the total memory of the GPU.
+    std::pair<size_t, size_t> memory() const {
+        const c10::cuda::CUDAGuard guard(index);
+        size_t free, total;
+        C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+        return {free, total};
+    }
+
+    static da_pool_stats stats_of(const da_pool *pool) {
+        da_pool_stats stats{.struct_size = sizeof stats};
+        check(DA(da_pool_get_stats)(pool, &stats));
+        return stats;
+    }
+
+    size_t limit() const {
+        size_t bytes;
+        check(DA(da_pool_get_limit)(pool, &bytes));
+        return bytes ? bytes : SIZE_MAX;
+    }
+
+    // No page can be returned during a capture, and PyTorch's own allocator then returns none.
+    void trim() {
+        const da_status status = DA(da_pool_trim)(pool, 0);
+        if (status != DA_CAPTURING) check(status);
+        const std::lock_guard lock(limiting);
+        if (share && share->limit == limit() && share->limit > share->wanted) apply_share();
+    }
+
+    // The fraction bounds the pool beside the limit that it has of its own.
+    void set_fraction(double fraction) {
+        TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction: ", fraction);
+        const std::lock_guard lock(limiting);
+        const size_t own = share && share->limit == limit() ? share->own : limit();
+        const size_t bytes = fraction < 1 ? size_t(fraction * memory().second) : SIZE_MAX;
+        share = Share{fraction, own, std::clamp<size_t>(bytes, 1, own)};
+        apply_share();
+    }
+
+    double fraction() {
+        const std::lock_guard lock(limiting);
+        if (share && share->limit == limit() && share->wanted < share->own) return share->fraction;
+        return std::min(1.0, double(limit()) / memory().second);
+    }
+
+  private:
+    struct Share {
+        double fraction;
+        // The pool's own limit, the one that the fraction asks for, and the one that was set.
+        size_t own, wanted, limit;
+    };
+
+    // PyTorch lets a fraction be less than what is in use. The pool then grows no further.
+    void apply_share() {
+        if (DA(da_pool_set_limit)(pool, share->wanted == SIZE_MAX ? 0 : share->wanted) != DA_OK) {
+            DA(da_pool_trim)(pool, 0);
+            check(DA(da_pool_set_limit)(pool, std::max(share->wanted, stats_of(pool).held_bytes)));
+        }
+        share->limit = limit();
+    }
+
+    std::mutex limiting;
+    std::optional<Share> share;
+};
