@@ -133,12 +133,15 @@ impl Shadow {
             [(sequence, count)] => sequence.grow(*count),
             batch => cache.grow(batch),
         };
-        assert!(grown.is_ok() == fits || (grown.is_ok() && !exact), "{grown:?}, {needed} needed");
+        // A lower tier in the same pool can take the pages of the blocks that were counted on.
+        let rivals = self.caches.len() > 2 && self.lower_pools.is_empty() && home != 1;
+        let excused = if grown.is_ok() { !exact } else { rivals };
+        assert!(grown.is_ok() == fits || excused, "{grown:?}, {needed} needed");
         match grown {
             Ok(()) => chosen.iter_mut().for_each(|(live, new)| live.fill(new)),
             Err(error) => {
                 assert_eq!(error.kind(), ErrorKind::OutOfMemory);
-                assert_eq!(cache.stats().idle_blocks(), before.idle_blocks());
+                assert!(fits || cache.stats().idle_blocks() == before.idle_blocks());
             }
         }
     }

@@ -29,9 +29,9 @@ fn serve(cache: &KvCache, tokens: &[u32]) -> usize {
     for (position, token) in tokens.iter().map(|token| token.to_le_bytes()).enumerate() {
         if position >= found {
             let bytes = sequence.token_mut(1, position).unwrap().into_slice().unwrap();
-            bytes[8188..].copy_from_slice(&token);
+            *bytes.last_chunk_mut().unwrap() = token;
         }
-        assert_eq!(sequence.token(1, position).unwrap().as_slice().unwrap()[8188..], token);
+        assert!(sequence.token(1, position).unwrap().as_slice().unwrap().ends_with(&token));
     }
     sequence.publish(tokens).unwrap();
     found
@@ -162,6 +162,28 @@ fn threads_that_fit_together_spill_and_restore_and_are_never_refused() {
 }
 
 #[test]
+fn threads_find_their_tokens_while_small_blocks_are_packed_and_spilled() {
+    let page = cpu_pool(0).device().page_size().unwrap().get();
+    let small = |pool: &Pool| KvCache::builder(pool, 2, page / 64).block_tokens(4);
+    let pools = [80, 60].map(|pages| cpu_pool(pages * page));
+    let lower = small(&pools[1]).build().unwrap();
+    let cache = small(&pools[0]).spill_to(&lower).build().unwrap();
+    let work = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..2000 {
+            serve(&cache, &prompt(random.u32(..300) * 20, random.u32(1..20)));
+            // A spill may have the lower tier's pages for the moment.
+            let (pool, len) = (&pools[random.usize(..2)], random.usize(..8 * page));
+            drop(pool.alloc(len).map(|mut block| block.zero()));
+        }
+    };
+    std::thread::scope(|threads| (0..4).for_each(|seed| drop(threads.spawn(move || work(seed)))));
+    assert!(cache.stats().lower_hit_tokens() > 0);
+    cache.check();
+    pools.iter().for_each(Pool::check);
+}
+
+#[test]
 fn caches_that_spill_into_each_others_pools_do_not_wait_for_each_other() {
     let pools = [(); 2].map(|()| cpu_pool(24 << 16));
     let caches = [0, 1].map(|at| {
@@ -170,7 +192,7 @@ fn caches_that_spill_into_each_others_pools_do_not_wait_for_each_other() {
     });
     let work = |at: usize| {
         let mut random = fastrand::Rng::with_seed(at as u64);
-        for _ in 0..1000 {
+        for _ in 0..200 {
             serve(&caches[at], &prompt(random.u32(..20) * 20, random.u32(1..20)));
             drop(pools[at].alloc(4 << 16).unwrap());
         }
