@@ -160,8 +160,8 @@ typedef struct {
   size_t struct_size;
   // Bounds the pages of the child and its own children. By default only its ancestors' limits do.
   size_t limit;
-  // Room that is kept for the child alone, until it is destroyed. On a device without pages this
-  // promises that many bytes, but not in one piece.
+  // Room that is kept for the child alone, until it, its caches and its own children are destroyed.
+  // On a device without pages this promises that many bytes, but not in one piece.
   size_t reserve;
   // How long to wait for that room, in line with other children. UINT64_MAX waits for ever.
   uint64_t wait_ms;

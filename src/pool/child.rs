@@ -61,8 +61,8 @@ impl ChildBuilder {
     }
 
     /// Keeps this much room, rounded up to a page, for the child alone. No memory is taken until it
-    /// is used. The reservation ends with the child's last `Pool`; blocks that outlive that count
-    /// for what they take.
+    /// is used. The reservation ends with the child's last `Pool`, of which its caches and its own
+    /// children each keep one. Blocks that outlive that count for what they take.
     ///
     /// It is room under the limits, so it promises nothing where the system runs out first. On a
     /// device without pages it promises that many bytes, but not in one piece.
@@ -117,16 +117,20 @@ impl ChildBuilder {
         check_possible()?;
 
         let deadline = Instant::now().checked_add(self.wait);
-        // A reservation that does not wait still lets another such finish its attempt.
-        let first = waiting.join(deadline.map(|it| it.max(Instant::now() + 20 * LOOK_AGAIN)));
         let attempt = || lender.reserve(parent.id, child.id, bytes);
-        let mut result = match first {
-            Some(_) => parent.with_hooks("reserve", self.reserve, attempt),
-            None => return Err(self.behind_others(parent)),
+        let should_wait = |result: &Result<()>| {
+            result.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
+                && deadline.is_none_or(|deadline| Instant::now() < deadline)
         };
-        while result.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
-            && deadline.is_none_or(|deadline| Instant::now() < deadline)
-        {
+        // Only those that have to wait get in line, so a slow attempt holds up nobody.
+        let with_hooks = || parent.with_hooks("reserve", self.reserve, attempt);
+        let tried = match waiting.is_empty().then(with_hooks) {
+            Some(result) if !should_wait(&result) => return result,
+            tried => tried,
+        };
+        let _first = waiting.join(deadline).ok_or_else(|| self.behind_others(parent))?;
+        let mut result = tried.unwrap_or_else(with_hooks);
+        while should_wait(&result) {
             std::thread::sleep(LOOK_AGAIN);
             check_possible()?;
             result = attempt().map_err(|refusal| parent.explain("reserve", refusal, self.reserve));

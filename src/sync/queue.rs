@@ -29,6 +29,10 @@ struct Waiter {
 pub(crate) struct Place<'a>(&'a Queue, usize);
 
 impl Queue {
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().iter().all(|waiter| waiter.forks != forks())
+    }
+
     /// Whether the calling thread is first.
     pub fn is_first(&self) -> bool {
         self.0.lock().front().is_some_and(|first| first.thread_id == thread_id())

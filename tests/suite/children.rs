@@ -1,7 +1,7 @@
 //! Child pools: their limits, reservations and figures.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use device_arena::ErrorKind::{InvalidInput, OutOfMemory};
@@ -89,6 +89,51 @@ fn reservations_are_served_in_the_order_in_which_they_wait() {
         drop(block);
     });
     assert_eq!(*served.lock().unwrap(), [64, 1]);
+}
+
+#[test]
+fn a_reservation_that_fits_is_not_refused_because_another_is_slow() {
+    let (pool, in_hook) = (cpu_pool(64 * MIB), Arc::new(Barrier::new(2)));
+    let (_block, meeting) = (pool.alloc(32 * MIB).unwrap(), in_hook.clone());
+    pool.on_out_of_memory(move |_| {
+        let _enter_and_leave = [meeting.wait(), meeting.wait()];
+        false
+    });
+    std::thread::scope(|threads| {
+        threads.spawn(|| pool.child().reserve(48 * MIB).build().unwrap_err());
+        in_hook.wait();
+        let meanwhile = pool.child().reserve(MIB).build();
+        in_hook.wait();
+        meanwhile.unwrap();
+    });
+}
+
+#[test]
+fn the_pages_of_a_child_that_is_being_dropped_can_be_had() {
+    for pool in pools() {
+        let one_at_a_time = Mutex::new(());
+        let serve = |thread: usize| {
+            for _ in 0..5000 {
+                let guard = one_at_a_time.lock().unwrap();
+                let child = pool.child().reserve(thread % 2 * 48 * MIB).build().unwrap();
+                drop(child.alloc(48 * MIB).unwrap());
+                child.release_reservation();
+                drop((guard, child));
+            }
+        };
+        std::thread::scope(|threads| (0..4).for_each(|it| _ = threads.spawn(move || serve(it))));
+    }
+}
+
+#[test]
+fn a_graphs_pages_stay_its_own_across_a_trim() {
+    let pool = cpu_pool(64 * MIB);
+    let graph = pool.child().for_graphs().build().unwrap();
+    drop(graph.alloc(48 * MIB).unwrap());
+    graph.trim().and_then(|()| pool.trim()).unwrap();
+    refused(pool.alloc(17 * MIB), OutOfMemory, &["limit is 64"]);
+    drop(graph);
+    pool.alloc(64 * MIB).unwrap();
 }
 
 #[test]

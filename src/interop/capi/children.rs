@@ -13,8 +13,8 @@ pub struct da_child_options {
     pub struct_size: usize,
     /// Bounds the pages of the child and its own children. By default only its ancestors' limits do.
     pub limit: usize,
-    /// Room that is kept for the child alone, until it is destroyed. On a device without pages this
-    /// promises that many bytes, but not in one piece.
+    /// Room that is kept for the child alone, until it, its caches and its own children are destroyed.
+    /// On a device without pages this promises that many bytes, but not in one piece.
     pub reserve: usize,
     /// How long to wait for that room, in line with other children. UINT64_MAX waits for ever.
     pub wait_ms: u64,

@@ -79,9 +79,13 @@ impl Heaps {
         self.of_streams.lock().iter().chain(of_threads).cloned().collect()
     }
 
-    /// Lets go of the streams whose heaps have no pages.
+    /// Lets go of the streams whose heaps have no pages. A graph's heap has to keep those that a
+    /// growable block, or a request that is under way, may yet bring it.
     pub fn drop_empty(&self) {
-        let is_empty = |heap: &mut Arc<Heap>| heap.state.lock().index.end() == 0;
+        let is_empty = |heap: &mut Arc<Heap>| {
+            let may_go = !heap.account.for_graphs || Arc::strong_count(heap) == 1;
+            may_go && heap.state.lock().index.end() == 0
+        };
         let _empty: Vec<_> = self.of_streams.lock().extract_if(.., is_empty).collect();
     }
 }

@@ -13,6 +13,7 @@ use crate::pool::heap_state::HeapState;
 use crate::pool::lender::{Borrower, Ticket, Urge, User};
 use crate::pool::ranges::NodeId;
 use crate::pool::watch::Change;
+use crate::range_set::RangeSet;
 use crate::sync::{Guard, Lock, Pace, thread_id};
 
 /// How many free ranges give up their pages before the lock is let go.
@@ -160,16 +161,23 @@ impl Borrower for Heap {
     }
 
     fn spare_bytes(&self) -> usize {
-        let (page, state) = (self.account.lender.page, self.state.lock());
-        let free = state.index.free_ranges(page.get());
-        let waiting = state.waiting.iter().map(|waiting| state.index.range(waiting.node));
-        let bytes = free.chain(waiting).map(|range| page.inward(range).len()).sum();
-        if self.account.has_graphs() { 0 } else { bytes }
+        let page = self.account.lender.page;
+        self.free_ranges().into_iter().map(|range| page.inward(range).len()).sum()
     }
 
     fn free_ranges(&self) -> Vec<Range<usize>> {
         let (page, state) = (self.account.lender.page, self.state.lock());
-        state.index.free_ranges(page.get()).filter(|_| !self.account.has_graphs()).collect()
+        if self.account.has_graphs() {
+            return Vec::new();
+        }
+        if state.waiting.is_empty() {
+            return state.index.free_ranges(page.get()).collect();
+        }
+        // Short ranges make up whole pages once those that wait have merged with them.
+        let waiting = state.waiting.iter().map(|waiting| state.index.range(waiting.node));
+        let unused: Vec<_> = state.index.free_ranges(1).chain(waiting).collect();
+        drop(state);
+        RangeSet::from_iter(unused).iter().collect()
     }
 
     fn check(&self) -> usize {
@@ -183,7 +191,6 @@ impl Drop for Heap {
     /// Gives back every page, behind the work that may still use it.
     fn drop(&mut self) {
         let Account { lender, id, meter, .. } = &*self.account;
-        lender.unregister(self.ticket);
         let mut state = self.state.lock();
         self.report(&mut state);
         let pages: Vec<_> = state.index.addresses().collect();
@@ -197,5 +204,6 @@ impl Drop for Heap {
         let fences = waiting.into_iter().flat_map(|waiting| waiting.fences);
         let users: Vec<_> = fences.map(|fence| User::Stream(fence.stream)).chain(own).collect();
         lender.take_back(*id, &pages, &users);
+        lender.unregister(self.ticket);
     }
 }

@@ -95,6 +95,17 @@ impl Borrowers {
         self.list.values().filter_map(visit).collect()
     }
 
+    /// The borrowers that are being dropped. They cannot be asked, and stay listed until they have
+    /// given back their pages.
+    pub fn leaving(&self) -> Vec<Ticket> {
+        let leaving = self.list.iter().filter(|(_, (_, borrower))| borrower.strong_count() == 0);
+        leaving.map(|(&ticket, _)| ticket).collect()
+    }
+
+    pub fn is_leaving(&self, ticket: Ticket) -> bool {
+        self.list.get(&ticket).is_some_and(|(_, borrower)| borrower.strong_count() == 0)
+    }
+
     /// How many calls of [`next_group`](Self::next_group) reach every borrower.
     pub fn groups(&self) -> usize {
         if self.list.len() <= 2 * Self::AT_EACH_END + Self::GROUP {

@@ -175,7 +175,8 @@ impl Turn<'_> {
         );
         let is_free = |pages: Range<usize>| space.free.count(pages.clone()) == pages.len();
         assert!(space.idle.iter().flat_map(RangeSet::iter).all(is_free));
-        assert!(books.unfinished.pages_of(|_| true).all(is_free));
+        let in_reach = |pages: Range<usize>| pages.start.min(all)..pages.end.min(all);
+        assert!(books.unfinished.pages_of(|_| true).map(in_reach).all(is_free));
     }
 }
 
@@ -191,7 +192,7 @@ fn move_ceiling(books: &mut Books, ceiling: usize, high_water: usize) -> Result<
     }
     if new < old {
         books.held -= space.free.count(new..old);
-        books.unfinished.remove(&(new..old));
+        // The pages stay among the unfinished ones, in case the ceiling rises again.
         space.vacant.remove(new..old);
         space.unfree(&(new..old));
     }

@@ -2,15 +2,20 @@
 
 #![forbid(unsafe_code)]
 
+use std::time::{Duration, Instant};
+
 use super::books::{Books, Refusal};
 use super::borrower::{Borrower, Urge, Visit};
 use super::budget::{Budget, PoolId};
 use super::turn::Turn;
 use crate::device::Stream;
 use crate::error::Result;
+use crate::sync::{Backoff, forks};
 
 /// Where several borrowers cache, the oldest is chosen again after this many bytes.
 const EVICTION_STEP: usize = 4 << 20;
+/// How long to wait for borrowers that are being dropped.
+const LEAVING_WAIT: Duration = Duration::from_secs(1);
 
 /// Who wants room, and what may be done to make it.
 #[derive(Clone, Copy)]
@@ -89,7 +94,33 @@ impl Turn<'_> {
             fruitless = if books.returns == before { fruitless + 1 } else { 0 };
             match attempt(&mut books) {
                 Err(_) if fruitless < books.borrowers.groups() => {}
-                last => return last,
+                Err(refusal) => {
+                    let before = books.returns;
+                    drop(books);
+                    self.wait_for_leavers();
+                    if self.books.lock().returns == before {
+                        return Err(refusal);
+                    }
+                }
+                done => return done,
+            }
+        }
+    }
+
+    /// Waits until the borrowers that other threads are dropping have given back their pages.
+    fn wait_for_leavers(&self) {
+        let leaving = self.books.lock().borrowers.leaving();
+        let (deadline, mut backoff) = (Instant::now() + LEAVING_WAIT, Backoff::default());
+        for ticket in leaving {
+            while self.books.lock().borrowers.is_leaving(ticket) {
+                if Instant::now() > deadline {
+                    // A fork may have left the thread behind, and then no later request waits.
+                    if forks() > 0 {
+                        self.unregister(ticket);
+                    }
+                    break;
+                }
+                backoff.pause();
             }
         }
     }
@@ -140,6 +171,7 @@ impl Turn<'_> {
     /// The budget as it would be if everyone but the asker gave back all that they can.
     fn budget_after_reclaim(&self, ask: Ask<'_>) -> Budget {
         let mut givers = self.books.lock().borrowers.all();
+        self.wait_for_leavers();
         givers.retain(|visit| !(ask.keeps_own && ask.is_from(visit)));
         let spare: Vec<_> = givers.iter().map(|(pool, it)| (*pool, it.spare_bytes())).collect();
         let mut budget = self.books.lock().budget.clone();

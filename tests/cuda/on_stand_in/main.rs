@@ -11,6 +11,7 @@ mod support;
 
 mod bundles;
 mod checkpoint;
+mod children;
 mod contexts;
 mod default_streams;
 mod faults;

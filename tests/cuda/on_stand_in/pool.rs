@@ -12,7 +12,7 @@ use crate::conformance::{MIB, contents};
 use crate::support::StandIn;
 use crate::support::kernels::{Kernels, capture};
 
-fn new_stream(pool: &Pool) -> Stream {
+pub fn new_stream(pool: &Pool) -> Stream {
     let context = pool.device().stream().unwrap().as_cuda().unwrap().context();
     Stream::from_cuda(&context.new_stream().unwrap()).unwrap()
 }
