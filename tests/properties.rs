@@ -11,6 +11,7 @@ mod models {
     pub mod alignment;
     pub mod arena;
     pub mod checkpoint;
+    pub mod children;
     pub mod descriptor;
     #[cfg(feature = "cli")]
     pub mod formats;
@@ -55,6 +56,11 @@ fn the_arena_follows_its_model() {
 #[test]
 fn the_pool_never_overlaps_and_refuses_only_what_cannot_fit() {
     seeded(500, 3200, models::pool::check);
+}
+
+#[test]
+fn child_pools_refuse_only_what_their_limits_and_others_reservations_leave_no_room_for() {
+    seeded(300, 3000, models::children::check);
 }
 
 #[test]

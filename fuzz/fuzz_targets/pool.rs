@@ -1,9 +1,12 @@
 #![no_main]
 
+#[path = "../../tests/models/children.rs"]
+mod children;
 #[path = "../../tests/models/pool.rs"]
 mod model;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // An error only means that the input ran out.
     let _ = model::check(&mut arbitrary::Unstructured::new(bytes));
+    let _ = children::check(&mut arbitrary::Unstructured::new(bytes));
 });
