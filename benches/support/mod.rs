@@ -10,12 +10,14 @@ use device_arena::trace::Step;
 
 pub const MIB: usize = 1 << 20;
 
-/// The paths on the command line, without the flag that `cargo bench` adds.
+/// The paths on the command line, without the flag that `cargo bench` adds. A relative one starts
+/// at the repository's root, though Cargo runs a benchmark in `benches`.
 pub fn paths() -> Vec<PathBuf> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     std::env::args_os()
         .skip(1)
         .filter(|argument| argument != "--bench")
-        .map(PathBuf::from)
+        .map(|path| root.join(path))
         .collect()
 }
 
@@ -30,7 +32,7 @@ pub struct Workload {
 pub fn workloads() -> Vec<Workload> {
     let mut roots = paths();
     if roots.is_empty() {
-        roots.push(Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/traces"));
+        roots.push(Path::new(env!("CARGO_MANIFEST_DIR")).join("traces"));
     }
     let listed = |root: PathBuf| match root.read_dir() {
         Ok(entries) => entries.map(|entry| entry.unwrap().path()).collect(),

@@ -44,7 +44,8 @@ def build_library() -> str:
 
 class Version(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
-        [package] = json.loads(cargo("metadata", "--no-deps", "--format-version=1"))["packages"]
+        packages = json.loads(cargo("metadata", "--no-deps", "--format-version=1"))["packages"]
+        [package] = (package for package in packages if package["name"] == "device-arena")
         metadata["version"] = package["version"]
 
 
@@ -53,7 +54,8 @@ class Build(BuildHookInterface):
         self.scratch = tempfile.TemporaryDirectory()
         scratch = Path(self.scratch.name)
         if self.target_name == "sdist":
-            cargo("package", "--no-verify", "--allow-dirty", f"--target-dir={scratch}")
+            options = ["--no-verify", "--allow-dirty", f"--target-dir={scratch}"]
+            cargo("package", "--package=device-arena", *options)
             crate = scratch / f"device-arena-{self.metadata.version}"
             shutil.unpack_archive(scratch / "package" / f"{crate.name}.crate", scratch, "gztar")
             build_data["force_include"][str(crate)] = "crate"

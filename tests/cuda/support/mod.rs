@@ -20,7 +20,9 @@ use libloading::Library;
 pub fn directory() -> &'static Path {
     static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
         let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/stand_in/build");
+        // The benchmarks' package, one folder down, includes this file too.
+        let root = env!("CARGO_MANIFEST_DIR").trim_end_matches("/benches");
+        let script = format!("{root}/tests/cuda/stand_in/build");
         let status = Command::new("sh").arg(script).arg(&directory).status().unwrap();
         assert!(status.success(), "cannot build the CUDA stand-in");
         directory
