@@ -436,6 +436,10 @@ da_status da_capture_begin(const da_pool *memory, da_capture **capture);
 // family that were freed on the captured streams stay live until the graph's pool is destroyed.
 da_status da_capture_end(da_capture *capture);
 
+// Promises that every capture which uses the family's blocks will have a da_capture_begin. Outside
+// those, a free then makes no driver call, where it would otherwise ask about its stream.
+da_status da_pool_announce_all_captures(const da_pool *pool);
+
 // A pool that takes its pages from `parent` as it needs them. It has a limit and figures of its
 // own, and counts in its parent's. `options` may be null.
 //

@@ -1,5 +1,8 @@
 //! What a pool offers for GPUs: peers, graphs, and streams that the caller orders.
 
+#[cfg(any(feature = "capi", feature = "cuda"))]
+use std::sync::atomic::Ordering::SeqCst;
+
 use super::block::PoolBlock;
 use super::handle::Pool;
 use crate::block::Backing;
@@ -34,23 +37,40 @@ impl PoolBlock {
     }
 }
 
+/// A capture that is under way, with the graph's pool.
+#[cfg(any(feature = "capi", feature = "cuda"))]
+pub(crate) struct Capture(Pool);
+
 #[cfg(any(feature = "capi", feature = "cuda"))]
 impl Pool {
-    pub(crate) fn is_for_graphs(&self) -> bool {
-        self.account().for_graphs
+    /// `None` unless the pool is for graphs.
+    pub(crate) fn begin_capture(&self) -> Option<Capture> {
+        self.account().for_graphs.then(|| {
+            self.account().lender.announced.count.fetch_add(1, SeqCst);
+            Capture(self.clone())
+        })
     }
+}
 
-    /// Keeps with this pool the family's blocks that were dropped in a capture that has ended.
-    pub(crate) fn keep_captured(&self) {
-        let mut parking = self.core.family.parking.lock();
+#[cfg(any(feature = "capi", feature = "cuda"))]
+impl Drop for Capture {
+    /// Keeps with the graph's pool the blocks that were dropped in any capture that has ended.
+    fn drop(&mut self) {
+        let core = &self.0.core;
+        let mut parking = core.family.parking.lock();
         let blocks = parking.extract_if(.., |block| !block.is_being_captured()).collect();
         drop(parking);
-        self.core.kept.lock().push(Box::new(super::Captured { blocks }));
+        core.kept.lock().push(Box::new(super::Captured { blocks }));
+        core.account.lender.announced.count.fetch_sub(1, SeqCst);
     }
 }
 
 #[cfg(feature = "capi")]
 impl Pool {
+    pub(crate) fn announce_all_captures(&self) {
+        self.account().lender.announced.is_complete.store(true, SeqCst);
+    }
+
     pub(crate) fn watch(&self, watcher: Option<super::Watcher>) -> Result<()> {
         if !self.account().is_root() {
             return Err(crate::error::error!(InvalidInput, "a child pool cannot be watched"));

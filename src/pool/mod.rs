@@ -11,6 +11,7 @@
 //! user's hook. "The pool" in `docs/architecture.md` has a diagram and the rest.
 
 // In order: each uses only those before it.
+mod announced;
 mod backtraces;
 mod report;
 mod stats;
@@ -60,6 +61,8 @@ pub use block_device::BlockDevice;
 pub use builder::PoolBuilder;
 pub use captured::Captured;
 pub use child::ChildBuilder;
+#[cfg(feature = "capi")]
+pub(crate) use gpu::Capture;
 pub use growable::{Growable, GrowableBlock};
 pub use handle::Pool;
 pub(crate) use heap_state::Tally;

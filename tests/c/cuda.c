@@ -170,8 +170,11 @@ static void a_graph_has_its_memory_until_its_pool_is_destroyed(void) {
     void *stream, *graph, *executable, *scratch, *other;
 
     CU(cuStreamCreate(&stream, NON_BLOCKING));
+    OK(da_pool_announce_all_captures(pool));
     OK(da_pool_alloc(pool, 8 * MIB, 0, &other));
+    const size_t calls = stand_in_count("calls");
     OK(da_pool_free(pool, other));
+    EXPECT(stand_in_count("calls") == calls);
     CU(cuStreamSynchronize(NULL));
     OK(da_pool_create_child(pool, &for_graphs, &memory));
     EXPECT(da_capture_begin(pool, &capture) == DA_INVALID_INPUT && !capture);

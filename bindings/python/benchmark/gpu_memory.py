@@ -75,9 +75,14 @@ def held_peak(work: Callable[[], object]) -> int:
 
 
 def driver_calls(work: Callable[[], object]) -> int:
-    before = stand_in.count("calls")
+    """Without those that `torch.empty` makes on any allocator, to choose its GPU."""
+
+    def count() -> int:
+        return stand_in.count("calls") - stand_in.count("cuDevicePrimaryCtxGetState")
+
+    before = count()
     work()
-    return stand_in.count("calls") - before
+    return count() - before
 
 
 def smallest_limit(trace: Trace, enough: int) -> int:

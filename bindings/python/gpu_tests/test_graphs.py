@@ -183,6 +183,20 @@ def test_a_tensor_from_before_the_capture_goes_back_with_the_graph() -> None:
     assert memory_reserved() == 0
 
 
+@pytest.mark.pool
+def test_a_replay_leaves_alone_what_follows_a_tensor_that_the_capture_dropped() -> None:
+    g, side = CUDAGraph(), Stream()
+    with stream(side):
+        x = empty(MIB)
+    with graph(g, stream=side):
+        x.zero_()
+        del x
+    with stream(side):
+        later = filled(1)
+        g.replay()
+        assert values(later) == {1}
+
+
 def test_another_thread_allocates_outside_the_capture() -> None:
     x, g, made = filled(1), CUDAGraph(), []
 

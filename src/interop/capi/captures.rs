@@ -6,19 +6,13 @@ use super::boundary::{cleared, create, destroy, given};
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
 use crate::error::error;
-use crate::pool::Pool;
+use crate::pool::Capture;
 
 /// A graph capture that is under way.
 pub struct da_capture {
     #[cfg(feature = "cuda")]
     _announced: Option<crate::device::cuda::Announcement>,
-    memory: Pool,
-}
-
-impl Drop for da_capture {
-    fn drop(&mut self) {
-        self.memory.keep_captured();
-    }
+    _capture: Capture,
 }
 
 /// Call this just before cudaStreamBeginCapture. `memory` is the child pool, made with
@@ -32,16 +26,14 @@ pub extern "C" fn da_capture_begin(
     capture: Option<&mut MaybeUninit<*mut da_capture>>,
 ) -> da_status {
     guarded(|| {
-        let (result, memory) =
-            (cleared(capture, "capture")?, given(memory, "memory")?.pool.clone());
-        if !memory.is_for_graphs() {
-            return Err(error!(InvalidInput, "a capture needs a child pool with `for_graphs`"));
-        }
+        let (result, memory) = (cleared(capture, "capture")?, &given(memory, "memory")?.pool);
+        let ordinary = || error!(InvalidInput, "a capture needs a child pool with `for_graphs`");
+        let _capture = memory.begin_capture().ok_or_else(ordinary)?;
         *result = create(da_capture {
             #[cfg(feature = "cuda")]
             _announced: (memory.device().stream().and_then(crate::Stream::downcast_ref))
                 .map(crate::device::cuda::Queue::announce_capture),
-            memory,
+            _capture,
         });
         Ok(())
     })
@@ -53,4 +45,11 @@ pub extern "C" fn da_capture_begin(
 pub unsafe extern "C" fn da_capture_end(capture: *mut da_capture) -> da_status {
     // SAFETY: the header's contract.
     guarded(|| unsafe { destroy(capture, "capture") })
+}
+
+/// Promises that every capture which uses the family's blocks will have a da_capture_begin. Outside
+/// those, a free then makes no driver call, where it would otherwise ask about its stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_announce_all_captures(pool: Option<&da_pool>) -> da_status {
+    guarded(|| given(pool, "pool").map(|pool| pool.pool.announce_all_captures()))
 }

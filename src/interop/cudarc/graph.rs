@@ -48,14 +48,14 @@ impl Pool {
     ) -> Result<(Graph, T), E> {
         Stream::check(self.device().stream(), stream)?;
         let queue = Queue::of(stream)?;
-        let memory = match self.is_for_graphs() {
+        let memory = match self.account().for_graphs {
             true => self.clone(),
             false => self.child().for_graphs().build()?,
         };
-        let ended = scopeguard::guard(&memory, Pool::keep_captured);
+        let capture = memory.begin_capture();
         let (executable, output) =
             Executable::capture(queue, || work(memory.request().stream(stream)));
-        drop(ended);
+        drop(capture);
         // The error of `work` may be the cause of the capture's.
         let (output, executable) = (output.transpose()?, executable?);
         Ok((Graph { executable, memory }, output.expect("a graph comes of work that has run")))

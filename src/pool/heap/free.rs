@@ -53,7 +53,9 @@ impl Freed {
 
     /// Frees the block, or parks it if a graph that is being captured uses it.
     pub fn free(mut self) {
-        let is_captured = !self.heap.account.has_graphs() && self.is_being_captured();
+        let account = &self.heap.account;
+        let may_park = !account.has_graphs() && !account.lender.announced.rules_out_captures();
+        let is_captured = may_park && self.is_being_captured();
         if std::mem::take(&mut self.extra.parked) || is_captured {
             // Once the root pool is gone, nobody can get the range anyway.
             if let Some(parking) = self.extra.parking.upgrade() {

@@ -14,6 +14,7 @@ use super::unfinished::User;
 use crate::align::Alignment;
 use crate::device::{Device, poison};
 use crate::error::Result;
+use crate::pool::announced::Announced;
 use crate::pool::watch::{Change, Watch};
 use crate::sync::{Lock, Queue};
 
@@ -31,6 +32,7 @@ pub(crate) struct Lender {
     /// Set from when a request is let past a limit until every limit holds again.
     pub is_exceeded: AtomicBool,
     pub watch: Watch,
+    pub announced: Announced,
     pub(super) books: Lock<Books>,
     pub(super) queue: Queue,
     poisoned: poison::Regions,
@@ -58,6 +60,7 @@ impl Lender {
             books: Lock::new(Books::new(Budget::new(0), Space::new(page, ceiling))),
             queue: Queue::default(),
             watch: Watch::default(),
+            announced: Announced::default(),
             poisoned: poison::Regions::of(&*device),
             device,
         };

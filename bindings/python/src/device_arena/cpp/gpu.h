@@ -16,6 +16,7 @@ struct Gpu {
     Gpu(DeviceIndex index, const da_pool *pool)
         : index(index), pool(pool), addresses(pool), ledger(index) {
         check(DA(da_pool_watch)(pool, Ledger::watch, &ledger));
+        check(DA(da_pool_announce_all_captures)(pool));
     }
 
     // The pool for the calling thread's next tensor, unless that is routed to a private pool.
