@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from tensors import MIB, filled, values
+from tensors import filled, values
 from torch.cuda import CUDAGraph, graph
 
 
@@ -14,6 +14,7 @@ def test_a_checkpoint_brings_back_its_blocks_and_frees_the_others() -> None:
     del outputs[0]
     addresses, pool = {output.data_ptr() for output in outputs}, first.pool()
     checkpoint = torch._C._cuda_getCheckpointState(0, pool)
+    allocated = torch.cuda.memory_allocated()
     outputs.clear()
     with graph(second, pool=pool):
         stale = torch.cat([x] * 3)
@@ -21,7 +22,7 @@ def test_a_checkpoint_brings_back_its_blocks_and_frees_the_others() -> None:
 
     torch._C._cuda_setCheckpointPoolState(0, checkpoint, [stale.untyped_storage()._cdata], [])
     assert torch._C._cuda_checkPoolLiveAllocations(0, pool, addresses)
-    assert torch.cuda.memory_allocated() == 2 * MIB + 1024
+    assert torch.cuda.memory_allocated() == allocated
     with graph(third, pool=pool):
         later = [x.clone() for _ in range(4)]
     assert not addresses & {tensor.data_ptr() for tensor in later}

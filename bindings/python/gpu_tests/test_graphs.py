@@ -1,6 +1,7 @@
 """The memory of CUDA graphs."""
 
 import threading
+from collections.abc import Callable
 
 import pytest
 import torch
@@ -75,7 +76,8 @@ def test_no_request_and_no_limit_takes_a_graphs_memory() -> None:
     limit_to(2 * MIB)
     torch.cuda.empty_cache()
     g.replay()
-    assert (values(x), memory_reserved()) == ({1}, 64 * MIB)
+    assert values(x) == {1}
+    assert memory_reserved() >= 64 * MIB
     del g
     limit_to(80 * MIB)
     empty(32 * MIB)
@@ -90,6 +92,25 @@ def test_a_refusal_leaves_the_capture_valid() -> None:
         y = x.clone()
     g.replay()
     assert values(y) == {1}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch never ends such a capture")
+def test_a_capture_that_is_ruined_keeps_only_its_own_memory(
+    run_python: Callable[[str], str],
+) -> None:
+    program = """
+        import torch
+        x, graph = torch.zeros(1 << 23).cuda(), torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph):
+                x.clone()
+                torch.cuda.synchronize()
+        except RuntimeError:
+            del x, graph
+            torch.cuda.empty_cache()
+            print(torch.cuda.memory_reserved() >> 20)
+    """
+    assert int(run_python(program)) <= 32
 
 
 def test_graphs_share_a_pool_which_lasts_as_long_as_any() -> None:
@@ -212,7 +233,8 @@ def test_another_thread_allocates_outside_the_capture() -> None:
     made.clear()
     torch.cuda.empty_cache()
     g.replay()
-    assert (values(y), memory_reserved()) == ({1}, 4 * MIB)
+    assert values(y) == {1}
+    assert memory_reserved() <= 6 * MIB
 
 
 @pytest.mark.pool

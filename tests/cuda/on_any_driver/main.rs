@@ -12,6 +12,7 @@ mod support;
 
 mod benchmark;
 mod graph_memory;
+mod graph_model;
 mod graphs;
 mod kv_cache;
 mod pages;
