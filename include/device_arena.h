@@ -410,6 +410,9 @@ da_status da_pool_alloc_with(const da_pool *pool,
 // the pool meanwhile.
 da_status da_pool_resize(const da_pool *pool, void *block, size_t size);
 
+// The size that a live block was asked for with, or has been resized to.
+da_status da_pool_get_block_size(const da_pool *pool, const void *block, size_t *size);
+
 // Prepares a block for work on another stream, which then waits for the block's earlier work.
 // The memory is not reused until that stream too has passed the free. The stream must live as
 // long as for da_pool_alloc_on.
@@ -784,6 +787,10 @@ da_status da_pool_report(const da_pool *pool, char **text);
 
 // Starts to record the blocks served from now on, and discards any recording in progress.
 da_status da_pool_start_recording(const da_pool *pool);
+
+// The same, but the recording starts with the blocks that are live already. Those of caches, of
+// ONNX Runtime and with a `max_size` share one row, "already live", which lasts to the end.
+da_status da_pool_start_recording_with_live(const da_pool *pool);
 
 // Ends the recording, and gives its trace as the CSV that the device-arena command reads. A block
 // that is still live lasts to the end. Give the text to da_text_destroy.

@@ -50,6 +50,11 @@ impl Issued {
     }
 
     #[cfg(feature = "capi")]
+    pub fn for_each(&self, mut work: impl FnMut(&mut PoolBlock)) {
+        self.tables().for_each(|table| table.lock().values_mut().for_each(&mut work));
+    }
+
+    #[cfg(feature = "capi")]
     pub fn with<R>(&self, address: u64, work: impl Fn(&PoolBlock) -> R) -> Result<R> {
         let found = self.tables().find_map(|table| table.lock().get(&address).map(&work));
         found.ok_or_else(|| unknown(address))

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use foldhash::HashMap;
 
+use super::recording::{self, Options};
 use super::report::Sighting;
 use crate::align::Alignment;
 
@@ -29,24 +30,7 @@ pub(crate) struct Ledger {
     pub recording: Option<Recording>,
 }
 
-/// The blocks served since recording began. Time counts allocations and frees.
-pub(crate) struct Recording {
-    pub rows: Vec<Row>,
-    pub clock: u64,
-    /// Whether blocks were left out because there were `max_rows` already.
-    pub truncated: bool,
-    max_rows: usize,
-    live: HashMap<EntryId, usize>,
-}
-
-pub(crate) struct Row {
-    pub label: Option<Arc<str>>,
-    pub lower: u64,
-    /// `None` while the block is live.
-    pub upper: Option<u64>,
-    pub size: usize,
-    pub alignment: Option<Alignment>,
-}
+pub(crate) type Recording = recording::Recording<EntryId>;
 
 impl Ledger {
     pub fn open(
@@ -58,12 +42,20 @@ impl Ledger {
         backtrace: &Option<Arc<Backtrace>>,
     ) {
         if let Some(recording) = &mut self.recording {
-            let label = label.clone();
-            recording.open(id, Row { label, lower: 0, upper: None, size: len, alignment });
+            recording.open(id, len, Options { label: label.clone(), alignment });
         }
         if label.is_some() || backtrace.is_some() {
             let (label, backtrace) = (label.clone(), backtrace.clone());
             self.entries.insert(id, Sighting { label, backtrace, blocks: 1, bytes: len });
+        }
+    }
+
+    /// Records a block that was live before the recording began, under its own label if it has one.
+    #[cfg(feature = "capi")]
+    pub fn record(&mut self, id: EntryId, len: usize, label: Option<Arc<str>>) {
+        let label = self.entries.get(&id).map_or(label, |entry| entry.label.clone());
+        if let Some(recording) = &mut self.recording {
+            recording.open(id, len, Options { label, alignment: None });
         }
     }
 
@@ -81,13 +73,10 @@ impl Ledger {
         self.entries.insert(id, entry);
     }
 
-    /// A recording keeps the greatest length, so that a plan made from it never moves the block.
     pub fn resize(&mut self, id: EntryId, len: usize) {
         self.entries.entry(id).and_modify(|entry| entry.bytes = len);
-        if let Some(recording) = &mut self.recording
-            && let Some(&at) = recording.live.get(&id)
-        {
-            recording.rows[at].size = recording.rows[at].size.max(len);
+        if let Some(recording) = &mut self.recording {
+            recording.resize(id, len);
         }
     }
 
@@ -104,28 +93,5 @@ impl Ledger {
         let bytes = bytes.saturating_sub(self.entries.values().map(|it| it.bytes).sum());
         let rest = (blocks > 0).then_some(Sighting { label: None, backtrace: None, blocks, bytes });
         self.entries.values().filter(|entry| entry.blocks > 0).cloned().chain(rest).collect()
-    }
-}
-
-impl Recording {
-    pub fn new(max_rows: usize) -> Self {
-        Self { rows: Vec::new(), clock: 0, truncated: false, max_rows, live: HashMap::default() }
-    }
-
-    fn open(&mut self, id: EntryId, row: Row) {
-        if self.rows.len() == self.max_rows {
-            self.truncated = true;
-            return;
-        }
-        self.live.insert(id, self.rows.len());
-        self.rows.push(Row { lower: self.clock, upper: None, ..row });
-        self.clock += 1;
-    }
-
-    fn close(&mut self, id: EntryId) {
-        if let Some(at) = self.live.remove(&id) {
-            self.rows[at].upper = Some(self.clock);
-            self.clock += 1;
-        }
     }
 }

@@ -13,6 +13,7 @@
 // In order: each uses only those before it.
 mod announced;
 mod backtraces;
+mod recording;
 mod report;
 mod stats;
 mod watch;
@@ -45,6 +46,8 @@ mod request;
 
 mod handle;
 
+#[cfg(feature = "capi")]
+mod already_live;
 mod builder;
 mod captured;
 mod child;

@@ -37,7 +37,7 @@ impl Pool {
     pub fn finish_recording(&self) -> Result<Trace> {
         let recording = self.take_recording()?;
         let warning = recording.truncated.then(stopped);
-        let mut trace = Trace::new(blocks(recording))?;
+        let mut trace = Trace::new(blocks(&recording))?;
         trace.warnings.extend(warning);
         Ok(trace)
     }
@@ -67,9 +67,9 @@ impl Pool {
     pub fn write_recording(&self, target: impl Write) -> Result<bool> {
         let recording = self.take_recording()?;
         let is_complete = !recording.truncated;
-        let alignment = recording.rows.iter().any(|row| row.alignment.is_some());
-        let used = Used { alignment, offset: recording.rows.is_empty(), ..Used::default() };
-        write_blocks(blocks(recording), &used, target)?;
+        let alignment = recording.has_alignments();
+        let used = Used { alignment, offset: recording.is_empty(), ..Used::default() };
+        write_blocks(blocks(&recording), &used, target)?;
         Ok(is_complete)
     }
 
@@ -88,11 +88,11 @@ fn stopped() -> String {
     format!("the recording stopped after {} blocks; later ones are left out", Trace::MAX_BLOCKS)
 }
 
-fn blocks(Recording { rows, clock, .. }: Recording) -> impl Iterator<Item = Lifetime> {
-    rows.into_iter().enumerate().map(move |(at, row)| {
-        let id = format!("{at} {}", row.label.as_deref().unwrap_or_default());
-        let mut block = Lifetime::new(id, row.lower..row.upper.unwrap_or(clock), row.size);
-        block.alignment = row.alignment;
+fn blocks(recording: &Recording) -> impl Iterator<Item = Lifetime> {
+    recording.blocks().enumerate().map(|(at, (lifetime, size, options))| {
+        let id = format!("{at} {}", options.label.as_deref().unwrap_or_default());
+        let mut block = Lifetime::new(id, lifetime, size);
+        block.alignment = options.alignment;
         block
     })
 }

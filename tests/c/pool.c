@@ -163,6 +163,29 @@ static void a_recording_is_written_through_a_function(void) {
     OK(da_pool_destroy(pool));
 }
 
+static void a_recording_can_start_with_what_is_live(void) {
+    da_pool *pool = new_pool((da_pool_options){0});
+    da_block_options growing = {.struct_size = sizeof growing, .max_size = 1000};
+    void *early, *resizable, *late;
+    size_t size;
+    char *text;
+    OK(da_pool_alloc(pool, 300, 0, &early));
+    OK(da_pool_alloc_with(pool, 50, &growing, &resizable));
+    OK(da_pool_start_recording_with_live(pool));
+    OK(da_pool_get_block_size(pool, early, &size));
+    EXPECT(size == 300);
+    OK(da_pool_get_block_size(pool, resizable, &size));
+    EXPECT(size == 50);
+    OK(da_pool_free(pool, early));
+    INVALID(da_pool_get_block_size(pool, early, &size), "freed already");
+    OK(da_pool_alloc(pool, 100, 0, &late));
+    OK(da_pool_finish_recording(pool, &text));
+    EXPECT(!strcmp(text, "id,lower,upper,size\n0,0,2,300\n1 already live,1,4,50\n2,3,4,100\n"));
+    EXPECT(stats_of(pool).live_bytes == 150);
+    OK(da_text_destroy(text));
+    OK(da_pool_destroy(pool));
+}
+
 static void labels_reach_reports_and_recordings(void) {
     da_pool *pool = new_pool((da_pool_options){0});
     da_block_options options = {.struct_size = sizeof options, .label = "scores"};
@@ -273,6 +296,7 @@ int main(int argc, char **argv) {
     an_arena_has_a_movable_limit_and_zeros();
     the_hook_can_make_room();
     blocks_are_zeroed_and_resized_in_place();
+    a_recording_can_start_with_what_is_live();
     labels_reach_reports_and_recordings();
     a_recording_is_written_through_a_function();
     bad_arguments_are_errors();

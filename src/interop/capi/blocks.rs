@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use super::boundary::{self, Growing, address, cleared, given, pointer};
+use super::boundary::{self, Growing, address, cleared, give, given, pointer};
 use super::pool::da_pool;
 use super::resizable::Resizable;
 use super::status::{da_status, guarded};
@@ -150,6 +150,22 @@ pub extern "C" fn da_pool_resize(
         let result = taken.resize(size);
         blocks.lock().insert(block.addr(), taken);
         result
+    })
+}
+
+/// The size that a live block was asked for with, or has been resized to.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_get_block_size(
+    pool: Option<&da_pool>,
+    block: *const c_void,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> da_status {
+    guarded(|| {
+        let da_pool { issued, resizable, .. } = given(pool, "pool")?;
+        let len = issued.with(block.addr() as u64, |block| block.len()).or_else(|unknown| {
+            resizable.lock().get(&block.addr()).map(|it| it.block.len()).ok_or(unknown)
+        })?;
+        give(size, "size", len)
     })
 }
 

@@ -35,6 +35,18 @@ pub extern "C" fn da_pool_start_recording(pool: Option<&da_pool>) -> da_status {
     guarded(|| given(pool, "pool").map(|pool| pool.pool.start_recording()))
 }
 
+/// The same, but the recording starts with the blocks that are live already. Those of caches, of
+/// ONNX Runtime and with a `max_size` share one row, "already live", which lasts to the end.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_pool_start_recording_with_live(pool: Option<&da_pool>) -> da_status {
+    guarded(|| {
+        let da_pool { pool, issued, .. } = given(pool, "pool")?;
+        pool.start_recording();
+        pool.record_already_live(issued);
+        Ok(())
+    })
+}
+
 /// Ends the recording, and gives its trace as the CSV that the device-arena command reads. A block
 /// that is still live lasts to the end. Give the text to da_text_destroy.
 #[unsafe(no_mangle)]
