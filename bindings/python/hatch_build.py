@@ -1,10 +1,11 @@
-"""Puts the C library into a wheel, and the crate's source into a source distribution.
+"""Puts the C library and the command into a wheel, and the crate into a source distribution.
 
 DEVICE_ARENA_PROFILE names a Cargo profile to use in place of `release`.
 """
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -30,16 +31,35 @@ def cargo(*arguments: str) -> str:
     return subprocess.check_output(command, cwd=CRATE, env=environment, encoding="utf-8")
 
 
-def build_library() -> str:
+def build_library_and_command() -> tuple[Path, Path]:
     output = cargo(
         "build",
         "--lib",
-        "--features=capi,cuda,onnxruntime",
+        "--bins",
+        "--features=capi,cli,cuda,onnxruntime",
         f"--profile={os.environ.get('DEVICE_ARENA_PROFILE', 'release')}",
         "--message-format=json-render-diagnostics",
     )
     files = (name for line in output.splitlines() for name in json.loads(line).get("filenames", []))
-    return next(name for name in files if Path(name).name == "libdevice_arena.so")
+    built = {Path(name).name: Path(name) for name in files}
+    return built["libdevice_arena.so"], built["device-arena"]
+
+
+def compile_c(built: Path, *arguments: str | Path) -> Path:
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    subprocess.run([*compiler, "-shared", "-fPIC", "-O2", *arguments, "-o", built], check=True)
+    return built
+
+
+def platform_tag(binaries: list[Path]) -> str:
+    """manylinux, for the newest version of glibc that a symbol asks for (PEP 600).
+
+    The binaries link to nothing but glibc and libgcc_s; drivers are loaded at run time.
+    """
+    platform = sysconfig.get_platform().replace("-", "_")
+    wanted = (re.findall(rb"\0GLIBC_2\.(\d+)", file.read_bytes()) for file in binaries)
+    minors = [int(minor) for found in wanted for minor in found]
+    return platform.replace("linux", f"manylinux_2_{max(minors)}") if minors else platform
 
 
 class Version(MetadataHookInterface):
@@ -64,18 +84,23 @@ class Build(BuildHookInterface):
         platform = sysconfig.get_platform()
         if not platform.startswith("linux"):
             raise RuntimeError(f"the Python package is for Linux, and this is {platform}")
-        probe = scratch / "libonnxruntime_probe.so"
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        source = HERE / "src/onnxruntime_probe.c"
-        subprocess.run([*compiler, "-shared", "-fPIC", "-O2", source, "-o", probe], check=True)
-        for file in (build_library(), probe, CRATE / "include/device_arena.h"):
+        library, command = build_library_and_command()
+        probe = compile_c(scratch / "libonnxruntime_probe.so", HERE / "src/onnxruntime_probe.c")
+        glue = compile_c(
+            scratch / "libdevice_arena_python.so",
+            *(HERE / "src/dlpack.c", HERE / "src/numpy_handler.c", f"-I{CRATE / 'include'}"),
+            *(f"-L{library.parent}", "-ldevice_arena", "-Wl,-rpath,$ORIGIN"),
+        )
+        build_data["shared_scripts"][str(command)] = command.name
+        for file in (library, probe, glue, CRATE / "include/device_arena.h"):
             # An editable install finds this folder too, since it is a package of its own.
             build_data["force_include"][str(file)] = f"device_arena_native/{Path(file).name}"
         build_data["extra_metadata"] = {
             str(file): f"licenses/{file.name}" for file in CRATE.glob("LICENSE-*")
         }
         # Python reaches the library through ctypes, so one wheel serves every version.
-        build_data.update(pure_python=False, tag=f"py3-none-{platform.replace('-', '_')}")
+        tag = f"py3-none-{platform_tag([library, command, probe, glue])}"
+        build_data.update(pure_python=False, tag=tag)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.scratch.cleanup()

@@ -53,6 +53,16 @@ def test_outputs_are_identical_before_and_after_a_refusal(expected: np.ndarray) 
     assert (pool.stats().held_bytes, pool.stats().failures) == (0, 1)
 
 
+def test_a_refusal_can_have_the_pools_figures() -> None:
+    pool = Pool()
+    session, explained = open_session(pool), device_arena.onnxruntime.explain_refusals
+    pool.set_limit(pool.stats().live_bytes + 16 * MIB)
+    with pytest.raises(MemoryError, match=r"cannot allocate .* is live .* limit"), explained(pool):
+        embed(session, 16, 512)
+    with pytest.raises(ValueError, match="missing"), explained(pool):
+        session.run(None, {})
+
+
 def test_each_session_keeps_its_own_pool_or_none(expected: np.ndarray) -> None:
     pools = [Pool(), Pool()]
     sessions = [*map(open_session, pools), open_session(None)]

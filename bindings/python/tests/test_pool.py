@@ -2,8 +2,10 @@
 
 import copy
 import ctypes
+import datetime
 import doctest
 import importlib.metadata
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -60,8 +62,30 @@ def test_the_limit_moves_and_memory_goes_back() -> None:
     assert pool.report() == "8.0 MiB (8388608 bytes) in 1 block: no label\n"
 
 
-def test_idle_pages_go_back() -> None:
-    pool = Pool(trim_after=0.01)
+def test_a_limit_can_be_a_float_or_a_share() -> None:
+    pool = Pool(limit=4e9)
+    assert pool.limit == 4_000_000_000
+    machine = int(re.search(r"MemTotal: +(\d+)", Path("/proc/meminfo").read_text())[1]) << 10
+    pool.set_limit("100%")
+    assert 100 * MIB < pool.limit <= machine
+    assert Pool(limit="12.5 %").limit == pool.child(limit="12.5%").limit == pool.limit // 8
+
+
+def test_the_wheel_is_for_manylinux() -> None:
+    assert "Tag: py3-none-manylinux_2_" in importlib.metadata.distribution(
+        "device-arena"
+    ).read_text("WHEEL")
+
+
+def test_a_recording_that_cannot_be_written_says_why() -> None:
+    pool = Pool()
+    with pytest.raises(OSError, match="No space"), pool.record("/dev/full"):
+        [free(pool, alloc(pool, 1)) for _ in range(20_000)]
+
+
+@pytest.mark.parametrize("idle", [0.01, "10ms", datetime.timedelta(milliseconds=10)])
+def test_idle_pages_go_back(idle: float | str | datetime.timedelta) -> None:
+    pool = Pool(trim_after=idle)
     free(pool, alloc(pool, 8 * MIB))
     deadline = time.monotonic() + 30
     while pool.stats().held_bytes > 0:
@@ -105,6 +129,12 @@ def test_a_recording_survives_an_exception_and_a_second_attempt(tmp_path: Path) 
         ({"limit": 2**64}, ValueError, "not a number of bytes"),
         ({"limit": "0MiB"}, ValueError, "cannot be 0"),
         ({"limit": 1.5}, TypeError, "float"),
+        ({"limit": True}, TypeError, "limit is the bool True"),
+        ({"limit": "101%"}, ValueError, "limit is '101%'"),
+        ({"capacity": "50%"}, ValueError, "capacity: .* not a size"),
+        ({"trim_after": "soon"}, ValueError, "trim_after is 'soon'"),
+        ({"trim_after": True}, TypeError, "trim_after is True"),
+        ({"device": "4GiB"}, ValueError, "device is '4gib'.* 'pinned:N'; a size goes in limit="),
         ({"trim_after": 0}, ValueError, "positive"),
         ({"trim_after": float("nan")}, ValueError, "positive"),
         ({"device": "tpu"}, ValueError, "tpu"),

@@ -1,4 +1,4 @@
-"""Stock PyTorch on a pool. It cannot be taken off one again, so most tests share this process."""
+"""Stock PyTorch on a pool. Most tests share this process."""
 
 import copy
 import io

@@ -1,12 +1,23 @@
-"""A memory pool with a hard limit, for PyTorch and ONNX Runtime.
+"""A memory pool with a hard limit, for PyTorch, NumPy and ONNX Runtime.
 
-Make a `Pool`, and give it to `device_arena.torch.use` or `device_arena.onnxruntime.use`. Neither
+Make a `Pool`, and give it to the `use` of `device_arena.torch`, `device_arena.numpy` or
+`device_arena.onnxruntime`. `device_arena.transformers` keeps the prefixes of prompts in it. No
 engine is imported until its module is.
 """
 
+from ._kv_cache import KvCache, KvStats, Sequence
 from ._library import Error, OutOfMemoryError, version
 from ._pool import Pool, Stats
 
-__all__ = ["Error", "OutOfMemoryError", "Pool", "Stats", "__version__"]
+__all__ = [
+    "Error",
+    "KvCache",
+    "KvStats",
+    "OutOfMemoryError",
+    "Pool",
+    "Sequence",
+    "Stats",
+    "__version__",
+]
 __version__: str = version()
 del version

@@ -1,7 +1,8 @@
 """The C library, as device_arena.h declares it."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_size_t, c_uint64, c_void_p
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from importlib import resources
 from pathlib import Path
 
@@ -18,7 +19,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class _Struct(ctypes.Structure):
-    def __init__(self, **fields: int) -> None:
+    def __init__(self, **fields: object) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **fields)
 
 
@@ -35,6 +36,16 @@ class PoolOptions(_Struct):
     )
 
 
+class ChildOptions(_Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("limit", c_size_t),
+        ("reserve", c_size_t),
+        ("wait_ms", c_uint64),
+        ("for_graphs", c_uint64),
+    )
+
+
 class PoolStats(_Struct):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -48,6 +59,48 @@ class PoolStats(_Struct):
         ("failures", c_uint64),
     )
 
+
+class KvOptions(_Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("block_tokens", c_size_t),
+        ("max_blocks", c_size_t),
+        ("zeroed", c_uint64),
+        ("stream", c_void_p),
+        ("window", c_size_t),
+        ("keep_first", c_size_t),
+        ("spill_to", c_void_p),
+        ("null_block", c_uint64),
+        ("plane_token_bytes", POINTER(c_size_t)),
+    )
+
+
+class KvFigures(_Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("live_blocks", c_size_t),
+        ("idle_blocks", c_size_t),
+        ("spare_blocks", c_size_t),
+        ("prompt_tokens", c_uint64),
+        ("hit_tokens", c_uint64),
+        ("evictions", c_uint64),
+        ("lower_hit_tokens", c_uint64),
+        ("spills", c_uint64),
+    )
+
+
+class Prompt(_Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("tokens", POINTER(c_uint32)),
+        ("len", c_size_t),
+        ("name_space", c_char_p),
+        ("keys", c_void_p),
+        ("key_count", c_size_t),
+    )
+
+
+Write = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 
 # DA_INVALID_INPUT, DA_OVERFLOW and DA_OUT_OF_MEMORY.
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: ValueError, 3: OutOfMemoryError}
@@ -76,14 +129,56 @@ _declare("da_pool_trim", c_void_p, c_size_t)
 _declare("da_pool_get_stats", c_void_p, POINTER(PoolStats))
 _declare("da_pool_report", c_void_p, POINTER(c_void_p))
 _declare("da_pool_start_recording", c_void_p)
-_declare("da_pool_finish_recording", c_void_p, POINTER(c_void_p))
+_declare("da_pool_start_recording_with_live", c_void_p)
+_declare("da_pool_write_recording", c_void_p, Write, c_void_p, POINTER(c_int))
+_declare("da_pool_create_child", c_void_p, POINTER(ChildOptions), POINTER(c_void_p))
+_declare("da_pool_release_reservation", c_void_p)
+_declare("da_pool_reset_peaks", c_void_p)
+_declare("da_pool_get_device_memory", c_void_p, POINTER(c_size_t))
+_declare("da_pool_get_addresses", c_void_p, POINTER(c_void_p), POINTER(c_size_t))
+_declare("da_pool_on_out_of_memory", c_void_p, c_void_p, c_void_p)
 _declare("da_pool_register_onnxruntime", c_void_p, c_void_p)
 _declare("da_pool_destroy", c_void_p)
+_declare("da_kv_cache_create", c_void_p, c_size_t, c_size_t, POINTER(KvOptions), POINTER(c_void_p))
+_declare("da_kv_cache_available_blocks", c_void_p, POINTER(c_size_t))
+_declare("da_kv_cache_plane", c_void_p, c_size_t, POINTER(c_void_p))
+_declare("da_kv_cache_block_stride", c_void_p, POINTER(c_size_t))
+_declare("da_kv_cache_block_count", c_void_p, POINTER(c_size_t))
+_declare("da_kv_cache_null_block", c_void_p, POINTER(c_uint32))
+_declare("da_kv_cache_use_on", c_void_p, c_void_p)
+_declare("da_kv_cache_clear_name_space", c_void_p, c_char_p)
+_declare("da_kv_cache_clear", c_void_p)
+_declare("da_kv_cache_get_stats", c_void_p, POINTER(KvFigures))
+_declare("da_kv_cache_destroy", c_void_p)
+_declare("da_prompt_lookup", POINTER(Prompt), POINTER(c_void_p), c_size_t, POINTER(c_void_p))
+_declare("da_prompt_peek", POINTER(Prompt), POINTER(c_void_p), c_size_t, POINTER(c_size_t))
+_declare("da_sequence_len", c_void_p, POINTER(c_size_t))
+_declare("da_sequence_start", c_void_p, POINTER(c_size_t))
+_declare("da_sequence_left_out", c_void_p, POINTER(c_size_t))
+_declare("da_sequence_room", c_void_p, POINTER(c_size_t))
+_declare("da_sequence_table", c_void_p, POINTER(POINTER(c_uint32)), POINTER(c_size_t))
+_declare("da_sequence_grow_all", POINTER(c_void_p), POINTER(c_size_t), c_size_t)
+_declare("da_sequence_fork", c_void_p, POINTER(c_void_p))
+_declare("da_sequence_truncate", c_void_p, c_size_t)
+_declare("da_sequence_forget_before", c_void_p, c_size_t)
+_declare("da_sequence_publish", c_void_p, POINTER(c_uint32), c_size_t)
+_declare("da_sequence_deduplicate", c_void_p, POINTER(c_size_t))
+_declare("da_sequence_move_to", c_void_p, c_void_p)
+_declare("da_sequence_token", c_void_p, c_size_t, c_size_t, POINTER(c_void_p))
+_declare("da_sequence_token_mut", c_void_p, c_size_t, c_size_t, POINTER(c_void_p))
+_declare("da_sequence_destroy", c_void_p)
 
 
 def version() -> str:
     number = library.da_version()
     return f"{number // 1_000_000}.{number // 1000 % 1000}.{number % 1000}"
+
+
+def read_size(function: Callable[..., object], handle: c_void_p) -> int:
+    """Calls a function that gives one `size_t`."""
+    size = c_size_t()
+    function(handle, size)
+    return size.value
 
 
 def take_text(text: c_void_p) -> bytes:

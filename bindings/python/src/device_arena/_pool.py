@@ -1,17 +1,30 @@
 """The pool."""
 
 import contextlib
+import ctypes
 import dataclasses
-import math
-import operator
 import os
 import threading
+import warnings
 import weakref
-from collections.abc import Iterator
-from ctypes import c_size_t, c_void_p
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from ctypes import c_int, c_size_t, c_void_p
+from typing import BinaryIO, NoReturn
 
-from ._library import DeviceOptions, Error, PoolOptions, PoolStats, library, take_text
+from . import _arguments, _garbage, _interpreter, _process
+from ._arguments import Size, Time
+from ._library import (
+    ChildOptions,
+    DeviceOptions,
+    Error,
+    OutOfMemoryError,
+    PoolOptions,
+    PoolStats,
+    Write,
+    library,
+    read_size,
+    take_text,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,21 +49,37 @@ class Stats:
     """The number of requests refused."""
 
 
+@dataclasses.dataclass
+class _Family:
+    """What a pool and its descendants share."""
+
+    device: str
+    addresses: range
+    has_engine: bool = False
+
+
+_families: weakref.WeakValueDictionary[int, _Family] = weakref.WeakValueDictionary()
+
+
 class Pool:
     """Memory for tensors, under a limit. Any number of threads may use it at once.
 
-    >>> pool = Pool("cpu", limit="1GiB", trim_after=10)
+    >>> pool = Pool("cpu", limit="1GiB", trim_after="10s")
     >>> pool.limit, pool.stats().held_bytes
     (1073741824, 0)
 
-    A size is a number of bytes, or text such as "512MiB" or "1.5 GB".
+    A size is a number of bytes, or text such as "512MiB" or "1.5 GB". A limit or a reservation can
+    also be a share such as "80%", of the container's memory, or else the machine's, or the GPU's.
+    A time is a number of seconds, a `timedelta`, or text such as "10s" or "250ms".
 
     Args:
         device: "cpu", "cuda:N" or "pinned:N".
         limit: Bounds the held bytes. By default there is none.
-        trim_after: Free pages go back to the system once they have been unused for this many
-            seconds. By default they stay until `trim` is called.
+        trim_after: Free pages go back to the system once they have been unused for this long. By
+            default they stay until `trim` is called.
         capacity: The addresses to claim; for "pinned:N", the memory to allocate at once.
+        stack_frames: Labels each tensor and array with so many frames of the Python stack that
+            made it. That takes microseconds, and the GIL, for each.
 
     Raises:
         ValueError: An argument is malformed or out of range.
@@ -60,58 +89,148 @@ class Pool:
     def __init__(
         self,
         device: str = "cpu",
-        limit: int | str | None = None,
+        limit: Size | None = None,
         *,
-        trim_after: float | None = None,
-        capacity: int | str | None = None,
+        trim_after: Time | None = None,
+        capacity: Size | None = None,
+        stack_frames: int = 0,
     ) -> None:
-        options = PoolOptions(limit=_bound(limit, "limit"), trim_after_ms=_milliseconds(trim_after))
+        idle = 0 if trim_after is None else _arguments.milliseconds(trim_after, "trim_after")
+        if trim_after is not None and not 0 < idle < 2**64 - 1:
+            raise ValueError(f"trim_after is {trim_after}, which is not a positive, finite time")
+        if _arguments.count(stack_frames, "stack_frames"):
+            _interpreter.start_routing()
         # The library reads a name in any letter case, and the engines' modules go by this one.
-        device = str(device).lower()
-        # PyTorch aligns to 512 on a GPU, and cuBLAS chooses kernels by alignment.
-        alignment = 512 if device.startswith("cuda") else 0
-        layout = DeviceOptions(capacity=_bound(capacity, "capacity"), alignment=alignment)
-        opened, self._handle = c_void_p(), c_void_p()
-        library.da_device_open(_c_string(device), layout, opened)
+        name = str(device).lower()
+        opened, handle = _open(name, capacity), c_void_p()
         try:
-            library.da_pool_create_with(opened, options, self._handle)
+            library.da_pool_create_with(opened, PoolOptions(trim_after_ms=idle), handle)
         finally:
             library.da_device_destroy(opened)
-        self._device = device
+        start, length = c_void_p(), c_size_t()
+        library.da_pool_get_addresses(handle, start, length)
+        first = start.value or 0
+        family = _families[first] = _Family(name, range(first, first + length.value))
+        self._own(handle, family, None, stack_frames)
+        if limit is not None:
+            self.set_limit(limit)
+
+    def _own(self, handle: c_void_p, family: _Family, parent: "Pool | None", frames: int) -> None:
+        self._handle, self._family, self._parent = handle, family, parent
+        self._stack_frames = frames
+        self._hook: Callable[[OutOfMemoryError], object] | None = None
+        self._last_refusal = threading.local()
         self._recording = threading.Lock()
-        self._destroy = weakref.finalize(self, library.da_pool_destroy, self._handle)
+        self._entered: list[None] = []
         # Other threads may still be using the pool when the interpreter exits.
-        self._destroy.atexit = False
+        weakref.finalize(self, library.da_pool_destroy, handle).atexit = False
+        _interpreter.pools[handle.value] = self
+
+    def child(self, limit: Size | None = None, *, reserve: Size = 0, wait: Time = 0) -> "Pool":
+        """A pool that takes its pages from this one, with a limit and figures of its own.
+
+        In a `with` block, the child serves the tensors and arrays that this thread or asyncio task
+        would have got from its family. They stay valid after the block. An operator's own worker
+        threads, and threads that are started in the block, go on using the pool that `use` got.
+
+        Args:
+            limit: Bounds the child's held bytes.
+            reserve: Room that is the child's alone, until its `with` block ends or it is dropped.
+            wait: How long this call waits for that room, in line with others and without the GIL.
+
+        Raises:
+            OutOfMemoryError: The room could not be had in time.
+        """
+        memory, handle = self._device_memory(limit, reserve), c_void_p()
+        options = ChildOptions(
+            limit=_arguments.bound(limit, "limit", memory),
+            reserve=_arguments.size(reserve, "reserve", memory),
+            wait_ms=_arguments.milliseconds(wait, "wait"),
+        )
+        library.da_pool_create_child(self._handle, options, handle)
+        child = object.__new__(type(self))
+        child._own(handle, self._family, self, self._stack_frames)
+        return child
+
+    def __enter__(self) -> "Pool":
+        _interpreter.watch_refusals(self)
+        _interpreter.enter(self)
+        self._entered.append(None)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _interpreter.leave(self)
+        self._entered.pop()
+        if self._parent and not self._entered:
+            library.da_pool_release_reservation(self._handle)
+
+    @contextlib.contextmanager
+    def label(self, label: str) -> Iterator[None]:
+        """Names the tensors and arrays that this thread or task makes in a `with` block.
+
+        It covers the pool's whole family. Reports and recordings show the innermost label.
+        """
+        encoded = _arguments.c_string(label, "label")
+        _interpreter.enter(self, encoded)
+        try:
+            yield
+        finally:
+            _interpreter.leave(self, encoded)
 
     @property
     def device(self) -> str:
         """The name of the device, in lower case."""
-        return self._device
+        return self._family.device
 
     @property
     def limit(self) -> int | None:
         """The limit in bytes, if there is one."""
-        limit = c_size_t()
-        library.da_pool_get_limit(self._handle, limit)
-        return limit.value or None
+        return read_size(library.da_pool_get_limit, self._handle) or None
 
-    def set_limit(self, limit: int | str | None) -> None:
+    def set_limit(self, limit: Size | None) -> None:
         """Moves the limit, and returns free pages until the pool is within it. None lifts it.
 
         Raises:
             OutOfMemoryError: The blocks that are in use need more. The limit is then as it was.
         """
-        library.da_pool_set_limit(self._handle, _bound(limit, "limit"))
+        most = _arguments.bound(limit, "limit", self._device_memory(limit))
+        library.da_pool_set_limit(self._handle, most)
+
+    def _device_memory(self, *sizes: Size | None) -> int | None:
+        """It is read from the system, so only if one of the sizes is a share of it."""
+        if any(isinstance(size, str) and "%" in size for size in sizes):
+            return read_size(library.da_pool_get_device_memory, self._handle)
+        return None
 
     def available(self) -> int:
         """The size of a request that would succeed now, if the system has the memory."""
-        size = c_size_t()
-        library.da_pool_available(self._handle, size)
-        return size.value
+        return read_size(library.da_pool_available, self._handle)
 
-    def trim(self, keep: int | str = 0) -> None:
+    def trim(self, keep: Size = 0) -> None:
         """Returns free pages to the system, wherever they lie, until at most `keep` is held."""
-        library.da_pool_trim(self._handle, _size(keep, "keep"))
+        library.da_pool_trim(self._handle, _arguments.size(keep, "keep"))
+
+    def on_out_of_memory(self, hook: Callable[[OutOfMemoryError], object] | None) -> None:
+        """Sets the function that is called before a request fails. None removes it.
+
+        It is called after garbage has been collected, on the request's thread and in the middle of
+        an operator, but never on an operator's worker threads. If it frees memory or moves the
+        limit and returns True, the request is tried again. An exception in it is only printed.
+        """
+        if hook is not None and not callable(hook):
+            raise TypeError(f"hook is {hook!r}, which is not a function")
+        self._hook = hook
+        _interpreter.watch_refusals(self)
+
+    def _make_room(self, requested: int, message: str) -> bool:
+        self._last_refusal.message = message
+        live = {pool: pool.stats().live_bytes for pool in self._lineage()}
+        if all(requested <= (pool.limit or len(self._family.addresses)) for pool in live):
+            _garbage.collect()
+            if any(pool.stats().live_bytes < before for pool, before in live.items()):
+                return True
+        hook = self._hook
+        return hook is not None and bool(hook(OutOfMemoryError(message)))
 
     def stats(self) -> Stats:
         """The current figures."""
@@ -119,18 +238,33 @@ class Pool:
         library.da_pool_get_stats(self._handle, stats)
         return Stats(**{it.name: getattr(stats, it.name) for it in dataclasses.fields(Stats)})
 
+    def reset_peaks(self) -> None:
+        """Lowers `live_peak` and `held_peak` to the current figures."""
+        library.da_pool_reset_peaks(self._handle)
+
     def report(self) -> str:
-        """What is in use, as text to print."""
+        """What is in use, as text to print: a line for each label, largest first.
+
+        Once an engine has the pool, a last line says how much of the process is outside all pools.
+        """
         text = c_void_p()
         library.da_pool_report(self._handle, text)
-        return take_text(text).decode()
+        report = take_text(text).decode()
+        if self._family.has_engine:
+            families = (family() for family in _families.valuerefs())
+            report += _process.describe_outside(it.addresses for it in families if it)
+        return report
 
     @contextlib.contextmanager
-    def record(self, path: str | os.PathLike[str]) -> Iterator[None]:
+    def record(self, path: str | os.PathLike[str], *, live: bool = False) -> Iterator[None]:
         """Records the blocks that are served in a `with` block, on any thread.
 
         The trace is written when the block ends, by an exception too. It is the CSV that
-        `device-arena replay` and `device-arena plan` read.
+        `device-arena replay` and `device-arena plan` read. A recording takes 16 bytes for each
+        block. It stops after 4,000,000, and a `RuntimeWarning` then says so.
+
+        Args:
+            live: Whether the trace starts with the blocks that are live already.
 
         Raises:
             Error: The pool is being recorded already.
@@ -140,56 +274,74 @@ class Pool:
             raise Error("the pool is being recorded already")
         try:
             with open(path, "wb") as file:
-                library.da_pool_start_recording(self._handle)
+                if live:
+                    library.da_pool_start_recording_with_live(self._handle)
+                else:
+                    library.da_pool_start_recording(self._handle)
                 try:
                     yield
                 finally:
-                    text = c_void_p()
-                    library.da_pool_finish_recording(self._handle, text)
-                    file.write(take_text(text))
+                    if not self._write_recording(file):
+                        warning = f"{path} is incomplete: a recording stops after 4,000,000 blocks"
+                        warnings.warn(warning, RuntimeWarning, stacklevel=3)
         finally:
             self._recording.release()
 
+    def _write_recording(self, file: BinaryIO) -> bool:
+        failures: list[BaseException] = []
+
+        def write(_context: int, text: int, length: int) -> bool:
+            try:
+                file.write(ctypes.string_at(text, length))
+            except BaseException as failure:
+                failures.append(failure)
+            return not failures
+
+        is_complete = c_int()
+        try:
+            library.da_pool_write_recording(self._handle, Write(write), None, is_complete)
+        except (Error, ValueError):
+            if not failures:
+                raise
+        if failures:
+            raise failures[0]
+        return bool(is_complete)
+
     def _lend(self) -> c_void_p:
         """The handle, for an engine that will use it for as long as the process lives."""
-        self._destroy.detach()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self._family.has_engine = True
+        for pool in self._lineage():
+            _interpreter.watch_refusals(pool)
         return self._handle
 
+    def _lineage(self) -> list["Pool"]:
+        """This pool and its ancestors."""
+        return [self, *self._parent._lineage()] if self._parent else [self]
+
     def __repr__(self) -> str:
+        if self._parent:
+            return f"{self._parent!r}.child(limit={self.limit})"
         return f"Pool({self.device!r}, limit={self.limit})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pool cannot be copied or pickled; make one in each process")
 
 
-def _c_string(text: str) -> bytes:
-    if "\0" in text:
-        raise ValueError(f"{text!r} has a null character")
-    return text.encode()
-
-
-def _size(size: int | str, name: str) -> int:
-    if isinstance(size, str):
-        parsed = c_size_t()
-        library.da_parse_size(_c_string(size), parsed)
-        return parsed.value
-    if not 0 <= operator.index(size) < 2**64:
-        raise ValueError(f"{name} is {size}, which is not a number of bytes")
-    return operator.index(size)
-
-
-def _bound(size: int | str | None, name: str) -> int:
-    """To the library, 0 stands for None."""
-    if size is None:
-        return 0
-    if (bound := _size(size, name)) == 0:
-        raise ValueError(f"{name} cannot be 0; pass None to have none")
-    return bound
-
-
-def _milliseconds(seconds: float | None) -> int:
-    if seconds is None:
-        return 0
-    if not 0 < seconds < 2**53:
-        raise ValueError(f"trim_after is {seconds}, which is not a positive number of seconds")
-    return math.ceil(seconds * 1000)
+def _open(device: str, capacity: Size | None) -> c_void_p:
+    # PyTorch aligns to 512 on a GPU, and cuBLAS chooses kernels by alignment.
+    alignment = 512 if device.startswith("cuda") else 0
+    layout = DeviceOptions(capacity=_arguments.bound(capacity, "capacity"), alignment=alignment)
+    name, opened = _arguments.c_string(device, "device"), c_void_p()
+    try:
+        library.da_device_open(name, layout, opened)
+    except ValueError as cause:
+        # The library's own message also suggests devices that have no addresses.
+        if "not a device" not in str(cause):
+            raise
+        advice = "; a size goes in limit=" if device[:1].isdigit() else ""
+        raise ValueError(
+            f"device is {device!r}, which is not a device: "
+            f"use 'cpu', 'cuda:N' or 'pinned:N'{advice}"
+        ) from None
+    return opened

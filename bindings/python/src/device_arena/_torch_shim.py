@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from . import _interpreter
 from ._library import NATIVE, Error, library
 
 SOURCES = Path(__file__).with_name("cpp")
@@ -24,6 +25,7 @@ def load(kind: str) -> ctypes.CDLL:
     """The allocator for "cpu" or "cuda", ready to call the C library."""
     allocator = ctypes.CDLL(str(build(kind)))
     allocator.use_library(ctypes.c_void_p(library._handle))
+    _interpreter.connect(allocator)
     return allocator
 
 

@@ -1,15 +1,17 @@
 """A pool as the CPU allocator of ONNX Runtime."""
 
+import contextlib
 import ctypes
 import functools
 import threading
+from collections.abc import Iterator
 
 import onnxruntime
 
-from ._library import NATIVE, library
+from ._library import NATIVE, OutOfMemoryError, library
 from ._pool import Pool
 
-__all__ = ["use"]
+__all__ = ["explain_refusals", "use"]
 
 _changing = threading.Lock()
 _latest: Pool | None = None
@@ -19,7 +21,7 @@ def use(pool: Pool, options: onnxruntime.SessionOptions) -> None:
     """Makes `pool` serve the tensors and packed weights of the sessions made with `options`.
 
     A request over the limit raises one of ONNX Runtime's exceptions, which says `bad_alloc`, and
-    the session stays usable. The pool lives as long as the process.
+    the session stays usable; see `explain_refusals`. The pool lives as long as the process.
 
     The runtime has one shared allocator, so a session gets the pool of the latest call before the
     session is made, and keeps it. To give two sessions a pool each, make each right after its call.
@@ -38,10 +40,30 @@ def use(pool: Pool, options: onnxruntime.SessionOptions) -> None:
         # Each registration takes milliseconds, and keeps a little memory for good.
         if pool is not _latest:
             library.da_pool_register_onnxruntime(pool._handle, _api_base())
+            pool._lend()
             _latest = pool
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
+
+
+@contextlib.contextmanager
+def explain_refusals(pool: Pool) -> Iterator[None]:
+    """Turns the runtime's `bad_alloc` into an `OutOfMemoryError` with the figures of `pool`.
+
+    Put the `with` block around `session.run`, or around making a session. Any other exception
+    passes as it is, and so does a `bad_alloc` if the pool has refused nothing.
+    """
+    failures, pool._last_refusal.message = pool.stats().failures, None
+    try:
+        yield
+    except Exception as cause:
+        stats = pool.stats()
+        if "bad_alloc" not in str(cause) or stats.failures == failures:
+            raise
+        # A refusal on one of the runtime's own threads leaves no message.
+        figures = f"{pool!r} refused a request, with up to {stats.live_peak} bytes live"
+        raise OutOfMemoryError(pool._last_refusal.message or figures) from cause
 
 
 @functools.cache

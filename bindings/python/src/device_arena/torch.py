@@ -5,14 +5,17 @@ import threading
 
 import torch
 
-from . import _torch_shim
+from . import _adopt, _garbage, _torch_shim
 from ._library import Error
 from ._pool import Pool
 
-__all__ = ["use"]
+__all__ = ["adopt", "stop_using", "use"]
 
 _changing = threading.Lock()
 _gpu_pools: dict[int, Pool] = {}
+_in_use: dict[torch.device, Pool] = {}
+_own_constructor = vars(torch.UntypedStorage).get("__new__")
+_garbage.refusals.add(torch.OutOfMemoryError)
 
 
 def use(pool: Pool) -> None:
@@ -35,12 +38,62 @@ def use(pool: Pool) -> None:
     Raises:
         Error: There is no compiler, or PyTorch cannot take the pool.
     """
-    kind, _, index = pool.device.partition(":")
+    device = _device_of(pool)
     with _changing:
-        if kind == "cuda":
-            _use_on_gpu(pool, int(index or 0))
+        if device.type == "cuda":
+            _use_on_gpu(pool, device.index)
         else:
             _use_on_cpu(pool)
+        replaced, _in_use[device] = _in_use.get(device), pool
+    if replaced and replaced._family is not pool._family:
+        replaced.trim()
+
+
+def stop_using(pool: Pool) -> None:
+    """Undoes `use(pool)`. Its tensors stay valid, and its pages go back as they become free.
+
+    On a GPU, graphs and `MemPool` stay with the pool, and only the same pool can be given again.
+    """
+    device = _device_of(pool)
+    with _changing:
+        if _in_use.get(device) is not pool:
+            raise ValueError(f"PyTorch is not using {pool!r}")
+        if device.type == "cuda":
+            _torch_shim.load("cuda").stop_using(device.index)
+        else:
+            _torch_shim.load("cpu").stop_using()
+            del torch.UntypedStorage.__new__
+            if _own_constructor:
+                torch.UntypedStorage.__new__ = _own_constructor
+        del _in_use[device]
+    pool.trim()
+
+
+def adopt(module: torch.nn.Module) -> None:
+    """Moves a module's weights and buffers into the pools that serve their devices.
+
+    `from_pretrained` leaves weights in a mapped file, outside the limit. They move one at a time
+    and stay the same objects, so tied weights stay tied and an optimiser keeps working. Memory that
+    is shared with another process stays where it is, as do sparse and quantised tensors. No other
+    thread may use the module meanwhile.
+
+    Raises:
+        Error: No pool is in use.
+        torch.OutOfMemoryError: They do not all fit. The module still works.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module is a {type(module).__name__}, not a torch.nn.Module")
+    if not _in_use:
+        raise Error("PyTorch has no pool; call device_arena.torch.use first")
+    tensors = _adopt.plain_tensors(module)
+    for device, pool in list(_in_use.items()):
+        inside = pool._family.addresses
+        _adopt.move(it for it in tensors if it.device == device and it.data_ptr() not in inside)
+
+
+def _device_of(pool: Pool) -> torch.device:
+    kind, _, index = pool.device.partition(":")
+    return torch.device("cuda", int(index or 0)) if kind == "cuda" else torch.device("cpu")
 
 
 def _use_on_cpu(pool: Pool) -> None:

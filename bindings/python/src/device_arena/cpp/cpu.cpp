@@ -16,28 +16,36 @@ struct Entry {
 
 std::atomic<const Entry *> latest;
 
-// Frees what PyTorch's own allocator served.
-c10::DeleterFnPtr former_deleter;
-
-// The pool for the calling thread's next tensor.
-const da_pool *choose_pool() { return latest.load()->pool; }
+// Null while PyTorch's own allocator serves.
+std::atomic<const Entry *> current;
+c10::Allocator *former;
 
 // oneDNN frees its buffers through whichever allocator is current, so any block can come here.
+// For the same reason this allocator stays in place once it has no pool.
 void free_block(void *block) {
     if (!block) return;
-    const Entry *entry = latest;
-    while (entry && !entry->addresses.contain(block)) entry = entry->earlier;
-    if (!entry) return former_deleter ? former_deleter(block) : void();
+    const Entry *owner = latest, *entry = current;
+    while (owner && !owner->addresses.contain(block)) owner = owner->earlier;
+    if (!owner) {
+        if (const auto deleter = former->raw_deleter()) deleter(block);
+        return;
+    }
     c10::profiledCPUMemoryReporter().Delete(block);
     // This runs in destructors, and so cannot throw.
-    if (DA(da_pool_free)(entry->pool, block) != DA_OK) TORCH_WARN(DA(da_last_error)());
+    if (DA(da_pool_free)(owner->pool, block) != DA_OK) TORCH_WARN(DA(da_last_error)());
+    // A pool that has been replaced has no use for free pages.
+    if (!entry || !entry->addresses.contain(block)) DA(da_pool_trim)(owner->pool, 0);
 }
 
 struct CpuAllocator final : c10::Allocator {
     c10::DataPtr allocate(size_t size) override {
+        const Entry *entry = current;
+        if (!entry) return former->allocate(size);
         void *block = nullptr;
         if (size > 0) {
-            const da_status status = DA(da_pool_alloc)(choose_pool(), size, 0, &block);
+            const Route route = current_route(entry->pool);
+            const da_block_options options{.struct_size = sizeof options, .label = route.label};
+            const da_status status = DA(da_pool_alloc_with)(route.pool, size, &options, &block);
             if (is_refusal(status)) {
                 c10::profiledCPUMemoryReporter().OutOfMemory(size);
                 refuse("CPU", DA(da_last_error)());
@@ -60,9 +68,13 @@ struct CpuAllocator final : c10::Allocator {
 // Gives the allocator, or null if PyTorch has not taken it.
 EXPORT c10::Allocator *use_pool(const da_pool *pool) {
     static CpuAllocator *const allocator = new CpuAllocator;
-    const Entry *earlier = latest;
-    if (!earlier) former_deleter = c10::GetCPUAllocator()->raw_deleter();
-    if (!earlier || earlier->pool != pool) latest = new Entry{pool, Addresses(pool), earlier};
+    if (!former) former = c10::GetCPUAllocator();
+    const Entry *known = latest;
+    while (known && known->pool != pool) known = known->earlier;
+    if (!known) latest = known = new Entry{pool, Addresses(pool), latest};
+    current = known;
     c10::SetCPUAllocator(allocator, 1);
     return c10::GetCPUAllocator() == allocator ? allocator : nullptr;
 }
+
+EXPORT void stop_using() { current = nullptr; }

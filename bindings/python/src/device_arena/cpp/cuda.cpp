@@ -1,4 +1,4 @@
-// Pools as PyTorch's CUDA allocator. torch.py calls the exported function.
+// Pools as PyTorch's CUDA allocator. torch.py calls the exported functions.
 //
 //   cuda.cpp            PyTorch's interface, with a Gpu for each GPU in use
 //     snapshot.h        pages and blocks, as segments
@@ -256,17 +256,19 @@ class Allocator final : public CUDAAllocator {
 
     torch_cuda::DeviceStats getDeviceStats(DeviceIndex index) override {
         Gpu *gpu = find_gpu(index);
-        if (!gpu) return former->getDeviceStats(index);
+        if (!gpu || gpu->is_stopped) return former->getDeviceStats(index);
         auto stats = gpu->ledger.with_stats([](const auto &stats) { return stats; });
         add_private_pools(stats, *gpu);
         return stats;
     }
 
     void resetPeakStats(DeviceIndex index) override {
+        former->resetPeakStats(index);
         reset(index, [](auto &stats) { Ledger::reset(stats, &Stat::reset_peak); });
     }
 
     void resetAccumulatedStats(DeviceIndex index) override {
+        former->resetAccumulatedStats(index);
         reset(index, [](auto &stats) {
             Ledger::reset(stats, &Stat::reset_accumulated);
             stats.num_ooms = stats.num_device_alloc = stats.num_device_free = 0;
@@ -338,7 +340,7 @@ class Allocator final : public CUDAAllocator {
         if (size == 0) return nullptr;
         Gpu &gpu = open_gpu(index);
         const auto routed = gpu.private_pools.route(stream);
-        if ((routed && !routed->child) || !isEnabled()) {
+        if ((routed ? !routed->child : gpu.is_stopped.load()) || !isEnabled()) {
             return former->raw_alloc_with_stream(size, stream);
         }
         if (external) gpu.note_external(stream);
@@ -406,7 +408,10 @@ class Allocator final : public CUDAAllocator {
 // False if that GPU has a pool already. The first call comes before PyTorch has used CUDA.
 EXPORT bool use_pool(const da_pool *pool, int index) {
     const std::lock_guard lock(opening);
-    if (Gpu *gpu = find_gpu(index)) return gpu->pool == pool;
+    if (Gpu *gpu = find_gpu(index)) {
+        if (gpu->pool == pool) gpu->is_stopped = false;
+        return gpu->pool == pool;
+    }
     gpus[index] = new Gpu(index, pool);
     if (!former) {
         auto *allocator = new Allocator;
@@ -415,3 +420,6 @@ EXPORT bool use_pool(const da_pool *pool, int index) {
     }
     return true;
 }
+
+// This allocator stays in front, since the pool's tensors and graphs may outlive the call.
+EXPORT void stop_using(int index) { find_gpu(index)->is_stopped = true; }

@@ -12,6 +12,8 @@ struct Gpu {
     const Addresses addresses;
     Ledger ledger;
     PrivatePools private_pools;
+    // After `stop_using`, PyTorch's own allocator serves all but graphs and MemPool.
+    std::atomic<bool> is_stopped = false;
 
     Gpu(DeviceIndex index, const da_pool *pool)
         : index(index), pool(pool), addresses(pool), ledger(index) {
@@ -20,13 +22,14 @@ struct Gpu {
     }
 
     // The pool for the calling thread's next tensor, unless that is routed to a private pool.
-    const da_pool *choose_pool() const { return pool; }
+    const da_pool *choose_pool() const { return current_route(pool).pool; }
 
     // Null if `from` refuses it for lack of memory. `address` is null, or where it has to be.
     void *allocate(const da_pool *from, Block block, void *address = nullptr) {
         const da_block_options options{.struct_size = sizeof options,
                                        .alignment = ALIGNMENT,
                                        .stream = block.stream,
+                                       .label = current_route(pool).label,
                                        .address = address};
         const da_status status = DA(da_pool_alloc_with)(from, block.requested, &options, &address);
         // During a capture, the pool cannot wait for the GPU in order to make room.
@@ -39,6 +42,7 @@ struct Gpu {
     void free(void *address) {
         TORCH_CHECK(ledger.remove(address), "invalid device pointer: ", address);
         check(DA(da_pool_free)(pool, address));
+        if (is_stopped) DA(da_pool_trim)(pool, 0);
     }
 
     // An ExternalStream is its owner's to destroy.

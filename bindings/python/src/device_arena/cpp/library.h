@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 
 #include "device_arena.h"
+#include "interpreter.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -1,0 +1,233 @@
+"""Child pools, labels and refusals, as a service's threads and tasks meet them."""
+
+import asyncio
+import copy
+import csv
+import gc
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import pytest
+import torch
+
+import device_arena.torch
+from device_arena import Pool
+
+MIB = 1 << 20
+
+
+def mib(count: int) -> torch.Tensor:
+    return torch.empty(count * MIB, dtype=torch.uint8)
+
+
+@pytest.fixture
+def pool() -> Iterator[Pool]:
+    pool = Pool(limit="64MiB")
+    device_arena.torch.use(pool)
+    yield pool
+    device_arena.torch.stop_using(pool)
+
+
+def test_a_child_serves_its_own_thread_and_its_tensors_outlive_it(pool: Pool) -> None:
+    with pool.child(limit="8MiB", reserve="8MiB") as request, ThreadPoolExecutor(1) as threads:
+        kept, other = mib(2).fill_(1), threads.submit(mib, 16).result()
+        with pytest.raises(torch.OutOfMemoryError, match="child pool's limit is 8"):
+            mib(7)
+        with request.child() as inner:
+            copied = copy.deepcopy(kept)
+        with pool:
+            outside = mib(9)
+        assert pool.available() == (64 - 8 - 16 - 9) * MIB
+    assert (inner.stats().live_bytes, request.stats().live_bytes) == (2 * MIB, 4 * MIB)
+    del other, outside, copied
+    assert pool.available() > 56 * MIB
+    del request, inner
+    gc.collect()
+    assert (kept + mib(2).zero_()).count_nonzero() == 2 * MIB
+
+
+def test_a_child_of_another_family_serves_nothing(pool: Pool) -> None:
+    with Pool().child() as stranger:
+        kept = mib(1)
+    assert (stranger.stats().allocations, pool.stats().live_bytes) == (0, kept.nbytes)
+
+
+def test_requests_that_each_fit_alone_take_turns(pool: Pool) -> None:
+    def serve(_: int) -> int:
+        with pool.child(reserve="40MiB", wait="60s") as request:
+            first = mib(20)
+            time.sleep(0.01)
+            assert len(mib(20)) == len(first)
+            del first
+        return request.stats().live_peak
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(serve, range(12))) == [40 * MIB] * 12
+    with pool.child(reserve="40MiB"), pytest.raises(device_arena.OutOfMemoryError, match="reserve"):
+        pool.child(reserve="40MiB", wait=0.01)
+
+
+def test_each_asyncio_task_has_its_own_child_and_label(pool: Pool) -> None:
+    async def serve(size: int) -> tuple[int, list[torch.Tensor]]:
+        request = await asyncio.to_thread(pool.child, reserve="16MiB", wait=60)
+        with request, pool.label(f"task {size}"):
+            tensors = []
+            for _ in range(2):
+                tensors.append(mib(size))
+                await asyncio.sleep(0)
+                tensors.append(await asyncio.to_thread(mib, size))
+        return request.stats().live_bytes // MIB, tensors
+
+    async def bystander() -> list[torch.Tensor]:
+        return [await asyncio.sleep(0.001, mib(1)) for _ in range(5)]
+
+    async def main() -> list[object]:
+        return await asyncio.gather(bystander(), *map(serve, (2, 3, 4)))
+
+    _kept, *served = asyncio.run(main())
+    assert [live for live, _ in served] == [8, 12, 16]
+    labels = re.findall(r"in (\d) blocks: (.*)", pool.report())
+    assert labels == [("4", '"task 4"'), ("4", '"task 3"'), ("4", '"task 2"'), ("5", "no label")]
+
+
+def test_a_future_does_not_keep_a_refused_requests_tensors(pool: Pool) -> None:
+    def serve(size: int) -> int:
+        first = mib(40)
+        return len(first) + len(mib(size))
+
+    with ThreadPoolExecutor(1) as threads:
+        futures = [threads.submit(serve, size) for size in (40, 1, 40, 2)]
+        wait(futures)
+    assert isinstance(futures[0].exception(), torch.OutOfMemoryError)
+    assert [futures[1].result(), futures[3].result()] == [41 * MIB, 42 * MIB]
+
+
+def test_a_task_that_has_caught_a_refusal_goes_on(pool: Pool) -> None:
+    def steps() -> Iterator[str]:
+        try:
+            mib(100)
+        except torch.OutOfMemoryError:
+            yield "refused"
+        yield "went on"
+
+    suspended, _kept = steps(), mib(40)
+    next(suspended)
+    with pytest.raises(torch.OutOfMemoryError):
+        mib(40)
+    assert list(suspended) == ["went on"]
+
+
+def test_cycles_are_collected_before_a_child_refuses(pool: Pool) -> None:
+    with pool.child(limit="8MiB") as request:
+        for _ in range(3):
+            cycle = [mib(6)]
+            cycle.append(cycle)
+            del cycle
+    assert request.stats().failures == 0
+
+
+def test_the_hook_can_make_room(pool: Pool, capsys: pytest.CaptureFixture[str]) -> None:
+    kept, calls = [mib(30), mib(30)], []
+
+    def drop_one(error: device_arena.OutOfMemoryError) -> bool:
+        calls.append((threading.get_ident(), "cannot allocate" in str(error)))
+        return kept.pop() is not None
+
+    pool.on_out_of_memory(drop_one)
+    large = mib(50)
+    assert calls == [(threading.get_ident(), True)] * 2
+    with pytest.raises(torch.OutOfMemoryError):
+        large.clone()
+    assert "pop from empty list" in capsys.readouterr().err
+    pool.on_out_of_memory(None)
+    with pytest.raises(torch.OutOfMemoryError):
+        large.clone()
+    assert len(calls) == 3
+
+
+def test_stacks_name_the_line_that_made_each_tensor() -> None:
+    pool = Pool(stack_frames=2)
+    device_arena.torch.use(pool)
+    with pool.label('a "name"'):
+        _first, line = mib(2), sys._getframe().f_lineno
+    _second = mib(1)
+    first, second, _ = pool.report().splitlines()
+    assert re.search(
+        rf'"a \\"name\\" at \S+:\d+ mib < \S+test_service.py:{line} test_st\w+"$', first
+    )
+    assert f"test_service.py:{line + 1} " in second
+
+
+def test_the_report_says_what_is_outside(pool: Pool) -> None:
+    def heap() -> float:
+        return float(re.search(r"outside the pools: (\S+) MiB of heap", pool.report())[1])
+
+    before, _inside = heap(), mib(60).zero_()
+    assert heap() == pytest.approx(before, abs=10)
+    _outside = b"x" * (100 * MIB)
+    assert heap() == pytest.approx(before + 100, abs=10)
+
+
+def test_a_recording_can_start_with_what_is_live(pool: Pool, tmp_path: Path) -> None:
+    with pool.label("weights"):
+        _weights = mib(3)
+    with pool.child() as request:
+        early = mib(2)
+    sequence = device_arena.KvCache(pool, 1, 16).lookup()
+    sequence.grow(16)
+    with (
+        request.record(tmp_path / "child.csv", live=True),
+        pool.record(tmp_path / "all.csv", live=True),
+    ):
+        del early
+        _late = mib(1)
+
+    def ends(name: str) -> dict[int, tuple[str, str]]:
+        rows = csv.DictReader((tmp_path / name).read_text().splitlines())
+        return {int(row["size"]): (row["id"][2:], row["upper"]) for row in rows}
+
+    assert ends("child.csv") == {2 * MIB: ("", "1")}
+    assert ends("all.csv") == {
+        **{3 * MIB: ("weights", "5"), 256: ("already live", "5")},
+        **{2 * MIB: ("", "3"), MIB: ("", "5")},
+    }
+    command = Path(sys.executable).with_name("device-arena")
+    subprocess.run([command, "replay", tmp_path / "all.csv", "--verify"], check=True)
+
+
+def test_a_replaced_pool_gives_its_pages_back(pool: Pool) -> None:
+    kept, second = mib(8), Pool()
+    mib(40)
+    device_arena.torch.use(second)
+    assert pool.stats().held_bytes == 8 * MIB
+    del kept
+    assert pool.stats().held_bytes == 0
+    device_arena.torch.use(pool)
+
+
+def test_use_can_be_undone(run_python: Callable[..., str]) -> None:
+    program = """
+        import copy, pytest, torch, device_arena.torch
+        pool, before = device_arena.Pool(limit="8MiB"), dict(vars(torch.UntypedStorage))
+        for _ in range(2):
+            device_arena.torch.use(pool)
+            kept = [torch.ones(1000), torch.ones(100, 100).to_mkldnn()]
+            assert pool.stats().live_blocks == 2
+            device_arena.torch.stop_using(pool)
+            assert vars(torch.UntypedStorage) == before
+            large = copy.deepcopy(torch.ones(10_000_000)), torch.ones(9, 9).to_mkldnn()
+            assert kept[0].resize_(10_000_000)[:1000].sum() == 1000
+            del kept
+            assert pool.stats().held_bytes == 0
+        with pytest.raises(ValueError, match="not using"):
+            device_arena.torch.stop_using(pool)
+        with pytest.raises(device_arena.Error, match="no pool"):
+            device_arena.torch.adopt(torch.nn.Linear(1, 1))
+    """
+    run_python(program)

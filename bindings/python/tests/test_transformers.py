@@ -1,0 +1,267 @@
+"""`PrefixCache` on small random models. What `model.generate` gives is what is right."""
+
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from device_arena import Pool, _layers
+from device_arena.transformers import PrefixCache
+
+MIB = 1 << 20
+PAD = 0
+SIZES = {
+    **{"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
+    **{"pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.3},
+}
+MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
+CONFIGS = {
+    "full": lambda: transformers.LlamaConfig(**SIZES),
+    "windowed": lambda: transformers.MistralConfig(**SIZES, sliding_window=5),
+    "mixed": lambda: transformers.Gemma3TextConfig(**SIZES, sliding_window=24, layer_types=MIXED),
+    "learned positions": lambda: transformers.GPT2Config(**SIZES),
+}
+
+
+def build(config: transformers.PreTrainedConfig) -> PreTrainedModel:
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def model(request: pytest.FixtureRequest) -> PreTrainedModel:
+    return build(CONFIGS[request.param]())
+
+
+@pytest.fixture
+def llama() -> PreTrainedModel:
+    return build(CONFIGS["full"]())
+
+
+def text(seed: int, length: int) -> list[int]:
+    return random.Random(seed).choices(range(2, 99), k=length)
+
+
+def padded(*prompts: list[int]) -> dict[str, torch.Tensor]:
+    width = max(map(len, prompts))
+    ids = torch.tensor([[PAD] * (width - len(prompt)) + prompt for prompt in prompts])
+    return {"input_ids": ids, "attention_mask": (ids != PAD).long()}
+
+
+def compare(cache: PrefixCache, name_space: str | None = None, **arguments: object) -> int:
+    """Checks the tokens and the logits against a plain `generate`, and gives the tokens hit."""
+    arguments = {"max_new_tokens": 4, **arguments}
+    arguments |= {"return_dict_in_generate": True, "output_logits": True}
+    torch.manual_seed(1)
+    expected, before = cache._model.generate(**arguments), cache.stats().hit_tokens
+    torch.manual_seed(1)
+    output = cache.generate(**arguments, name_space=name_space)
+    assert output.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(output.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    return cache.stats().hit_tokens - before
+
+
+def test_a_shared_prefix_is_not_computed_again(model: PreTrainedModel) -> None:
+    cache, system, widths = PrefixCache(Pool(), model), text(0, 100), []
+    assert compare(cache, **padded(system + text(1, 60))) == 0
+    assert compare(cache, **padded(system + text(2, 7))) == 96
+    embedding = model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1])):
+        cache.generate(torch.tensor([system]), max_new_tokens=2)
+    assert widths == [4, 1]
+    assert compare(cache, **padded(system[:96])) == 80
+    assert (cache.stats().live_blocks, cache.stats().plain_calls) == (0, 0)
+
+
+def test_the_next_turn_of_a_chat_finds_the_reply(model: PreTrainedModel) -> None:
+    cache = PrefixCache(Pool(), model)
+    arguments = {"max_new_tokens": 150, "suppress_tokens": [PAD]}
+    [chat] = cache.generate(**padded(text(0, 27)), **arguments).tolist()
+    assert compare(cache, **padded(chat + text(1, 5))) == 176
+    assert compare(cache, **padded(chat[:140])) == 128
+
+
+def test_the_cache_in_the_output_is_as_a_plain_call_leaves_it(model: PreTrainedModel) -> None:
+    cache = PrefixCache(Pool(), model)
+    arguments = {**padded(text(0, 50)), "max_new_tokens": 5, "return_dict_in_generate": True}
+    expected = model.generate(**arguments).cache
+    for _ in range(2):
+        output = cache.generate(**arguments).cache
+        torch.testing.assert_close(list(output), list(expected), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"num_beams": 2, "do_sample": True},
+        {"prefill_chunk_size": 10},
+        {"repetition_penalty": 1.5, "eos_token_id": list(range(2, 30))},
+    ],
+    ids=str,
+)
+def test_padded_batches_in_each_mode(model: PreTrainedModel, options: dict[str, object]) -> None:
+    cache, system = PrefixCache(Pool(), model), text(0, 70)
+    first = padded(system + text(1, 9), system + text(2, 30), text(3, 40))
+    assert compare(cache, **first, **options) == 0
+    # The longest row has 64 columns in the cache. The others have 3 and 50 of padding.
+    second = padded(system + text(4, 20), system + text(5, 17), text(3, 40))
+    assert compare(cache, **second, **options) == 64 + 61 + 14
+    assert compare(cache, **padded(system + text(2, 30))) == 96
+
+
+def test_random_batches_under_a_tight_limit(
+    model: PreTrainedModel, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(_layers, "_STAGING_BYTES", 4000)
+    choose, pool = random.Random(0), Pool(limit=96 << 10)
+    cache = PrefixCache(pool, model, block_tokens=4)
+    for step in range(30):
+        prompts = [
+            text(choose.randrange(3), choose.randrange(1, 90)) + text(step, choose.randrange(20))
+            for _ in range(choose.randrange(1, 4))
+        ]
+        compare(cache, inputs=padded(*prompts)["input_ids"])
+    assert cache.stats().hit_tokens > 100
+    assert cache.stats().evictions > 0
+
+
+def test_a_lower_tier_keeps_what_is_evicted(model: PreTrainedModel) -> None:
+    near = Pool(limit=MIB)
+    cache = PrefixCache(near, model, spill_to=Pool())
+    compare(cache, **padded(text(0, 100)))
+    near.child(reserve=MIB)
+    assert cache.stats().idle_blocks == 0
+    assert compare(cache, **padded(text(0, 100))) == 96
+    assert cache.stats().lower_hit_tokens > 0
+
+
+def test_a_full_pool_fails_no_request(llama: PreTrainedModel) -> None:
+    pool = Pool(limit=MIB)
+    cache, _everything = PrefixCache(pool, llama), pool.child(reserve=MIB)
+    assert [compare(cache, **padded(text(0, 50))) for _ in range(2)] == [0, 0]
+
+
+def test_threads_share_the_cache(model: PreTrainedModel) -> None:
+    cache = PrefixCache(Pool(limit=256 << 10), model)
+    prompts = [padded(text(number % 3, 80) + text(number, number)) for number in range(24)]
+    with ThreadPoolExecutor(4) as threads:
+        outputs = list(threads.map(lambda it: cache.generate(**it, max_new_tokens=4), prompts))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert torch.equal(output, model.generate(**prompt, max_new_tokens=4))
+    assert cache.stats().hit_tokens > 0
+
+
+def test_a_streamer_and_a_criterion_see_what_they_would(llama: PreTrainedModel) -> None:
+    class Streamer(list):
+        def put(self, tokens: torch.Tensor) -> None:
+            self.append(tokens.tolist())
+
+        def end(self) -> None:
+            self.append("end")
+
+    cache, streams = PrefixCache(Pool(), llama), []
+    criteria = transformers.StoppingCriteriaList([lambda ids, _: torch.tensor([ids.shape[1] > 44])])
+    config = transformers.GenerationConfig(max_new_tokens=20)
+    for generate in (llama.generate, cache.generate, cache.generate):
+        streams.append(Streamer())
+        generate(torch.tensor([text(0, 40)]), config, None, criteria, streamer=streams[-1])
+    assert streams[0] == streams[1] == streams[2]
+    assert (len(streams[0]), len(criteria), cache.stats().hit_tokens) == (7, 1, 32)
+
+
+def test_name_spaces_share_nothing_and_are_cleared_apart(llama: PreTrainedModel) -> None:
+    cache, prompt = PrefixCache(Pool(), llama), padded(text(0, 40))
+    assert [compare(cache, name, **prompt) for name in ("a", "b", None, "a")] == [0, 0, 0, 32]
+    cache.clear("a")
+    assert [compare(cache, name, **prompt) for name in ("a", "b")] == [0, 32]
+
+    cache.clear()
+    cache.generate(**prompt, max_new_tokens=3, logits_processor=[lambda _, it: cache.clear() or it])
+    assert cache.stats().idle_blocks == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda it: it.model.embed_tokens.weight.mul_(-1), lambda it: it.double()],
+    ids=["written", "converted"],
+)
+def test_new_weights_start_afresh(llama: PreTrainedModel, change: Callable[..., object]) -> None:
+    cache, prompt = PrefixCache(Pool(), llama), padded(text(0, 40))
+    compare(cache, **prompt)
+    with torch.no_grad():
+        change(llama)
+    assert [compare(cache, **prompt) for _ in range(2)] == [0, 32]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"inputs_embeds": torch.linspace(-1, 1, 40 * 32).reshape(1, 40, 32)},
+        {"position_ids": torch.arange(0, 80, 2)[None]},
+        {"attention_mask": torch.tensor([[1] * 37 + [0] * 3])},
+        {"attention_mask": torch.tensor([[1] * 5 + [0] * 3 + [1] * 32])},
+        {"output_hidden_states": True},
+        {"use_cache": False},
+        {"cache_implementation": "static"},
+        {"prompt_lookup_num_tokens": 2},
+    ],
+    ids=lambda it: next(iter(it)),
+)
+def test_other_calls_neither_read_nor_write_the_cache(
+    llama: PreTrainedModel, extra: dict[str, object]
+) -> None:
+    cache, prompt = PrefixCache(Pool(), llama), padded(text(0, 40))
+    hits = [compare(cache, **prompt | it) for it in (extra, {}, extra, {})]
+    assert (hits, cache.stats().plain_calls) == ([0, 0, 0, 32], 2)
+
+
+def test_autocast_training_and_unnamed_adapters_get_a_plain_call(llama: PreTrainedModel) -> None:
+    cache, prompt = PrefixCache(Pool(), llama), padded(text(0, 40))
+    compare(cache, **prompt)
+    with torch.autocast("cpu"):
+        assert compare(cache, **prompt) == 0
+    llama.train()
+    assert compare(cache, **prompt) == 0
+    llama.eval().peft_config = {"first": object()}
+    assert [compare(cache, name, **prompt) for name in (None, "first", "first")] == [0, 0, 32]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (transformers.Lfm2Config(**SIZES, full_attn_idxs=[1]), "kind 'conv'"),
+        (
+            transformers.LlamaConfig(
+                **SIZES, rope_parameters={"rope_type": "dynamic", "factor": 2.0}
+            ),
+            "changes with the length",
+        ),
+        (transformers.Gemma3TextConfig(**SIZES, use_bidirectional_attention=True), "later ones"),
+    ],
+    ids=["convolution", "dynamic rope", "bidirectional"],
+)
+def test_other_models_get_a_warning_and_a_plain_call(
+    config: transformers.PreTrainedConfig, cause: str
+) -> None:
+    with pytest.warns(UserWarning, match=cause):
+        cache = PrefixCache(Pool(), build(config))
+    assert [compare(cache, **padded(text(0, 40))) for _ in range(2)] == [0, 0]
+
+
+def test_bad_arguments_say_why(llama: PreTrainedModel) -> None:
+    with pytest.raises(TypeError, match="Pool"):
+        PrefixCache(llama, Pool())
+    with pytest.raises(TypeError, match="name_space is 7"):
+        PrefixCache(Pool(), llama).generate(**padded([5]), name_space=7)
+    with pytest.raises(ValueError, match="max_new_token'"):
+        PrefixCache(Pool(), llama).generate(**padded([5]), max_new_token=7)
+    with pytest.raises(ValueError, match="model is on meta"):
+        PrefixCache(Pool(), llama.to("meta"))
