@@ -1,27 +1,45 @@
 //! What a tight limit holds and costs. Linux only; takes a few minutes, one of them idle.
+//! `LIMIT_BENCH=time,pages` runs only those parts.
 
 mod support;
 
 use std::ops::Range;
 use std::time::Duration;
 
+use device_arena::pool::PoolStats;
 use device_arena::trace::Step;
 use device_arena::{Alignment, CpuDevice, Data, Device, DeviceId, Pool, PoolBlock, Result};
 use support::{MIB, Table, Workload, race, resident, workloads};
 
+fn tight(work: &Workload) -> usize {
+    work.trace.live_peak() * 102 / 100 + 2 * MIB
+}
+
+fn pool(limit: usize) -> Pool {
+    Pool::builder(CpuDevice::new().unwrap()).limit(limit).build().unwrap()
+}
+
+fn written(pool: &Pool, size: usize) -> PoolBlock {
+    let mut block = pool.alloc(size).unwrap();
+    block.zero().unwrap();
+    block
+}
+
 fn main() {
     let workloads = workloads();
-    let tight = |work: &Workload| work.trace.live_peak() * 102 / 100 + 2 * MIB;
-    let pool = |limit| Pool::builder(CpuDevice::new().unwrap()).limit(limit).build().unwrap();
-    let written = |pool: &Pool, size| {
-        let mut block = pool.alloc(size).unwrap();
-        block.zero().unwrap();
-        block
-    };
+    let chosen = std::env::var("LIMIT_BENCH").ok();
+    let parts = [("resident", residence as fn(&_)), ("time", steady_state), ("pages", on_paper)];
+    for (name, part) in parts {
+        if chosen.as_ref().is_none_or(|chosen| chosen.split(',').any(|it| it == name)) {
+            part(&workloads);
+        }
+    }
+}
 
+fn residence(workloads: &[Workload]) {
     let mut table =
         Table::new("MiB, every block written", &["live peak", "limit", "held peak", "resident"], 2);
-    for work in &workloads {
+    for work in workloads {
         let (pool, mut live) = (pool(tight(work)), work.slots());
         let (before, mut most) = (resident(), 0);
         // Nothing becomes resident while the counters that the kernel keeps for free stand still.
@@ -58,26 +76,33 @@ fn main() {
     let sizes = [workloads.iter().map(tight).sum(), held, at_once, resident() - before];
     Table::new("MiB", &["limits", "held", "resident", "after 60 s"], 2)
         .row("all pools, idle", sizes.map(|bytes| bytes as f64 / MIB as f64).into());
-    drop(idle);
+}
 
+/// Each pool has served its trace twice before it is timed.
+fn steady_state(workloads: &[Workload]) {
     let mut table = Table::new("ms, every block written", &["no limit", "tight limit", "ratio"], 2);
-    for work in &workloads {
+    for work in workloads {
         let run = |limit| {
-            Box::new(move || {
-                let pool = pool(limit);
-                work.replay(&mut work.slots(), |size| written(&pool, size), drop);
-            }) as Box<dyn FnMut()>
+            let pool = pool(limit);
+            let pass = move || work.replay(&mut work.slots(), |size| written(&pool, size), drop);
+            (0..2).for_each(|_| pass());
+            Box::new(pass) as Box<dyn FnMut()>
         };
-        let times = race(3, &mut [run(usize::MAX), run(tight(work))]);
+        let times = race(5, &mut [run(usize::MAX), run(tight(work))]);
         let ratio = times[1].times(1.0 / times[0].median);
         table.spreads(&work.name, vec![times[0].times(1e3), times[1].times(1e3), ratio]);
     }
     table.mean();
+}
 
-    let mut table = Table::new("smallest limit / live peak", &["4 KiB pages", "2 MiB pages"], 3);
-    for work in &workloads {
-        let smallest = |page| smallest_limit(work, page) as f64 / work.trace.live_peak() as f64;
-        table.row(&work.name, vec![smallest(4096), smallest(2 * MIB)]);
+/// On a device without memory.
+fn on_paper(workloads: &[Workload]) {
+    let columns = ["limit, 4 KiB", "limit, 2 MiB", "held, 2 MiB"];
+    let mut table = Table::new("smallest limit, and held without one", &columns, 3);
+    for work in workloads {
+        let held = replay_on_paper(work, 2 * MIB, usize::MAX).held_peak();
+        let figures = [smallest_limit(work, 4096), smallest_limit(work, 2 * MIB), held];
+        table.row(&work.name, figures.map(|it| it as f64 / work.trace.live_peak() as f64).into());
     }
     table.mean();
 }
@@ -87,13 +112,14 @@ fn page_faults() -> u64 {
     stat.rsplit(") ").next().unwrap().split(' ').nth(7).unwrap().parse().unwrap()
 }
 
+fn replay_on_paper(work: &Workload, page: usize, limit: usize) -> PoolStats {
+    let pool = Pool::builder(Paper(Alignment::new(page).unwrap())).limit(limit).build().unwrap();
+    work.replay(&mut work.slots(), |size| pool.alloc(size), drop);
+    pool.stats()
+}
+
 fn smallest_limit(work: &Workload, page: usize) -> usize {
-    let fits = |&limit: &usize| {
-        let pool =
-            Pool::builder(Paper(Alignment::new(page).unwrap())).limit(limit).build().unwrap();
-        work.replay(&mut work.slots(), |size| pool.alloc(size), drop);
-        pool.stats().failures() == 0
-    };
+    let fits = |&limit: &usize| replay_on_paper(work, page, limit).failures() == 0;
     (work.trace.live_peak().next_multiple_of(page)..).step_by(page).find(fits).unwrap()
 }
 

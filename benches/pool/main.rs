@@ -1,5 +1,6 @@
 //! The pool beside its peers. `POOL_BENCH=traces,threads` runs only those parts.
 
+mod children;
 mod peers;
 mod pressure;
 #[path = "../support/mod.rs"]
@@ -13,10 +14,11 @@ use support::{Table, Workload, workloads};
 
 fn main() {
     let workloads = workloads();
-    let parts: [(&str, &dyn Fn()); 6] = [
+    let parts: [(&str, &dyn Fn()); 7] = [
         ("placement", &|| placement(&workloads)),
         ("traces", &|| traces::one_thread(&workloads)),
         ("threads", &|| traces::two_threads(&workloads)),
+        ("children", &children::one_for_each_request),
         ("live", &pressure::among_live_blocks),
         ("holes", &pressure::at_the_limit),
         ("stalls", &pressure::beside_a_trim),

@@ -36,10 +36,11 @@ pub fn one_thread(workloads: &[Workload]) {
 
 /// The figures are wall time over the blocks of all threads, so half means twice the work.
 pub fn two_threads(workloads: &[Workload]) {
-    let columns = ["pool 1", "pool 2", "range 1", "range 2"];
+    let columns = ["pool 1", "pool 2", "by address 1", "by address 2", "range 1", "range 2"];
     compare("wall ns for each block, by threads", &columns, workloads, |work| {
         let range = || locked::<Ranges>(work);
-        vec![(1, pooled(work)), (2, pooled(work)), (1, range()), (2, range())]
+        let kinds: [&dyn Fn() -> _; 3] = [&|| pooled(work), &|| by_address(work), &range];
+        kinds.iter().flat_map(|kind| [(1, kind()), (2, kind())]).collect()
     });
 
     let shrink = |work: &Workload| Workload {
@@ -116,6 +117,16 @@ fn run<B>(ready: &Barrier, work: &Workload, alloc: impl Fn(usize) -> B, free: im
 fn pooled(work: &Workload) -> Contender<'_> {
     let pool = new_pool();
     Box::new(move |ready| run(ready, work, |size| pool.alloc(size).unwrap(), drop))
+}
+
+/// The path of C, Python and ONNX Runtime, which free by address.
+fn by_address(work: &Workload) -> Contender<'_> {
+    let pool = new_pool();
+    Box::new(move |ready| {
+        let alloc = |size: usize| pool.block_into_raw(pool.alloc(size.max(1)).unwrap()).unwrap();
+        // SAFETY: nothing uses the pointers.
+        run(ready, work, alloc, |pointer| drop(unsafe { pool.block_from_raw(pointer) }.unwrap()))
+    })
 }
 
 /// A peer behind a `parking_lot` mutex. Its handles free nothing by themselves.

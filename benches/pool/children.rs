@@ -1,0 +1,34 @@
+//! A child pool for each request.
+
+use device_arena::Pool;
+
+use crate::new_pool;
+use crate::support::{MIB, Table, race, resident};
+
+const REQUESTS: usize = 2000;
+
+/// Makes a child with a reservation, serves so many blocks from it, and drops it.
+fn request(pool: &Pool, blocks: usize) {
+    let child = pool.child().limit(16 * MIB).reserve(8 * MIB).build().unwrap();
+    (0..blocks).for_each(|at| drop(child.alloc(MIB >> (at % 8)).unwrap()));
+}
+
+pub fn one_for_each_request() {
+    let columns = ["no block", "1 block", "100 blocks", "KiB for each"];
+    let mut table = Table::new("µs to make, use and drop a child", &columns, 2);
+    for count in [1, 10_000] {
+        let (pool, before) = (new_pool(), resident());
+        let open = |_| {
+            let child = pool.child().build().unwrap();
+            (child.alloc(4096).unwrap(), child)
+        };
+        let _open: Vec<_> = (0..count).map(open).collect();
+        let each = (resident() - before) as f64 / 1024.0 / count as f64;
+        request(&pool, 8);
+        let pool = &pool;
+        let run = |blocks| Box::new(move || (0..REQUESTS).for_each(|_| request(pool, blocks))) as _;
+        let times = race(9, &mut [0, 1, 100].map(run));
+        let micros = times.iter().map(|time| time.median * 1e6 / REQUESTS as f64);
+        table.row(&format!("beside {count} open"), micros.chain([each]).collect());
+    }
+}
