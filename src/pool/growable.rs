@@ -82,7 +82,7 @@ impl Growable {
     }
 
     fn resize(&mut self, len: usize) -> Result<()> {
-        let (Pooled { heap, extra, .. }, start) = (&mut self.pooled, self.range.start);
+        let ((heap, extra), start) = (self.pooled.parts(), self.range.start);
         let (account, lender) = (&heap.account, &heap.account.lender);
         // A tensor may have shortened the block's own length, so this is what the pool counts.
         let Some(extra) = extra else { return Ok(()) };
@@ -126,15 +126,15 @@ fn users(Streams { own, others }: &mut Streams) -> Vec<User> {
 impl Drop for Growable {
     /// The pages join the heap, and `pooled` then frees them as it would any block's.
     fn drop(&mut self) {
-        let (Pooled { heap, node, .. }, pages) = (&mut self.pooled, self.range.start..self.lent_to);
+        let (heap, pages, mut node) = (self.pooled.heap(), self.range.start..self.lent_to, None);
         if heap.account.lender.paged {
             heap.account.lender.vacate(self.range.clone(), || {
-                if !pages.is_empty() {
-                    *node = heap.state.lock().index.adopt(pages.clone(), pages.clone());
-                }
+                let adopt = || heap.state.lock().index.adopt(pages.clone(), pages.clone());
+                node = (!pages.is_empty()).then(adopt);
                 pages.len()
             });
         }
+        self.pooled.node = node.unwrap_or(self.pooled.node);
     }
 }
 

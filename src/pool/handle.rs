@@ -133,7 +133,10 @@ impl Pool {
         let why = match stats.live_bytes > bytes {
             true => "",
             false => match turn.set_limit(account.id, bytes, stats.high_water) {
-                Ok(()) => return Ok(account.note_limit(bytes)),
+                Ok(()) => {
+                    account.note_limit(bytes);
+                    return Ok(());
+                }
                 Err(Refusal::Other(error)) => return Err(error),
                 Err(_) if turn.paged => ", and each page that a block touches counts whole",
                 Err(_) => ", of which some lie beyond it on a device without pages",

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::fence::Fence;
@@ -18,6 +19,9 @@ const FEW_WAITING: usize = 16;
 pub(super) struct HeapState {
     pub index: Index,
     pub tally: Tally,
+    /// The blocks that have no `Arc` of the heap, and the one that stands in while there are any.
+    pub plain_blocks: usize,
+    pub itself: Option<Arc<dyn Send + Sync>>,
     /// Ranges that were freed after other streams than the heap's had used them.
     pub waiting: Vec<Waiting>,
     pub crowded_at: usize,
@@ -56,6 +60,8 @@ impl HeapState {
         Self {
             index,
             tally,
+            plain_blocks: 0,
+            itself: None,
             waiting,
             crowded_at,
             queued,

@@ -30,15 +30,23 @@ impl Issued {
         Ok(address)
     }
 
-    #[inline]
     fn tables(&self) -> impl Iterator<Item = &Table> {
-        let (before, from_own) = self.0.split_at(heap_number());
-        from_own.iter().chain(before).filter_map(OnceLock::get)
+        self.0.iter().filter_map(OnceLock::get)
     }
 
     /// Gives up the block that starts at `address`.
     #[inline]
     pub fn take(&self, address: u64) -> Result<PoolBlock> {
+        if let Some(own) = self.0[heap_number()].get()
+            && let Some(block) = own.lock().remove(&address)
+        {
+            return Ok(block);
+        }
+        self.take_from_any(address)
+    }
+
+    #[cold]
+    fn take_from_any(&self, address: u64) -> Result<PoolBlock> {
         self.tables()
             .find_map(|table| table.lock().remove(&address))
             .ok_or_else(|| unknown(address))

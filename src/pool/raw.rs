@@ -24,6 +24,7 @@ impl Pool {
     /// # Errors
     /// `NotHostMemory` where the host cannot use the pointer; `InvalidInput` for an empty block,
     /// which has no address of its own. The block is then freed.
+    #[inline]
     pub fn block_into_raw(&self, block: PoolBlock) -> Result<NonNull<u8>> {
         let pointer = block.host()?.cast();
         if block.is_empty() {
@@ -39,6 +40,7 @@ impl Pool {
     ///
     /// # Safety
     /// The block's bytes are initialised, and nothing uses them through the pointer from now on.
+    #[inline]
     pub unsafe fn block_from_raw(&self, pointer: NonNull<u8>) -> Result<PoolBlock> {
         self.core.family.raw.take(pointer.addr().get() as u64)
     }

@@ -89,7 +89,7 @@ impl<'a> Request<'a> {
         {
             return Ok(block);
         }
-        self.alloc_slowly(len)
+        Ok(self.alloc_slowly(len)?.in_registers())
     }
 
     /// A row-major tensor whose contents are left-overs.
@@ -226,15 +226,16 @@ impl<'a> Request<'a> {
         if account.for_graphs {
             own.gather(&heaps.all(), order.need)?;
         }
-        let serve = |heap: Arc<Heap>| heap.serve(order).map(|node| (heap, node));
         let (heap, node) = account.persist(len, || {
             if !order.exceed {
                 account.check_limit(len)?;
             }
-            serve(own.clone()).or_else(|refusal| {
+            own.serve(order).map(|node| (own.clone(), node)).or_else(|refusal| {
                 let others = heaps.all().into_iter().filter(|heap| !Arc::ptr_eq(heap, &own));
                 let mut others = others.filter(|_| matches!(refusal, Refusal::Limit { .. }));
-                others.find_map(|heap| serve(heap).ok()).ok_or(refusal)
+                others
+                    .find_map(|heap| heap.serve_guest(order).map(|node| (heap, node)))
+                    .ok_or(refusal)
             })
         })?;
         let range = heap.state.lock().index.range(node);
@@ -252,7 +253,8 @@ impl<'a> Request<'a> {
             account.open_entry(len, greater, self.label, tracking.then(backtraces::capture));
         let is_plain = len > 0 && entry.is_none() && order.stream.is_none() && !poison::ENABLED;
         match u32::try_from(range.len() - len).ok().filter(|_| is_plain) {
-            Some(padding) => Pooled { heap, node, padding, extra: None },
+            // SAFETY: it is that heap's state.
+            Some(padding) => unsafe { Pooled::plain(&heap, &mut heap.state.lock(), node, padding) },
             None => self.core.owner_with_extra((heap, node), len, order.stream, entry),
         }
     }
@@ -266,25 +268,34 @@ impl Core {
     #[inline(always)]
     fn alloc_quickly(&self, len: usize, stream: Option<&Stream>) -> Option<PoolBlock> {
         let size = self.fast_size(len)?;
+        let last_start = self.account.lender.ceiling().checked_sub(len)?;
         let (offset, owner) = match stream.or(self.stream.as_ref()) {
             None => {
                 let padding = u32::try_from(size - len).ok()?;
-                let (heap, state) = self.heaps.lock_own()?;
-                let (node, offset) = heap.take(state, len, size)?;
-                (offset, Pooled { heap: heap.clone(), node, padding, extra: None })
+                let (heap, mut state) = self.heaps.lock_own()?;
+                let (node, offset) = state.index.take(size, last_start)?;
+                // SAFETY: it is that heap's state.
+                let owner = unsafe { Pooled::plain(heap, &mut state, node, padding) };
+                heap.count_allocation(state, len, offset + len);
+                (offset, owner)
             }
-            Some(stream) => self.take_on(stream, len, size)?,
+            Some(stream) => self.take_on(stream, [len, size, last_start])?,
         };
         // SAFETY: the range is held, and stays taken until the owner is dropped.
-        Some(unsafe { BlockOf::new(owner.heap.base + offset, len, owner) })
+        Some(unsafe { BlockOf::new(owner.heap().base + offset, len, owner) })
     }
 
     /// Only a stream that the slow path has checked has a heap.
     #[inline(never)]
-    fn take_on(&self, stream: &Stream, len: usize, size: usize) -> Option<(usize, Pooled)> {
+    fn take_on(
+        &self,
+        stream: &Stream,
+        [len, size, last_start]: [usize; 3],
+    ) -> Option<(usize, Pooled)> {
         let heap = self.heaps.of_stream(stream)?;
-        let state = Some(heap.state.lock()).filter(|it| it.waiting.len() < it.crowded_at)?;
-        let (node, offset) = heap.take(state, len, size)?;
+        let mut state = Some(heap.state.lock()).filter(|it| it.waiting.len() < it.crowded_at)?;
+        let (node, offset) = state.index.take(size, last_start)?;
+        heap.count_allocation(state, len, offset + len);
         Some((offset, self.owner_with_extra((heap, node), len, Some(stream), None)))
     }
 
@@ -297,7 +308,7 @@ impl Core {
     ) -> Pooled {
         let parking = stream.map_or_else(Weak::new, |_| Arc::downgrade(&self.family.parking));
         let extra = Extra { len, streams: stream.map(Streams::new), entry, parking, parked: false };
-        Pooled { heap, node, padding: 0, extra: Some(Box::new(extra)) }
+        Pooled::with_extra(heap, node, extra)
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use super::shell::Heap;
 use crate::device::Streams;
 use crate::pool::fence::Fence;
-use crate::pool::heap_state::Waiting;
+use crate::pool::heap_state::{HeapState, Waiting};
 use crate::pool::ledger::EntryId;
 use crate::pool::ranges::NodeId;
 use crate::sync::Lock;
@@ -34,11 +34,10 @@ pub struct Freed {
 
 impl Heap {
     /// Frees a block that has nothing but its range, which is `padding` longer than it.
-    #[inline]
-    pub fn free_plain(&self, node: NodeId, padding: usize) {
-        let state = &mut *self.state.lock();
-        let len = state.index.range(node).len() - padding;
-        state.index.free(node);
+    #[inline(always)]
+    pub fn free_plain(&self, state: &mut HeapState, node: NodeId, padding: usize) {
+        let len = state.index.size(node) - padding;
+        state.index.free_lazily(node);
         self.count_free(state, len);
     }
 }

@@ -16,7 +16,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::shell::Heap;
-use crate::align::Alignment;
 use crate::device::CapturePoint;
 use crate::error::Result;
 use crate::pool::heap_state::HeapState;
@@ -72,7 +71,7 @@ impl Heap {
 
     /// Takes exactly `range`, if it is free anywhere in the pool. This may wait for its streams.
     pub fn take_at(&self, heaps: &[Arc<Self>], range: Range<usize>) -> Result<Option<NodeId>> {
-        if let Some(node) = take_exactly(&mut self.state.lock().index, range.clone()) {
+        if let Some(node) = self.state.lock().index.take_at(range.clone()) {
             return Ok(Some(node));
         }
         let (_turn, page) = (self.account.lender.turn()?, self.account.lender.page);
@@ -81,17 +80,19 @@ impl Heap {
         for other in self.others(heaps) {
             other.finish_work()?;
             let mut state = other.state.lock();
+            if state.has_unfinished_work() {
+                continue;
+            }
             let free = state.index.free_ranges(page.get()).map(|free| page.inward(free));
             let parts = free.map(|free| free.start.max(wanted.start)..free.end.min(wanted.end));
-            let parts: Vec<_> =
-                parts.filter(|it| !it.is_empty() && !state.has_unfinished_work()).collect();
+            let parts: Vec<_> = parts.filter(|it| !it.is_empty()).collect();
             let index = &mut state.index;
-            let take = |part| take_exactly(index, part).map(|node| give_up(index, node));
+            let take = |part| index.take_at(part).map(|node| give_up(index, node));
             let moved: Vec<_> = parts.into_iter().filter_map(take).collect();
             drop(state);
             moved.into_iter().for_each(|pages| self.receive(pages));
         }
-        Ok(take_exactly(&mut self.state.lock().index, range))
+        Ok(self.state.lock().index.take_at(range))
     }
 
     /// Notes that memory has come free behind all that the heap's stream has captured so far. The
@@ -124,15 +125,4 @@ fn give_up(index: &mut Index, node: NodeId) -> Range<usize> {
     let pages = index.range(node);
     index.disown(node);
     pages
-}
-
-/// Cuts `range` out of the free range around it.
-fn take_exactly(index: &mut Index, range: Range<usize>) -> Option<NodeId> {
-    // With pages of one byte, these two find every free range, and take one whole.
-    let is_around = |free: Range<usize>| free.start <= range.start && range.end <= free.end;
-    let mut free = index.find_free_pages(Alignment::ONE).into_iter();
-    let around = free.find(|&node| is_around(index.range(node)))?;
-    let around = index.disown_free_pages(around, Alignment::ONE)?;
-    let taken = index.adopt(around.clone(), around);
-    Some(index.keep(taken, range))
 }

@@ -25,6 +25,8 @@ pub struct Order<'a> {
 struct Search<'a> {
     heap: &'a Heap,
     need: Need,
+    /// Whether the pages are to be ready for the heap's stream only.
+    is_on_stream: bool,
     found: Option<(NodeId, Site)>,
 }
 
@@ -45,7 +47,7 @@ impl Taker for Search<'_> {
         let site = site.or_else(|| offer.is_last_chance().then(|| space.search(need, widen))?);
         if let Some(site) = site.filter(|site| offer.accept(std::slice::from_ref(&site.pages))) {
             self.found = Some((index.adopt(site.pages.clone(), site.block.clone()), site));
-            state.queued += u64::from(offer.has_unfinished_work());
+            state.queued += u64::from(self.is_on_stream && offer.has_unfinished_work());
             state.last_thread = thread_id();
         }
     }
@@ -65,7 +67,26 @@ impl Taker for Search<'_> {
 
 impl Heap {
     /// One attempt to take a range, with whatever pages it needs.
-    pub fn serve(&self, Order { need, stream, exceed }: Order<'_>) -> Result<NodeId, Refusal> {
+    pub fn serve(&self, Order { need, exceed, .. }: Order<'_>) -> Result<NodeId, Refusal> {
+        let ask =
+            Ask { stream: self.stream.as_ref(), exceed, ..Ask::new(self.account.id, need.size) };
+        self.take(need, ask)
+    }
+
+    /// The same for a request that its own heap has refused, so that nothing is left to evict. New
+    /// pages have to be ready for any stream, since the heap's own may be gone.
+    pub fn serve_guest(&self, Order { need, stream, .. }: Order<'_>) -> Option<NodeId> {
+        let ask = Ask { older_than: Some(0), ..Ask::new(self.account.id, need.size) };
+        let node = self.take(need, ask).ok()?;
+        if let (Some(guest), Some(own)) = (stream, &self.stream)
+            && self.state.lock().has_unfinished_work()
+        {
+            order_after(guest, own).inspect_err(|_| self.state.lock().index.free(node)).ok()?;
+        }
+        Some(node)
+    }
+
+    fn take(&self, need: Need, ask: Ask<'_>) -> Result<NodeId, Refusal> {
         let (lender, mut state) = (&self.account.lender, self.state.lock());
         let is_waiting = !state.waiting.is_empty();
         let is_crowded = state.waiting.len() >= state.crowded_at;
@@ -77,32 +98,19 @@ impl Heap {
         let own = may_reuse.then(|| state.index.take_on(need.grid, need.size, last_start));
         drop(state);
 
-        let node = match own.flatten() {
-            Some(node) => node,
-            None => {
-                let (stream, asker) = (self.stream.as_ref(), Some(self as _));
-                let ask = Ask { stream, asker, exceed, ..Ask::new(self.account.id, need.size) };
-                let mut search = Search { heap: self, need, found: None };
-                if is_waiting || !lender.lend_warm(ask, &mut search) {
-                    let turn = lender.turn()?;
-                    self.settle(false)?;
-                    turn.lend(ask, &mut search)?;
-                }
-                let (node, site) = search.found.ok_or(Refusal::Addresses)?;
-                self.state.lock().index.keep(node, site.block)
-            }
-        };
-        self.admit_stream(stream, node)
-    }
-
-    /// Readies a range for `stream`. If that is not the heap's own, it has to follow that one.
-    fn admit_stream(&self, stream: Option<&Stream>, node: NodeId) -> Result<NodeId, Refusal> {
-        if let (Some(guest), Some(own)) = (stream, &self.stream)
-            && guest != own
-            && self.state.lock().has_unfinished_work()
-        {
-            order_after(guest, own).inspect_err(|_| self.state.lock().index.free(node))?;
+        if let Some(node) = own.flatten() {
+            return Ok(node);
         }
-        Ok(node)
+
+        let ask = Ask { asker: Some(self), ..ask };
+        let mut search =
+            Search { heap: self, need, is_on_stream: ask.stream.is_some(), found: None };
+        if is_waiting || !lender.lend_warm(ask, &mut search) {
+            let turn = lender.turn()?;
+            self.settle(false)?;
+            turn.lend(ask, &mut search)?;
+        }
+        let (node, site) = search.found.ok_or(Refusal::Addresses)?;
+        Ok(self.state.lock().index.keep(node, site.block))
     }
 }

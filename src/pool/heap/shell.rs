@@ -11,7 +11,6 @@ use crate::pool::account::Account;
 use crate::pool::fence::Fence;
 use crate::pool::heap_state::HeapState;
 use crate::pool::lender::{Borrower, Ticket, Urge, User};
-use crate::pool::ranges::NodeId;
 use crate::pool::watch::Change;
 use crate::range_set::RangeSet;
 use crate::sync::{Guard, Lock, Pace, thread_id};
@@ -44,20 +43,6 @@ impl Heap {
             let ticket = account.lender.register(account.id, this.clone());
             Self { state, account, stream, data, base: data.position(), reports_late, ticket }
         })
-    }
-
-    /// The fast path: takes `size` bytes from a free range, for a block of `len`, and unlocks.
-    #[inline(always)]
-    pub fn take(
-        &self,
-        mut state: Guard<'_, HeapState>,
-        len: usize,
-        size: usize,
-    ) -> Option<(NodeId, usize)> {
-        let (node, offset) =
-            state.index.take(size, self.account.lender.ceiling().checked_sub(len)?)?;
-        self.count_allocation(state, len, offset + len);
-        Some((node, offset))
     }
 
     /// Counts a block of `len` bytes that may reach `end`, and unlocks.
@@ -166,7 +151,7 @@ impl Borrower for Heap {
     }
 
     fn free_ranges(&self) -> Vec<Range<usize>> {
-        let (page, state) = (self.account.lender.page, self.state.lock());
+        let (page, mut state) = (self.account.lender.page, self.state.lock());
         if self.account.has_graphs() {
             return Vec::new();
         }
@@ -175,7 +160,8 @@ impl Borrower for Heap {
         }
         // Short ranges make up whole pages once those that wait have merged with them.
         let waiting = state.waiting.iter().map(|waiting| state.index.range(waiting.node));
-        let unused: Vec<_> = state.index.free_ranges(1).chain(waiting).collect();
+        let mut unused: Vec<_> = waiting.collect();
+        unused.extend(state.index.free_ranges(1));
         drop(state);
         RangeSet::from_iter(unused).iter().collect()
     }

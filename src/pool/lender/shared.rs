@@ -16,7 +16,7 @@ use crate::device::{Device, poison};
 use crate::error::Result;
 use crate::pool::announced::Announced;
 use crate::pool::watch::{Change, Watch};
-use crate::sync::{Lock, Queue};
+use crate::sync::{ForkDelay, Lock, Queue};
 
 pub(crate) struct Lender {
     device: Box<dyn Device>,
@@ -165,6 +165,7 @@ impl Lender {
 
     /// A count that rises whenever room may have been made, other than by freeing a block.
     pub fn progress(&self) -> u64 {
+        let _no_fork = ForkDelay::new();
         let books = self.books.lock();
         let (loosenings, borrowers) = (books.loosenings, books.borrowers.all());
         drop(books);

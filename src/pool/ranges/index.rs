@@ -1,55 +1,24 @@
-//! The ranges of one heap.
-//!
-//! ```text
-//!   chain:  │ gap │ taken │ free │ taken │ gap │ taken │ free │ gap ...
-//!                             │                            └─ the top, which is used last
-//!   free lists, by size class ┘
-//! ```
-//!
-//! The chain links every range to its neighbours, so a freed one merges with them at once. A gap
-//! is addresses that the heap does not have.
+//! The ranges of one heap: finding a fit, and adding and removing addresses.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::chain::{Chain, END, Kind, Lists, Node};
 use super::classes::{Classes, NodeId, class_of};
 use super::grid::Grid;
+use super::recent::Recent;
 use crate::align::Alignment;
 
 /// How many ranges of one class are compared. The bound keeps the time constant.
 const TRIES: usize = 8;
-/// The gap that ends the chain.
-const END: NodeId = NodeId(1);
-
-#[derive(Clone, Copy, PartialEq, Debug)]
-enum Kind {
-    Taken,
-    Free,
-    Gap,
-}
-
-#[derive(Clone, Copy)]
-struct Node {
-    start: usize,
-    end: usize,
-    /// Its neighbours in the chain.
-    below: NodeId,
-    above: NodeId,
-    /// Its neighbours in a free list, which has the newest first.
-    newer: NodeId,
-    older: NodeId,
-    kind: Kind,
-    /// Whether this free range is known to have no whole page.
-    searched: bool,
-}
+/// A block that takes under one in so many bytes of a free range goes to that range's far end. Large
+/// blocks start at the near end, so a small one that outlives them does not cut their room in two.
+const SMALL: usize = 8;
 
 pub struct Index {
-    /// The first is `NONE`, which takes the writes that would go to a missing neighbour.
     nodes: Vec<Node>,
-    unused: Vec<NodeId>,
-    classes: Classes,
-    /// The free range before `END`, or `NONE`. It is in no list.
-    top: NodeId,
+    lists: Lists,
+    recent: Recent,
     /// By their ends.
     gaps: BTreeMap<usize, NodeId>,
 }
@@ -57,14 +26,14 @@ pub struct Index {
 impl Index {
     /// An index without addresses.
     pub fn new() -> Self {
-        let [below, above, newer, older] = [NodeId::NONE; 4];
-        let (kind, searched) = (Kind::Taken, false);
-        let none = Node { start: 0, end: 0, below, above, newer, older, kind, searched };
+        let (top, latest, unused) = Default::default();
         Self {
-            nodes: vec![none, Node { end: usize::MAX, kind: Kind::Gap, ..none }],
-            unused: Vec::new(),
-            classes: Classes::new(),
-            top: NodeId::NONE,
+            nodes: vec![
+                Node::default(),
+                Node { size: usize::MAX, kind: Kind::Gap, ..<_>::default() },
+            ],
+            lists: Lists { classes: Classes::new(), top, latest, unused },
+            recent: Recent::default(),
             gaps: BTreeMap::from([(usize::MAX, END)]),
         }
     }
@@ -75,17 +44,21 @@ impl Index {
     }
 
     #[inline(always)]
-    fn node_mut(&mut self, id: NodeId) -> &mut Node {
-        &mut self.nodes[id.0 as usize]
+    fn chain(&mut self) -> Chain<'_> {
+        Chain { nodes: &mut self.nodes, lists: &mut self.lists }
     }
 
     #[inline(always)]
     pub fn range(&self, id: NodeId) -> Range<usize> {
-        self.node(id).start..self.node(id).end
+        self.node(id).start..self.node(id).start + self.node(id).size
+    }
+
+    #[inline(always)]
+    pub fn size(&self, id: NodeId) -> usize {
+        self.node(id).size
     }
 
     /// Whether the ids of nodes are about to run out.
-    #[inline(always)]
     pub fn is_full(&self) -> bool {
         self.nodes.len() > 4_000_000_000
     }
@@ -99,17 +72,30 @@ impl Index {
     /// if no other fits.
     #[inline(always)]
     fn best_fit(&self, size: usize) -> Option<NodeId> {
-        let class = class_of(size);
-        self.best_in(class, size)
-            .or_else(|| self.best_in(self.classes.above(class)?, size))
-            .or_else(|| (self.range(self.top).len() >= size).then_some(self.top))
+        let (Lists { classes, top, latest, .. }, class) = (&self.lists, class_of(size));
+        let newest = self.node(*latest);
+        let listed = self.best_in(classes.head(class), size);
+        let listed = listed.or_else(|| self.best_in(classes.head(classes.above(class)?), size));
+        match listed {
+            Some((id, node)) if newest.size < size || node.rank() < newest.rank() => Some(id),
+            _ if newest.size >= size => Some(*latest),
+            _ => (self.node(*top).size >= size).then_some(*top),
+        }
     }
 
     #[inline(always)]
-    fn best_in(&self, class: usize, size: usize) -> Option<NodeId> {
-        let ranges = self.list(self.classes.head(class)).take(TRIES);
-        let fits = ranges.filter(|(_, node)| node.end - node.start >= size);
-        fits.min_by_key(|(_, node)| (node.end - node.start, node.start)).map(|(id, _)| id)
+    fn best_in(&self, head: NodeId, size: usize) -> Option<(NodeId, &Node)> {
+        let first = self.list(head).next()?;
+        if first.1.older == NodeId::NONE {
+            return (first.1.size >= size).then_some(first);
+        }
+        self.best_of_several(head, size).map(|id| (id, self.node(id)))
+    }
+
+    #[inline(never)]
+    fn best_of_several(&self, head: NodeId, size: usize) -> Option<NodeId> {
+        let fits = self.list(head).take(TRIES).filter(|(_, node)| node.size >= size);
+        fits.min_by_key(|(_, node)| node.rank()).map(|(id, _)| id)
     }
 
     #[inline(always)]
@@ -120,51 +106,87 @@ impl Index {
         })
     }
 
-    /// Takes `size` bytes from the best fit, unless they would start after `last_start`.
+    /// Where in a free range a block of `size` bytes should start.
+    #[inline(always)]
+    fn place_in(&self, id: NodeId, size: usize) -> usize {
+        let node = self.node(id);
+        let is_small = size < node.size / SMALL && id != self.lists.top;
+        if is_small { node.start + node.size - size } else { node.start }
+    }
+
+    /// The fast path: takes `size` bytes from the best fit, unless they would start after
+    /// `last_start` or the index would have to grow.
     #[inline(always)]
     pub fn take(&mut self, size: usize, last_start: usize) -> Option<(NodeId, usize)> {
+        if !self.recent.is_empty() {
+            match self.recent.take(size) {
+                Some(id) if self.node(id).start <= last_start => {
+                    return Some((id, self.node(id).start));
+                }
+                Some(id) => self.free(id),
+                None => {}
+            }
+            self.merge_recent();
+        }
         let id = self.best_fit(size)?;
-        let Range { start, end } = self.range(id);
-        if start > last_start || self.is_full() {
+        let (start, mut chain) = (self.place_in(id, size), self.chain());
+        if start > last_start || chain.lists.unused == NodeId::NONE {
             return None;
         }
-        self.unlist(id);
-        if start + size == end {
-            return Some((id, start));
-        }
-        let taken = self.split(id, start + size);
-        self.enlist(id);
+        chain.unlist(id);
+        let (taken, rest) = match start - chain.at(id).start {
+            0 if chain.at(id).size == size => return Some((id, start)),
+            0 => (chain.split(id, size), id),
+            before => (id, chain.split(id, before)),
+        };
+        chain.list(rest);
         Some((taken, start))
     }
 
     /// As [`take`](Self::take), for a range that starts on `grid`.
     pub fn take_on(&mut self, grid: Grid, size: usize, last_start: usize) -> Option<NodeId> {
+        self.merge_recent();
         let fit = |id| {
-            let start = grid.next(self.range(id).start).filter(|&start| start <= last_start)?;
-            (start.checked_add(size)? <= self.range(id).end).then_some((id, start))
+            let range = self.range(id);
+            let last = range.end.checked_sub(size)?.min(last_start);
+            let start = grid.next(self.place_in(id, size))?.min(grid.previous(last)?);
+            (start >= range.start).then_some((id, start))
         };
         let best = |size| self.best_fit(size).and_then(fit);
         let (id, start) = best(size)
             .or_else(|| best(size.checked_add(grid.period - 1)?))
-            .or_else(|| fit(self.top))?;
-        self.unlist(id);
+            .or_else(|| fit(self.lists.top))?;
+        self.chain().unlist(id);
         Some(self.keep(id, start..start + size))
     }
 
+    /// Takes exactly `range`, if it is free. This takes time for each free range that is as long.
+    pub fn take_at(&mut self, range: Range<usize>) -> Option<NodeId> {
+        self.merge_recent();
+        let covers =
+            |&id: &NodeId| self.node(id).start <= range.start && range.end <= self.range(id).end;
+        let id = self.free_nodes(range.len(), |_| true).find(covers)?;
+        self.chain().unlist(id);
+        Some(self.keep(id, range))
+    }
+
     /// Frees a taken range, merged with its free neighbours.
+    pub fn free(&mut self, id: NodeId) {
+        self.chain().free(id);
+    }
+
+    /// The same, except that a small range may stay as it is until the next request.
     #[inline(always)]
-    pub fn free(&mut self, mut id: NodeId) {
-        let Node { below, above, kind, .. } = *self.node(id);
-        debug_assert_eq!(kind, Kind::Taken);
-        if self.node(below).kind == Kind::Free {
-            self.unlist(below);
-            self.join(below, id);
+    pub fn free_lazily(&mut self, id: NodeId) {
+        if !self.recent.push(id, self.size(id)) {
+            self.chain().free(id);
         }
-        if self.node(above).kind == Kind::Free {
-            self.unlist(above);
-            id = self.join(id, above);
-        }
-        self.enlist(id);
+    }
+
+    #[inline(never)]
+    fn merge_recent(&mut self) {
+        let mut chain = Chain { nodes: &mut self.nodes, lists: &mut self.lists };
+        self.recent.drain().for_each(|id| chain.free(id));
     }
 
     /// Frees all of a taken range but `part`, and gives that.
@@ -181,13 +203,25 @@ impl Index {
         id
     }
 
+    /// As [`Chain::split`], at an offset. It leaves an unused node for the fast path.
+    fn split(&mut self, id: NodeId, at: usize) -> NodeId {
+        while self.lists.unused == NodeId::NONE
+            || self.node(self.lists.unused).older == NodeId::NONE
+        {
+            self.nodes.push(Node { older: self.lists.unused, ..Node::default() });
+            self.lists.unused = NodeId(self.nodes.len() as u32 - 1);
+        }
+        let size = at - self.node(id).start;
+        self.chain().split(id, size)
+    }
+
     /// `outside`, which lies in a gap, together with the free ranges that it touches.
     pub fn widen(&self, outside: Range<usize>) -> Range<usize> {
         let gap = self.node(self.gap_at(outside.start));
-        let free = |id| Some(self.node(id)).filter(|node| node.kind == Kind::Free);
-        let below = free(gap.below).filter(|node| node.end == outside.start);
-        let above = free(gap.above).filter(|node| node.start == outside.end);
-        below.map_or(outside.start, |node| node.start)..above.map_or(outside.end, |node| node.end)
+        let free = |id| (self.node(id).kind == Kind::Free).then(|| self.range(id));
+        let below = free(gap.below).filter(|free| free.end == outside.start);
+        let above = free(gap.above).filter(|free| free.start == outside.end);
+        below.map_or(outside.start, |free| free.start)..above.map_or(outside.end, |free| free.end)
     }
 
     fn gap_at(&self, offset: usize) -> NodeId {
@@ -202,26 +236,28 @@ impl Index {
         debug_assert!(new.end <= self.range(gap).end);
         if self.range(gap).start < new.start {
             let before = self.split(gap, new.start);
+            self.chain().at(before).kind = Kind::Gap;
             self.gaps.insert(new.start, before);
         }
         let mut id = match new.end < self.range(gap).end {
             true => self.split(gap, new.end),
             false => self.gaps.remove(&new.end).unwrap_or(gap),
         };
-        self.node_mut(id).kind = Kind::Taken;
-        if gap == END && self.top != NodeId::NONE {
-            let was_top = std::mem::replace(&mut self.top, NodeId::NONE);
-            self.enlist(was_top);
+        let mut chain = self.chain();
+        chain.at(id).kind = Kind::Taken;
+        if gap == END && chain.lists.top != NodeId::NONE {
+            let was_top = std::mem::take(&mut chain.lists.top);
+            chain.list(was_top);
         }
 
-        let Node { below, above, .. } = *self.node(id);
+        let (below, above) = (chain.at(id).below, chain.at(id).above);
         if block.start < new.start {
-            self.unlist(below);
-            self.join(below, id);
+            chain.unlist(below);
+            chain.join(below, id);
         }
         if block.end > new.end {
-            self.unlist(above);
-            id = self.join(id, above);
+            chain.unlist(above);
+            id = chain.join(id, above);
         }
         self.keep(id, block.start.min(new.start)..block.end.max(new.end))
     }
@@ -231,23 +267,36 @@ impl Index {
         let Node { start, below, above, .. } = *self.node(id);
         if self.node(below).kind == Kind::Gap {
             self.gaps.remove(&start);
-            self.join(below, id);
+            self.chain().join(below, id);
         }
         if self.node(above).kind == Kind::Gap {
-            id = self.join(id, above);
+            id = self.chain().join(id, above);
         }
-        self.node_mut(id).kind = Kind::Gap;
+        self.chain().at(id).kind = Kind::Gap;
         self.gaps.insert(self.range(id).end, id);
+    }
+
+    /// The free ranges of at least `size` bytes, and perhaps a few shorter ones. Each class's list
+    /// ends at its first range that is not `wanted`.
+    fn free_nodes(&self, size: usize, wanted: fn(&Node) -> bool) -> impl Iterator<Item = NodeId> {
+        let class = move |head| self.list(head).take_while(move |(_, node)| wanted(node));
+        let listed =
+            self.lists.classes.heads_from(class_of(size)).flat_map(class).map(|(id, _)| id);
+        listed.chain([self.lists.latest, self.lists.top]).filter(|&id| id != NodeId::NONE)
+    }
+
+    pub fn free_ranges(&mut self, size: usize) -> impl Iterator<Item = Range<usize>> {
+        self.merge_recent();
+        self.free_nodes(size, |_| true).map(|id| self.range(id))
     }
 
     /// The free ranges that have a whole page. The caller goes on to disown those pages.
     pub fn find_free_pages(&mut self, page: Alignment) -> Vec<NodeId> {
+        self.merge_recent();
         // A list has its newest first, so all that follow a searched range are searched too.
-        let unsearched = |head| self.list(head).take_while(|(_, node)| !node.searched);
-        let listed = self.classes.heads_from(class_of(page.get())).flat_map(unsearched);
-        let mut found: Vec<_> = listed.map(|(id, _)| id).chain([self.top]).collect();
+        let mut found: Vec<_> = self.free_nodes(page.get(), |node| !node.searched).collect();
         found.retain(|&id| {
-            self.node_mut(id).searched = page.inward(self.range(id)).is_empty();
+            self.chain().at(id).searched = page.inward(self.range(id)).is_empty();
             !self.node(id).searched
         });
         found
@@ -259,16 +308,10 @@ impl Index {
         if self.node(id).kind != Kind::Free || pages.is_empty() {
             return None;
         }
-        self.unlist(id);
+        self.chain().unlist(id);
         let id = self.keep(id, pages.clone());
         self.disown(id);
         Some(pages)
-    }
-
-    /// The free ranges of at least `size` bytes, and perhaps a few shorter ones.
-    pub fn free_ranges(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
-        let listed = self.classes.heads_from(class_of(size)).flat_map(|head| self.list(head));
-        listed.map(|(id, _)| id).chain([self.top]).map(|id| self.range(id))
     }
 
     /// The heap's addresses.
@@ -278,91 +321,31 @@ impl Index {
         self.gaps.iter().map(before).filter(|range| !range.is_empty())
     }
 
-    /// Cuts a range that is in no list at `at`. It keeps the upper part; the lower is given.
-    #[inline(always)]
-    fn split(&mut self, id: NodeId, at: usize) -> NodeId {
-        let lower = Node { end: at, above: id, ..*self.node(id) };
-        let new = self.unused.pop().unwrap_or_else(|| self.add_node());
-        *self.node_mut(new) = lower;
-        self.node_mut(lower.below).above = new;
-        let upper = self.node_mut(id);
-        (upper.start, upper.below) = (at, new);
-        new
-    }
-
-    #[cold]
-    fn add_node(&mut self) -> NodeId {
-        self.nodes.push(self.nodes[0]);
-        NodeId(self.nodes.len() as u32 - 1)
-    }
-
-    /// Undoes [`split`](Self::split): the upper range takes in the lower, and is given.
-    #[inline(always)]
-    fn join(&mut self, lower: NodeId, upper: NodeId) -> NodeId {
-        let Node { start, below, .. } = *self.node(lower);
-        self.node_mut(below).above = upper;
-        let node = self.node_mut(upper);
-        (node.start, node.below) = (start, below);
-        self.unused.push(lower);
-        upper
-    }
-
-    /// Makes a range free.
-    #[inline(always)]
-    fn enlist(&mut self, id: NodeId) {
-        let Node { start, end, above, .. } = *self.node(id);
-        let mut older = NodeId::NONE;
-        if above == END {
-            self.top = id;
-        } else {
-            older = self.classes.set_head(class_of(end - start), id);
-            self.node_mut(older).newer = id;
-        }
-        let node = self.node_mut(id);
-        (node.kind, node.searched) = (Kind::Free, false);
-        (node.newer, node.older) = (NodeId::NONE, older);
-    }
-
-    /// Makes a free range taken.
-    #[inline(always)]
-    fn unlist(&mut self, id: NodeId) {
-        let node = self.node_mut(id);
-        debug_assert_eq!(node.kind, Kind::Free);
-        node.kind = Kind::Taken;
-        let Node { start, end, newer, older, .. } = *node;
-        if id == self.top {
-            self.top = NodeId::NONE;
-            return;
-        }
-        self.node_mut(older).newer = newer;
-        match newer {
-            NodeId::NONE => _ = self.classes.set_head(class_of(end - start), older),
-            _ => self.node_mut(newer).older = older,
-        }
-    }
-
     /// Panics unless every invariant holds.
     pub fn check(&self) {
         let (mut id, mut nodes, mut free, mut gaps) = (END, 1, 0, 0);
         while id != NodeId::NONE {
             let (node, below) = (self.node(id), self.node(self.node(id).below));
-            assert!(node.start < node.end && below.end == node.start);
+            assert!(node.size > 0 && below.start + below.size == node.start);
             assert!(node.below == NodeId::NONE || below.above == id);
             assert!(node.kind == Kind::Taken || node.kind != below.kind, "equals are merged");
-            assert!(node.kind != Kind::Gap || self.gaps[&node.end] == id);
-            free += usize::from(node.kind == Kind::Free && id != self.top);
+            assert!(node.kind != Kind::Gap || self.gaps[&self.range(id).end] == id);
+            free += usize::from(node.kind == Kind::Free);
             gaps += usize::from(node.kind == Kind::Gap);
             (id, nodes) = (node.below, nodes + 1);
         }
-        assert_eq!((nodes + self.unused.len(), gaps), (self.nodes.len(), self.gaps.len()));
-        for head in self.classes.heads_from(0) {
+        let unused = self.list(self.lists.unused).count();
+        assert_eq!((nodes + unused, gaps), (self.nodes.len(), self.gaps.len()));
+        let is_free = |&id: &NodeId| self.node(id).kind == Kind::Free;
+        assert_eq!(self.free_nodes(0, |_| true).inspect(|id| assert!(is_free(id))).count(), free);
+        for head in self.lists.classes.heads_from(0) {
             let mut newer = NodeId::NONE;
             for (id, node) in self.list(head) {
-                assert!(node.kind == Kind::Free && node.newer == newer);
-                assert!(self.classes.head(class_of(node.end - node.start)) == head);
-                (newer, free) = (id, free - 1);
+                assert!(
+                    node.newer == newer && self.lists.classes.head(class_of(node.size)) == head
+                );
+                newer = id;
             }
         }
-        assert_eq!(free, 0, "every free range but the top is in a list");
     }
 }

@@ -2,8 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+// In order: each uses only those before it.
 mod classes;
 mod grid;
+
+mod chain;
+mod recent;
+
 mod index;
 
 pub(super) use classes::NodeId;
