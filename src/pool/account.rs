@@ -103,6 +103,7 @@ impl Account {
     pub(super) fn stats(&self) -> PoolStats {
         let stats = self.meter.stats();
         let [held_bytes, held_peak] = self.lender.held(self.id);
+        let held_bytes = if self.lender.paged { held_bytes } else { held_bytes.min(self.limit()) };
         PoolStats { held_bytes, held_peak, ..stats }
     }
 

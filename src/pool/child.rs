@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -105,8 +106,9 @@ impl ChildBuilder {
         let Core { account: parent, waiting, .. } = &*self.parent.core;
         let (lender, id, wanted) =
             (&parent.lender, parent.lender.device().id(), Size(self.reserve));
-        let bytes = lender.page.outward(0..self.reserve).end.min(self.limit).max(self.reserve);
-        let check_possible = || match child.tightest_limit().min(lender.device().capacity()) {
+        let whole = lender.page.outward(0..self.reserve).end;
+        let bytes = whole.min(lender.budget_for(self.limit)).max(self.reserve);
+        let check_possible = || match lender.budget_for(child.tightest_limit()) {
             most if bytes > most => {
                 let why = format!("no more than {} could ever be had", Size(most));
                 let error = error!(OutOfMemory, "{id}: cannot reserve {wanted}: {why}");
@@ -116,7 +118,8 @@ impl ChildBuilder {
         };
         check_possible()?;
 
-        let deadline = Instant::now().checked_add(self.wait);
+        // A request that finds room does not read the clock, which can be a system call.
+        let deadline = LazyCell::new(|| Instant::now().checked_add(self.wait));
         let attempt = || lender.reserve(parent.id, child.id, bytes);
         let should_wait = |result: &Result<()>| {
             result.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
@@ -128,7 +131,7 @@ impl ChildBuilder {
             Some(result) if !should_wait(&result) => return result,
             tried => tried,
         };
-        let _first = waiting.join(deadline).ok_or_else(|| self.behind_others(parent))?;
+        let _first = waiting.join(*deadline).ok_or_else(|| self.behind_others(parent))?;
         let mut result = tried.unwrap_or_else(with_hooks);
         while should_wait(&result) {
             std::thread::sleep(LOOK_AGAIN);

@@ -158,3 +158,24 @@ fn loom_threads_that_part_keep_the_figures_exact() {
         assert_eq!((stats.allocations(), stats.live_blocks()), (5, 2));
     });
 }
+
+#[test]
+fn loom_a_reservation_or_a_request_gets_the_last_room_but_not_both() {
+    model(3, |pool| {
+        drop(pool.alloc(2 * PAGE));
+        let reserve = |pool: &Pool| pool.child().reserve(2 * PAGE).build();
+        let (block, child) = beside(&pool, || pool.alloc(2 * PAGE), reserve);
+        assert_ne!(block.is_ok(), child.is_ok());
+        assert!(child.iter().all(|child| child.alloc(2 * PAGE).is_ok()));
+    });
+}
+
+#[test]
+fn loom_a_request_gets_the_pages_of_a_child_that_is_being_dropped() {
+    model(2, |pool| {
+        let child = pool.child().build().unwrap();
+        drop(child.alloc(2 * PAGE));
+        let (block, ()) = beside(&pool, || pool.alloc(2 * PAGE), |_| drop(child));
+        assert!(block.is_ok());
+    });
+}

@@ -101,7 +101,7 @@ impl Account {
         };
         let (limit, ceiling, capacity) =
             (Size(bytes), Size(lender.ceiling()), lender.device().capacity());
-        let is_limited = bytes < capacity || pool != PoolId::ROOT && bytes < usize::MAX;
+        let is_limited = bytes < capacity;
         let (why, by_limit) = match refusal {
             Refusal::Other(error) if error.kind() != ErrorKind::OutOfMemory => return error,
             Refusal::Other(error) => return error.with_sizes(len, Some(live), None),

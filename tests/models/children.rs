@@ -192,6 +192,8 @@ impl Family {
         let handle = self.members[pool].handle.clone().unwrap();
         let len = (input.int_in_range(0..=80_000)? >> input.int_in_range(0..=5)?).max(1);
         let (mark, limit) = (input.int_in_range(1..=255u8)?, input.int_in_range(0..=MOST)?);
+        // Without pages, a limit's last unit counts whole.
+        let limit = if self.paged { limit } else { limit / self.unit * self.unit };
         let chosen = input.choose_index(self.live.len()).ok();
         let cache = input.choose_index(self.caches.len()).ok();
         match (input.int_in_range(0..=27)?, chosen, cache) {

@@ -102,3 +102,44 @@ fn a_pool_has_a_thread_only_for_trim_after_and_only_while_it_lives() {
         assert!((0..4000).any(has_ended));
     });
 }
+
+#[test]
+fn the_idle_thread_takes_no_signal_and_a_fork_starts_none() {
+    alone("true", || {
+        let builder = Pool::builder(CpuDevice::new().unwrap());
+        let _pool = builder.trim_after(Duration::from_secs(1)).build().unwrap();
+        let statuses = || {
+            let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+            tasks.map(|task| std::fs::read_to_string(task.unwrap().path().join("status")).unwrap())
+        };
+        let named = || statuses().find(|status| status.starts_with("Name:\tdevice-arena"));
+        let status = std::iter::repeat_with(named).flatten().next().unwrap();
+        let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:\t")).unwrap();
+        let blocked = u64::from_str_radix(blocked, 16).unwrap();
+        assert!(
+            [libc::SIGTERM, libc::SIGUSR1].iter().all(|signal| blocked >> (signal - 1) & 1 == 1)
+        );
+        assert!(works_in_a_child(|| assert_eq!(statuses().count(), 1)));
+    });
+}
+
+#[test]
+fn a_child_can_report_while_another_thread_was_resolving_backtraces() {
+    alone("true", || {
+        let pool = Pool::builder(CpuDevice::new().unwrap()).tracking(true).build().unwrap();
+        let (stop, _block) = (AtomicBool::new(false), pool.alloc(100).unwrap());
+        let report = || assert!(pool.report().groups()[0].backtrace().is_some());
+        let all_worked = std::thread::scope(|threads| {
+            threads.spawn(|| {
+                while !stop.load(Relaxed) {
+                    report();
+                }
+            });
+            let in_child = || (pool.alloc(8).unwrap(), report()).1;
+            let all_worked = (0..20).all(|_| works_in_a_child(in_child));
+            stop.store(true, Relaxed);
+            all_worked
+        });
+        assert!(all_worked);
+    });
+}

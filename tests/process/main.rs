@@ -164,6 +164,30 @@ fn a_warm_pool_and_a_cache_hit_make_no_heap_allocation() {
 }
 
 #[test]
+fn a_child_pool_for_each_request_makes_no_system_call() {
+    alone("true", || {
+        let pool = Pool::builder(CpuDevice::new().unwrap()).limit(16 * MIB).build().unwrap();
+        let request = || {
+            let child = pool.child().limit(8 * MIB).reserve(4 * MIB).build().unwrap();
+            drop([MIB, 300, 3 * MIB].map(|len| written(&child, len)));
+        };
+        assert!(!runs_without_system_calls(request), "a cold one makes some");
+        drop(written(&pool, 8 * MIB));
+        request();
+        assert!(runs_without_system_calls(|| (0..1000).for_each(|_| request())));
+    });
+}
+
+#[test]
+fn two_dozen_default_devices_fit_in_the_addresses_of_a_small_board() {
+    alone("ulimit -v 536870912", || {
+        let devices: Vec<_> = (0..24).map(|_| CpuDevice::new().unwrap()).collect();
+        assert!(devices.iter().all(|device| device.capacity() > 1 << 30));
+        assert!(Vec::<u8>::new().try_reserve(1 << 30).is_ok(), "and the heap has addresses left");
+    });
+}
+
+#[test]
 fn a_steady_decode_makes_no_system_call() {
     alone("true", || {
         let pool = Pool::builder(CpuDevice::new().unwrap()).limit(16 * MIB).build().unwrap();

@@ -211,6 +211,14 @@ fn ten_thousand_children_share_what_is_free() {
 }
 
 #[test]
+fn without_pages_a_child_can_use_its_limit_to_the_last_byte() {
+    let [_, pool] = pools();
+    let child = pool.child().limit(1000).reserve(1000).build().unwrap();
+    let _block = child.alloc(1000).unwrap();
+    assert!(child.alloc(1).is_err() && child.stats().held_bytes() == 1000);
+}
+
+#[test]
 fn a_limit_can_be_a_share_of_the_memory() {
     let pool = Pool::builder(cpu()).limit_share(0.25).build().unwrap();
     assert!(pool.device_memory() > 64 * MIB && pool.limit() == Some(pool.device_memory() / 4));

@@ -1,9 +1,11 @@
 //! Heaps and KV caches under one limit: nobody starves, and nobody hoards.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use device_arena::{CpuDevice, KvCache, Pool};
+use device_arena::{Alignment, CpuDevice, Data, Device, DeviceId, KvCache, Pool, Result};
 
 use crate::{MIB, cpu, cpu_pool};
 
@@ -92,6 +94,60 @@ fn the_idle_thread_changes_no_answer() {
             assert_eq!(pool.stats().held_bytes(), 0);
         }
     }
+}
+
+/// Shows when it is dropped, and is slow to release pages.
+struct Watched {
+    device: CpuDevice,
+    _alive: Arc<()>,
+}
+
+// SAFETY: the CPU device keeps every promise.
+unsafe impl Device for Watched {
+    fn id(&self) -> DeviceId {
+        self.device.id()
+    }
+    fn data(&self) -> Data {
+        self.device.data()
+    }
+    fn size(&self) -> usize {
+        self.device.size()
+    }
+    fn capacity(&self) -> usize {
+        self.device.capacity()
+    }
+    fn page_size(&self) -> Option<Alignment> {
+        self.device.page_size()
+    }
+    fn commit(&self, range: Range<usize>) -> Result<()> {
+        self.device.commit(range)
+    }
+    unsafe fn release(&self, range: Range<usize>) -> Result<()> {
+        std::thread::sleep(Duration::from_millis(1));
+        // SAFETY: the caller's promise.
+        unsafe { self.device.release(range) }
+    }
+}
+
+#[test]
+fn the_device_is_gone_as_soon_as_a_pool_with_an_idle_thread_is() {
+    for step in 0..100 {
+        let alive = Arc::new(());
+        let pool = Pool::builder(Watched { device: cpu(), _alive: alive.clone() });
+        let pool = pool.trim_after(Duration::ZERO).build().unwrap();
+        let cache = cache(&pool);
+        serve(&cache, 0).unwrap();
+        drop(pool.alloc(8 * MIB));
+        std::thread::sleep(Duration::from_micros(step * 60));
+        drop((cache, pool));
+        assert_eq!(Arc::strong_count(&alive), 1);
+    }
+}
+
+#[test]
+fn a_limit_beyond_the_capacity_is_warned_of() {
+    let log = crate::events::events(|| cpu_pool(1 << 40).set_limit(usize::MAX).unwrap());
+    assert!(log.len() == 1 && log[0].contains("larger capacity"), "{log:?}");
 }
 
 #[test]

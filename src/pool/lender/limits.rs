@@ -84,7 +84,7 @@ impl Turn<'_> {
     /// Moves the limit of `pool`. `high_water` is where its blocks have ended at most.
     pub fn set_limit(&self, pool: PoolId, limit: usize, high_water: usize) -> Result<(), Refusal> {
         let is_ceiling = pool == PoolId::ROOT && !self.paged;
-        let new = if pool == PoolId::ROOT { self.root_limit(limit) } else { limit };
+        let new = self.budget_for(limit);
         let ceiling = limit.min(self.device().capacity());
         let committed = self.committed_prefix(ceiling);
         let mut fits = |books: &mut Books| {
@@ -110,7 +110,7 @@ impl Turn<'_> {
         self.release_down_to(most)?;
         scopeguard::ScopeGuard::into_inner(undo);
         self.books.lock().loosenings += u64::from(new > old);
-        self.unreserve(pool, limit);
+        self.unreserve(pool, new);
         Ok(())
     }
 

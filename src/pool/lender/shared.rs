@@ -65,7 +65,7 @@ impl Lender {
             device,
         };
         let (committed, mut books) = (lender.committed_prefix(ceiling), lender.books.lock());
-        books.budget.set_limit(PoolId::ROOT, lender.root_limit(limit));
+        books.budget.set_limit(PoolId::ROOT, lender.budget_for(limit));
         books.adopt_committed(committed.clone());
         drop(books);
         lender.watch.tell(Change::Committed, committed);
@@ -82,10 +82,11 @@ impl Lender {
         self.ceiling.load(Relaxed)
     }
 
-    /// The budget for a limit on the root. The last unit may reach past the ceiling.
-    pub(super) fn root_limit(&self, limit: usize) -> usize {
+    /// The budget for a limit. Without pages, the last unit may reach past the limit.
+    pub fn budget_for(&self, limit: usize) -> usize {
         let whole = |bytes| self.page.outward(0..bytes).end;
-        whole(self.device.capacity()).min(if self.paged { limit } else { whole(limit) })
+        let limit = limit.min(whole(self.device.capacity()));
+        if self.paged { limit } else { whole(limit) }
     }
 
     pub(super) fn committed_prefix(&self, ceiling: usize) -> Range<usize> {
@@ -96,6 +97,7 @@ impl Lender {
     }
 
     pub fn open_pool(&self, parent: PoolId, limit: usize) -> PoolId {
+        let limit = self.budget_for(limit);
         self.books.lock().budget.open(parent, limit)
     }
 
