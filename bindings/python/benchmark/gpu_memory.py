@@ -102,14 +102,14 @@ def smallest_limit(trace: Trace, enough: int) -> int:
 
 
 def nanoseconds(trace: Trace) -> float:
-    """For each tensor, in the quickest of five turns of at least 20,000 tensors."""
+    """Processor time for each tensor, in the quickest of five turns of at least 20,000 tensors."""
     rounds = 1 + 40_000 // len(trace.steps)
 
     def turn() -> int:
-        started = time.perf_counter_ns()
+        started = time.thread_time_ns()
         for _ in range(rounds):
             trace.replay()
-        return time.perf_counter_ns() - started
+        return time.thread_time_ns() - started
 
     return min(turn() for _ in range(5)) / (rounds * len(trace.steps) / 2)
 
@@ -169,7 +169,8 @@ def measure(allocator: str, traces: list[Trace], parts: list[str]) -> dict[str, 
 
 def show(title: str, columns: dict[str, Column]) -> None:
     rows = {row: [it[row] for it in columns.values()] for row in next(iter(columns.values()))}
-    rows["mean"] = [statistics.mean(column.values()) for column in columns.values()]
+    if all(all(figures) for figures in rows.values()):
+        rows["geometric mean"] = [statistics.geometric_mean(it.values()) for it in columns.values()]
     digits = 3 if "over" in title else 0
     print(f"\n{title:42}", *(f"{name:>11}" for name in columns))
     for row, figures in rows.items():
