@@ -40,6 +40,9 @@ class Clock(list):
 
 def start(contender: str, options: argparse.Namespace) -> None:
     global answer
+    if options.cpu_time:
+        # Continuous batching reads this clock too.
+        time.perf_counter = time.process_time
     transformers.logging.disable_progress_bar()
     if contender == "PrefixCache":
         pool = device_arena.Pool(limit="80%")
@@ -98,6 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     for name, default in {
         "users": 6,
         "turns": 2,

@@ -9,6 +9,7 @@ together wait in line, and one that is too large fails alone.
 """
 
 import argparse
+import gc
 import json
 import threading
 from http import HTTPStatus
@@ -89,6 +90,8 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000)
     options = parser.parse_args()
     Handler.chat = Chat(options)
+    # The pool collects garbage before a request has to wait. This makes that quick.
+    gc.freeze()
     with ThreadingHTTPServer(("127.0.0.1", options.port), Handler) as server:
         print(f"http://127.0.0.1:{server.server_port}", flush=True)
         server.serve_forever()

@@ -102,9 +102,10 @@ class Pool:
             _interpreter.start_routing()
         # The library reads a name in any letter case, and the engines' modules go by this one.
         name = str(device).lower()
+        most = 0 if _is_share(limit) else _arguments.bound(limit, "limit")
         opened, handle = _open(name, capacity), c_void_p()
         try:
-            library.da_pool_create_with(opened, PoolOptions(trim_after_ms=idle), handle)
+            library.da_pool_create_with(opened, PoolOptions(limit=most, trim_after_ms=idle), handle)
         finally:
             library.da_device_destroy(opened)
         start, length = c_void_p(), c_size_t()
@@ -112,7 +113,7 @@ class Pool:
         first = start.value or 0
         family = _families[first] = _Family(name, range(first, first + length.value))
         self._own(handle, family, None, stack_frames)
-        if limit is not None:
+        if _is_share(limit):
             self.set_limit(limit)
 
     def _own(self, handle: c_void_p, family: _Family, parent: "Pool | None", frames: int) -> None:
@@ -198,7 +199,7 @@ class Pool:
 
     def _device_memory(self, *sizes: Size | None) -> int | None:
         """It is read from the system, so only if one of the sizes is a share of it."""
-        if any(isinstance(size, str) and "%" in size for size in sizes):
+        if any(map(_is_share, sizes)):
             return read_size(library.da_pool_get_device_memory, self._handle)
         return None
 
@@ -326,6 +327,10 @@ class Pool:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pool cannot be copied or pickled; make one in each process")
+
+
+def _is_share(size: Size | None) -> bool:
+    return isinstance(size, str) and "%" in size
 
 
 def _open(device: str, capacity: Size | None) -> c_void_p:
