@@ -2,11 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use super::block::PoolBlock;
 use super::handle::Pool;
-use super::heap::Extra;
 use super::issued::Issued;
 use super::ledger::EntryId;
 
@@ -16,23 +14,16 @@ impl Pool {
     pub(crate) fn record_already_live(&self, issued: &Issued) {
         let (account, mut rest) = (self.account(), self.stats().live_bytes());
         issued.for_each(|block| {
-            if block.owner.heap.account.lineage().any(|it| it.id == account.id) {
-                let id = block.entry();
-                account.ledger.lock().record(id, block.len(), None);
-                rest = rest.saturating_sub(block.len());
+            if block.owner.heap().account.lineage().any(|it| it.id == account.id) {
+                // With an entry, the ledgers hear of the block's free.
+                let len = block.len();
+                let id = *block.owner.force_extra(len).entry.get_or_insert_with(EntryId::new);
+                account.ledger.lock().record(id, len, None);
+                rest = rest.saturating_sub(len);
             }
         });
         if rest > 0 {
             account.ledger.lock().record(EntryId::new(), rest, Some(Arc::from("already live")));
         }
-    }
-}
-
-impl PoolBlock {
-    /// The block's name in the ledgers, which hear of its free from now on.
-    fn entry(&mut self) -> EntryId {
-        let (len, parking) = (self.len(), Weak::new());
-        let plain = || Box::new(Extra { len, streams: None, entry: None, parking, parked: false });
-        *self.owner.extra.get_or_insert_with(plain).entry.get_or_insert_with(EntryId::new)
     }
 }

@@ -71,6 +71,23 @@ impl Pooled {
         unsafe { self.heap.as_ref() }
     }
 
+    /// The block's `extra`. A plain block, which has `len` bytes, gets one and is plain no more.
+    #[cfg(feature = "capi")]
+    pub(super) fn force_extra(&mut self, len: usize) -> &mut Extra {
+        if self.extra.is_none() {
+            let mut state = self.heap().state.lock();
+            state.plain_blocks -= 1;
+            let heap =
+                if state.plain_blocks == 0 { state.itself.take() } else { state.itself.clone() };
+            drop(state);
+            let heap = heap.and_then(|it| it.downcast().ok()).expect("a plain block has a heap");
+            let (parking, node) = (std::sync::Weak::new(), self.node);
+            let extra = Extra { len, streams: None, entry: None, parking, parked: false };
+            std::mem::forget(std::mem::replace(self, Self::with_extra(heap, node, extra)));
+        }
+        self.extra.as_deref_mut().expect("it has one now")
+    }
+
     pub(super) fn parts(&mut self) -> (&Heap, Option<&mut Extra>) {
         // SAFETY: as in `heap`.
         (unsafe { self.heap.as_ref() }, self.extra.as_deref_mut())

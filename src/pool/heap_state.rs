@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,7 @@ pub(super) struct HeapState {
     pub tally: Tally,
     /// The blocks that have no `Arc` of the heap, and the one that stands in while there are any.
     pub plain_blocks: usize,
-    pub itself: Option<Arc<dyn Send + Sync>>,
+    pub itself: Option<Arc<dyn Any + Send + Sync>>,
     /// Ranges that were freed after other streams than the heap's had used them.
     pub waiting: Vec<Waiting>,
     pub crowded_at: usize,
