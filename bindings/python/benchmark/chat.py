@@ -28,6 +28,7 @@ Reply = list[tuple[int, float]]
 """Each token, and when it came."""
 
 answer: Callable[[list[int]], Reply]
+at_end: list[Callable[[], object]] = []
 
 
 class Clock(list):
@@ -75,7 +76,12 @@ def start(contender: str, options: argparse.Namespace) -> None:
         )
         manager, answer = model.init_continuous_batching(config, sizes), by_batching
         manager.start()
-        multiprocessing.util.Finalize(None, manager.stop, exitpriority=0)
+        at_end.append(manager.stop)
+
+
+def stop() -> None:
+    for work in at_end:
+        work()
 
 
 def serve(prompts: list[list[int]]) -> tuple[float, list[Reply]]:
@@ -147,6 +153,7 @@ def main() -> None:
             f"| {sum(own['same'])} of {len(own['same'])} | {now} | {peak} "
             f"| {together:.1f} | {worker.submit(resident).result()[1]} |"
         )
+        worker.submit(stop).result()
         worker.shutdown()
 
 
