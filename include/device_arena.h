@@ -797,8 +797,9 @@ da_status da_pool_start_recording_with_live(const da_pool *pool);
 da_status da_pool_finish_recording(const da_pool *pool, char **text);
 
 // Ends the recording, and passes its CSV to `write` a few kilobytes at a time, which takes far less
-// memory than da_pool_finish_recording. `write` gets `context`, and returns 0 to fail the call.
-// `is_complete` becomes 1, or 0 if the recording stopped at its limit of 4,000,000 blocks.
+// memory than da_pool_finish_recording. `write` gets `context`, and returns 0 to fail the call;
+// it is then not called again. It must not throw. `is_complete` becomes 1, or 0 if the recording
+// stopped at its limit of 4,000,000 blocks.
 da_status da_pool_write_recording(const da_pool *pool,
                                   int (*write)(void *context, const char *text, size_t len),
                                   void *context,

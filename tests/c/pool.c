@@ -145,7 +145,13 @@ static void blocks_are_zeroed_and_resized_in_place(void) {
 }
 
 static int append(void *context, const char *text, size_t len) {
-    return context && strncat(context, text, len);
+    return strncat(context, text, len) != NULL;
+}
+
+static int refuse(void *calls, const char *text, size_t len) {
+    (void)text, (void)len;
+    ++*(int *)calls;
+    return 0;
 }
 
 static void a_recording_is_written_through_a_function(void) {
@@ -159,7 +165,8 @@ static void a_recording_is_written_through_a_function(void) {
     OK(da_pool_write_recording(pool, append, csv, &is_complete));
     EXPECT(is_complete && !strcmp(csv, "id,lower,upper,size\n0,0,1,300\n"));
     OK(da_pool_start_recording(pool));
-    EXPECT(da_pool_write_recording(pool, append, NULL, &is_complete) != DA_OK);
+    int calls = 0;
+    EXPECT(da_pool_write_recording(pool, refuse, &calls, &is_complete) != DA_OK && calls == 1);
     OK(da_pool_destroy(pool));
 }
 

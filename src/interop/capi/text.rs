@@ -63,8 +63,9 @@ pub extern "C" fn da_pool_finish_recording(
 }
 
 /// Ends the recording, and passes its CSV to `write` a few kilobytes at a time, which takes far less
-/// memory than da_pool_finish_recording. `write` gets `context`, and returns 0 to fail the call.
-/// `is_complete` becomes 1, or 0 if the recording stopped at its limit of 4,000,000 blocks.
+/// memory than da_pool_finish_recording. `write` gets `context`, and returns 0 to fail the call;
+/// it is then not called again. It must not throw. `is_complete` becomes 1, or 0 if the recording
+/// stopped at its limit of 4,000,000 blocks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_write_recording(
     pool: Option<&da_pool>,
@@ -78,20 +79,22 @@ pub unsafe extern "C" fn da_pool_write_recording(
         let (pool, write) = (given(pool, "pool")?, given(write, "write")?);
         let is_complete = given(is_complete, "is_complete")?;
         // SAFETY: the header's contract.
-        let target = Callback(|text: &[u8]| unsafe {
+        let target = Callback(Some(|text: &[u8]| unsafe {
             write(context, text.as_ptr().cast(), text.len()) != 0
-        });
+        }));
         is_complete.write(pool.pool.write_recording(target)?.into());
         Ok(())
     })
 }
 
-/// A writer that hands its bytes to a function, which says whether it took them.
-struct Callback<F>(F);
+/// A writer that hands its bytes to a function, which says whether it took them. `None` once it
+/// has not, since a buffer in front of it tries again when it is dropped.
+struct Callback<F>(Option<F>);
 
 impl<F: Fn(&[u8]) -> bool> io::Write for Callback<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0(bytes).then_some(bytes.len()).ok_or_else(|| io::Error::other("`write` failed"))
+        self.0 = self.0.take().filter(|write| write(bytes));
+        self.0.as_ref().map(|_| bytes.len()).ok_or_else(|| io::Error::other("`write` failed"))
     }
 
     fn flush(&mut self) -> io::Result<()> {
