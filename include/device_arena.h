@@ -702,7 +702,8 @@ da_status da_sequence_left_out(const da_sequence *sequence, size_t *tokens);
 // the cache is zeroed.
 da_status da_sequence_grow(da_sequence *sequence, size_t tokens);
 
-// The most tokens that da_sequence_grow would add now.
+// The most tokens that da_sequence_grow would add now. On a device without pages it may add more,
+// since this leaves out what other caches could give up.
 da_status da_sequence_room(const da_sequence *sequence, size_t *tokens);
 
 // A second sequence with the same tokens. It shares every block until one of them writes it.

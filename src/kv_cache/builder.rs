@@ -69,7 +69,8 @@ impl KvCacheBuilder {
     ///
     /// On a device with pages the cache sets addresses aside for this many. By default that is
     /// the limit or an eighth of the capacity, whichever is more, or twice the limit in a child
-    /// pool. It is less where addresses are short, and stays as it is when the limit moves.
+    /// pool. It is less where addresses are short, as they are after the first few caches of a
+    /// device, and stays as it is when the limit moves.
     pub fn max_blocks(mut self, blocks: usize) -> Self {
         self.max_blocks = Some(blocks);
         self

@@ -88,7 +88,8 @@ impl KvCache {
     }
 
     /// The blocks that sequences could take now: spare ones, idle ones, and those that the pool's
-    /// limit leaves memory for, if the system has it.
+    /// limit leaves memory for, if the system has it. On a device without pages, it leaves out what
+    /// other caches could give up.
     ///
     /// This takes time for each of the pool's free ranges of a page or more.
     pub fn available_blocks(&self) -> usize {

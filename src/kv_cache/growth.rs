@@ -21,7 +21,7 @@ impl Sequence {
     /// unless the cache is [`zeroed`](super::KvCacheBuilder::zeroed).
     ///
     /// # Errors
-    /// `OutOfMemory` if that is more than [`room`](Self::room); `Capturing` or `System`.
+    /// `OutOfMemory` only if that is more than [`room`](Self::room); `Capturing` or `System`.
     #[inline]
     pub fn grow(&mut self, tokens: usize) -> Result<()> {
         // The subtraction cannot overflow: the table falls short of `len` only after `truncate` has
@@ -64,7 +64,8 @@ impl Sequence {
         Ok(())
     }
 
-    /// The most tokens that [`grow`](Self::grow) would add now.
+    /// The most tokens that [`grow`](Self::grow) would add now. On a device without pages it may
+    /// add more, since this leaves out what other caches could give up.
     pub fn room(&self) -> usize {
         let (store, block_tokens) = (self.store(), self.block_tokens());
         let (_, copy) = demand(store, [(self, 1)].into_iter(), |it, tail, n| it.copies(tail, n));

@@ -13,7 +13,8 @@ use crate::sync::Backoff;
 /// when it asks for pages. The last user waits for that to end, so that nothing touches the cache's
 /// stream or keeps its pool once the user has dropped them.
 pub struct Owner {
-    store: Arc<Store>,
+    /// `None` only during the drop.
+    store: Option<Arc<Store>>,
     ticket: Option<Ticket>,
     /// The tier that the store spills to.
     _lower: Option<Arc<Owner>>,
@@ -25,11 +26,11 @@ impl Owner {
         let (store, account) = (Arc::new(store), pool.account());
         let register = || account.lender.register(account.id, Arc::<Store>::downgrade(&store));
         let ticket = (!account.for_graphs).then(register);
-        Arc::new(Self { store, ticket, _lower: lower, pool })
+        Arc::new(Self { store: Some(store), ticket, _lower: lower, pool })
     }
 
     pub fn store(&self) -> Arc<Store> {
-        self.store.clone()
+        self.store.clone().expect("the owner is alive")
     }
 }
 
@@ -38,16 +39,19 @@ impl Deref for Owner {
 
     #[inline]
     fn deref(&self) -> &Store {
-        &self.store
+        self.store.as_ref().expect("the owner is alive")
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.ticket.inspect(|&ticket| self.pool.account().lender.unregister(ticket));
         let mut backoff = Backoff::default();
-        while Arc::strong_count(&self.store) > 1 && !Turn::is_taken() {
-            backoff.pause();
+        while let Some(store) = self.store.take() {
+            // A thread that has a turn may itself be the one that is asking the store for pages.
+            self.store = Arc::try_unwrap(store).err().filter(|_| !Turn::is_taken());
+            self.store.iter().for_each(|_| backoff.pause());
         }
+        // It has stayed listed until now, so that a request waited for its pages.
+        self.ticket.inspect(|&ticket| self.pool.account().lender.unregister(ticket));
     }
 }

@@ -10,6 +10,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::device::{Data, Device, Stream};
 use crate::error::{Result, Size, error};
@@ -32,6 +33,8 @@ pub struct Slab {
     /// Whose work may still use a slot that is unbacked.
     pub user: Option<User>,
     stream: Option<Stream>,
+    /// Whether it is counted in the lender's `address_shares`.
+    has_share: bool,
     entry: EntryId,
     slots: Lock<Slots>,
 }
@@ -70,6 +73,8 @@ impl Slab {
             Lock::new(Slots { bare: std::iter::once(0..count).collect(), ..<_>::default() });
         let (entry, user) = (EntryId::new(), stream.clone().map(User::Stream));
         account.each_ledger(|ledger| ledger.open_group(entry, "kv cache"));
+        let has_share = account.lender.paged && capacity.is_none();
+        account.lender.address_shares.fetch_add(has_share.into(), Relaxed);
         let (capacity, data) = (capacity.unwrap_or(count).min(count), device.data());
         Ok(Self {
             stride,
@@ -79,6 +84,7 @@ impl Slab {
             account: account.clone(),
             user,
             stream,
+            has_share,
             entry,
             slots,
         })
@@ -315,7 +321,12 @@ fn set_aside(account: &Account, stride: usize, capacity: Option<usize>) -> Resul
     let for_heaps = limit.saturating_add(limit / 2).min(ceiling / 4) * usize::from(limit < ceiling);
     let wish = capacity.map_or(ample.min(ceiling / 2), |count| count.saturating_mul(stride));
     let addresses = turn.set_aside_at_end(Ask::new(account.id, wish), wish, |vacant| {
-        let share = ample.min(vacant.saturating_sub(for_heaps).max(vacant / 8) / 2);
+        // Two halves leave a quarter. From then on the nth cache gets about an nth of what heaps can
+        // do without, so that thousands of caches neither use that up nor go beyond it.
+        let share = ample.min(match turn.address_shares.load(Relaxed) {
+            0 | 1 => vacant / 2,
+            earlier => vacant.saturating_sub(for_heaps).max(vacant / 8) / earlier,
+        });
         count = capacity.unwrap_or(share.div_ceil(stride).max(1)).min(MAX_SLOTS);
         let len = count.checked_mul(stride).and_then(|len| turn.page.round_up(len));
         len.filter(|&len| len <= vacant).ok_or_else(|| {
@@ -374,6 +385,7 @@ impl Drop for Slab {
         if lender.paged {
             lender.vacate(addresses, || 0);
         }
+        lender.address_shares.fetch_sub(self.has_share.into(), Relaxed);
         self.account.each_ledger(|ledger| ledger.close(self.entry));
     }
 }

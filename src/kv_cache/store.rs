@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use super::index::{Locked, Tier};
 use super::layout::Layout;
@@ -20,7 +21,18 @@ const PATIENCE: usize = 100;
 /// Ticks at every change of any cache.
 static CLOCK: AtomicU64 = AtomicU64::new(1);
 
+/// What blocks are wanted for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Sequence,
+    Restore,
+    /// Others may be waiting for a spill, so it waits for the pool's turn only until then.
+    Spill(Instant),
+}
+
 pub struct Store {
+    /// First, so that a request that waits for a dropped cache's pages has them soon.
+    pub slab: Slab,
     pub layout: Layout,
     pub window: Window,
     pub zeroed: bool,
@@ -31,7 +43,6 @@ pub struct Store {
     /// The streams of all blocks together: a reused block waits for every stream that the cache has
     /// been used on.
     pub streams: Option<Streams>,
-    pub slab: Slab,
     pub lower: Option<Arc<Store>>,
 }
 
@@ -51,7 +62,7 @@ impl Store {
     /// its count.
     pub fn acquire(&self, count: usize, mut recount: impl FnMut() -> usize) -> Result<Vec<u32>> {
         let mut first = Some(count);
-        let attempt = || self.gather(first.take().unwrap_or_else(&mut recount), false);
+        let attempt = || self.gather(first.take().unwrap_or_else(&mut recount), Purpose::Sequence);
         let taken = self.slab.account.persist(count.saturating_mul(self.stride()), attempt)?;
         self.prepare(&taken).inspect_err(|_| self.change(|it| it.release(&taken, false)))?;
         Ok(taken)
@@ -59,10 +70,10 @@ impl Store {
 
     /// Gives up to `count` live blocks for contents that are only cached. The pool's hook is not
     /// asked for them, and they are not zeroed.
-    pub fn acquire_some(&self, count: usize) -> Vec<u32> {
+    pub fn acquire_some(&self, count: usize, purpose: Purpose) -> Vec<u32> {
         let (mut taken, mut step) = (Vec::new(), count);
         while step > 0 {
-            match self.gather(step, true) {
+            match self.gather(step, purpose) {
                 Ok(more) => taken.extend(more),
                 Err(_) => step /= 2,
             }
@@ -73,32 +84,43 @@ impl Store {
 
     /// One attempt to get `count` blocks. They stay spare until all are there, so a request that
     /// fails keeps none from others.
-    fn gather(&self, count: usize, is_spill: bool) -> Result<Vec<u32>, Refusal> {
+    fn gather(&self, count: usize, purpose: Purpose) -> Result<Vec<u32>, Refusal> {
         let (mut backoff, mut pauses) = (Backoff::default(), 0..PATIENCE);
+        let issue = || self.change(|blocks| blocks.issue(count));
         loop {
             if self.blocks.lock().stats().spare_blocks() < count {
                 self.slab.account.check_limit(count.saturating_mul(self.stride()))?;
-                self.back_for(count, is_spill)?;
+                // While the turn lasts, no other request can ask the new blocks' pages back.
+                if let Some(taken) = self.back_for(count, purpose)?.and_then(|_turn| issue()) {
+                    return Ok(taken);
+                }
                 self.spill_for(count);
             }
             // Another thread may have been quicker, or be copying the blocks that are left.
-            match self.change(|blocks| blocks.issue(count)) {
+            match issue() {
                 Some(taken) => return Ok(taken),
-                None if is_spill && pauses.next().is_none() => return Err(Refusal::Addresses),
+                None if purpose != Purpose::Sequence && pauses.next().is_none() => {
+                    return Err(Refusal::Addresses);
+                }
                 None => backoff.pause(),
             }
         }
     }
 
     /// Backs new blocks until `count` are spare or idle, which must succeed. Then backs more in
-    /// place of the idle ones where it can, so that those need not be evicted.
-    fn back_for(&self, count: usize, is_spill: bool) -> Result<(), Refusal> {
+    /// place of the idle ones where it can, so that those need not be evicted. Gives the pool's turn,
+    /// if it took that.
+    fn back_for(&self, count: usize, purpose: Purpose) -> Result<Option<Turn<'_>>, Refusal> {
         let stats = || self.blocks.lock().stats();
         let may_trade = self.blocks.lock().may_trade();
         if count <= stats().unused_blocks() && !may_trade && !self.slab.has_room() {
-            return Ok(());
+            return Ok(None);
         }
-        let turn = self.slab.account.lender.turn_for(is_spill || Turn::is_taken())?;
+        let deadline = if let Purpose::Spill(deadline) = purpose { Some(deadline) } else { None };
+        let turn = match self.slab.account.lender.turn_until(deadline) {
+            Err(_) if count <= stats().unused_blocks() => return Ok(None),
+            turn => turn?,
+        };
         let backed = |run| self.blocks.lock().add_spare(run);
         let lacking = || count.saturating_sub(stats().unused_blocks());
         while let more @ 1.. = lacking() {
@@ -115,7 +137,7 @@ impl Store {
         if missing() > 0 && may_trade {
             self.blocks.lock().put_off_trading();
         }
-        Ok(())
+        Ok(Some(turn))
     }
 
     /// Orders new blocks after their earlier use, and clears them if that was asked for.

@@ -5,13 +5,14 @@
 //! what cannot be copied is merely not cached.
 
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use super::copy::copy_blocks;
 use super::index::Locked;
 use super::prefixes::NodeId;
-use super::store::Store;
+use super::store::{Purpose, Store};
 use crate::error::Result;
-use crate::sync::{Backoff, ForkDelay};
+use crate::sync::{Backoff, ForkDelay, emit};
 
 /// A batch of spilled blocks has at most so many bytes, unless one block has more, and so many
 /// blocks.
@@ -20,6 +21,9 @@ const BATCH_BLOCKS: usize = 256;
 /// On a GPU each batch ends in a wait for the stream. So up to one in this many idle blocks is
 /// spilled ahead of its eviction, and most evictions wait for nothing.
 const AHEAD: usize = 8;
+/// How long a batch waits, in all, for the turn of the lower tier's pool. The thread that has that
+/// turn may be waiting for this one. After that the batch only takes the place of older blocks.
+const SPILL_WAIT: Duration = Duration::from_millis(100);
 
 thread_local! {
     /// Whether this thread is spilling. Others may then be waiting for it, so it waits for no other
@@ -67,19 +71,21 @@ impl Store {
             own.end_copy(batch);
         });
         // A small lower tier takes the batch in parts, and evicts or spills one for the next.
-        let mut rest = batch;
+        let (mut rest, deadline) = (batch, Instant::now() + SPILL_WAIT);
         while !rest.is_empty() {
-            match self.spill_some(lower, rest) {
+            match self.spill_some(lower, rest, deadline) {
                 Ok(0) => return,
                 Ok(count) => rest = &rest[count..],
-                Err(error) => return tracing::warn!(%error, "cannot spill KV blocks"),
+                Err(error) => {
+                    return emit(move || tracing::warn!(%error, "cannot spill KV blocks"));
+                }
             }
         }
     }
 
     /// Spills the first of these marked blocks, as many as `lower` has room for. Gives that number.
-    fn spill_some(&self, lower: &Store, sources: &[u32]) -> Result<usize> {
-        let mut targets = lower.acquire_some(sources.len());
+    fn spill_some(&self, lower: &Store, sources: &[u32], deadline: Instant) -> Result<usize> {
+        let mut targets = lower.acquire_some(sources.len(), Purpose::Spill(deadline));
         let sources = &sources[..targets.len()];
         // SAFETY: tiers have one layout, the sources are marked, and the targets are nobody's yet.
         let copied = unsafe { copy_blocks((self, sources), (lower, &mut targets)) };
@@ -115,7 +121,8 @@ impl Store {
         };
         let found: Vec<_> = tiers.clone().map(find).collect();
 
-        let targets = self.acquire_some(missing.first().copied().unwrap_or(nodes.len()));
+        let count = missing.first().copied().unwrap_or(nodes.len());
+        let targets = self.acquire_some(count, Purpose::Restore);
         let (mut restored, mut unused) = (vec![(0, 0); targets.len()], targets.into_iter());
         let mut copied = Ok(());
         for (tier, (places, sources)) in tiers.zip(found) {

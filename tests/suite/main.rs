@@ -8,6 +8,7 @@ mod devices;
 mod diagnostics;
 mod events;
 mod kv_cache;
+mod kv_neighbours;
 mod kv_sharing;
 mod kv_tiers;
 mod kv_windows;

@@ -67,7 +67,8 @@ pub extern "C" fn da_sequence_grow(sequence: Option<&mut da_sequence>, tokens: u
     guarded(|| given(sequence, "sequence")?.0.grow(tokens))
 }
 
-/// The most tokens that da_sequence_grow would add now.
+/// The most tokens that da_sequence_grow would add now. On a device without pages it may add more,
+/// since this leaves out what other caches could give up.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_sequence_room(
     sequence: Option<&da_sequence>,

@@ -71,7 +71,9 @@ impl Turn<'_> {
             }
             // Evictions can leave more pages free, or fill a lower tier in the same pool.
             if !has_evicted {
-                return Err(refusal);
+                // A cache whose drop has begun meanwhile was not among the `caches`.
+                self.wait_for_leavers();
+                return attempt(&mut self.books.lock());
             }
         }
     }

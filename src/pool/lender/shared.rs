@@ -31,6 +31,8 @@ pub(crate) struct Lender {
     pub detours: AtomicUsize,
     /// Set from when a request is let past a limit until every limit holds again.
     pub is_exceeded: AtomicBool,
+    /// How many KV caches have a share of the addresses, for want of a size of their own.
+    pub address_shares: AtomicUsize,
     pub watch: Watch,
     pub announced: Announced,
     pub(super) books: Lock<Books>,
@@ -57,6 +59,7 @@ impl Lender {
             ceiling: ceiling.into(),
             detours: 0.into(),
             is_exceeded: false.into(),
+            address_shares: 0.into(),
             books: Lock::new(Books::new(Budget::new(0), Space::new(page, ceiling))),
             queue: Queue::default(),
             watch: Watch::default(),

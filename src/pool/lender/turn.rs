@@ -13,9 +13,9 @@ use crate::pool::fence::Fence;
 use crate::pool::watch::Change;
 use crate::sync::{self, ForkDelay, Place, emit};
 
-/// How long a KV cache that spills waits for a turn. Two that spill into each other's pools would
-/// otherwise wait for ever.
-const SPILL_WAIT: Duration = Duration::from_secs(1);
+/// How long a thread that has one pool's turn waits for another's. Two that each want the other's
+/// would otherwise wait for ever.
+const NESTED_WAIT: Duration = Duration::from_secs(1);
 
 sync::thread_local!(static TURNS: Cell<usize> = Cell::new(0));
 
@@ -29,13 +29,13 @@ pub(crate) struct Turn<'a> {
 impl Lender {
     /// Waits for the threads that came before. The caller has no lock.
     pub fn turn(&self) -> Result<Turn<'_>> {
-        self.turn_for(Turn::is_taken())
+        self.turn_until(None)
     }
 
-    /// The same. A thread that others may be waiting for, such as one that `is_spilling`, waits only
-    /// for so long.
-    pub fn turn_for(&self, is_spilling: bool) -> Result<Turn<'_>> {
-        self.turn_by(is_spilling.then(|| Instant::now() + SPILL_WAIT)).ok_or_else(|| {
+    /// The same. A thread that others may be waiting for, such as one that spills, has a `deadline`.
+    pub fn turn_until(&self, deadline: Option<Instant>) -> Result<Turn<'_>> {
+        let nested = || Turn::is_taken().then(|| Instant::now() + NESTED_WAIT);
+        self.turn_by(deadline.or_else(nested)).ok_or_else(|| {
             let id = self.device().id();
             error!(OutOfMemory, "{id}: the pool cannot find pages while it is moving others")
         })
