@@ -14,9 +14,7 @@ use bytesize::ByteSize;
 use clap::Parser;
 use device_arena::{Arena, Checkpoint, CpuDevice, Pool};
 
-use self::model::Model;
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+use self::model::{Model, Result};
 
 #[derive(Parser)]
 struct Arguments {

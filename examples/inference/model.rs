@@ -5,7 +5,7 @@ use device_arena::interop::Mapped;
 use device_arena::pool::Pooled;
 use device_arena::{Checkpoint, DType, Pool, Shape, TensorOf};
 
-use crate::Result;
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// `O` owns the memory: a checkpoint's mapping, or a pool.
 pub type Weight<O> = TensorOf<f32, O>;

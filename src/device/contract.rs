@@ -240,6 +240,12 @@ pub unsafe trait Device: Send + Sync {
     }
 }
 
+/// [`Extension::allow_peer`], on a device that may have no extension.
+pub(crate) fn allow_peer(device: &dyn Device, index: usize) -> Result<()> {
+    let cannot = || error!(Unavailable, "{}: this device has no peers", device.id());
+    device.extension().ok_or_else(cannot)?.allow_peer(index)
+}
+
 fn host<D: Device + ?Sized>(device: &D, offset: usize) -> Result<NonNull<u8>> {
     device.data().offset_by(offset).host().ok_or_else(|| device.id().not_host())
 }

@@ -6,12 +6,6 @@ use super::Stream;
 use super::strided::StridedCopy;
 use crate::error::{Result, error};
 
-/// [`Extension::allow_peer`], on a device that may have no extension.
-pub(crate) fn allow_peer(device: &dyn super::Device, index: usize) -> Result<()> {
-    let cannot = || error!(Unavailable, "{}: this device has no peers", device.id());
-    device.extension().ok_or_else(cannot)?.allow_peer(index)
-}
-
 /// Optional abilities of a device, from [`Device::extension`](super::Device::extension). Each
 /// method has a default that declines, and later versions may add more.
 ///

@@ -25,6 +25,7 @@ mod virtual_memory;
 mod wrapped;
 
 pub use contract::Device;
+pub(crate) use contract::allow_peer;
 pub use cpu::{CpuBuilder, CpuDevice};
 #[cfg(all(feature = "capi", feature = "cuda"))]
 pub(crate) use cuda::primary_context;
@@ -32,7 +33,6 @@ pub(crate) use cuda::primary_context;
 pub use cuda::{CudaBuilder, CudaDevice, PinnedDevice};
 pub use data::Data;
 pub use extension::Extension;
-pub(crate) use extension::allow_peer;
 pub(crate) use forward::forward_device;
 pub use id::{DeviceId, DeviceKind};
 pub use open::{available, open};

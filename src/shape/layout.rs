@@ -5,34 +5,15 @@ use std::hash::{Hash, Hasher};
 
 use smallvec::SmallVec;
 
-use super::descriptor::{self, Words};
-use super::{DType, Walk};
+use super::words::{self, Words};
+use super::{DType, Order};
 use crate::error::{Error, Result, error};
 
 /// One number for each axis, on the stack at usual ranks.
 pub(super) type PerAxis = SmallVec<[usize; 8]>;
 
 /// Sizes, dimensions and strides must fit a descriptor's `i64` and a pointer's offset.
-const MAX: usize = i64::MAX as usize;
-
-/// Which axis varies fastest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Order {
-    /// The last, as in C.
-    #[default]
-    RowMajor,
-    /// The first, as in Fortran.
-    ColumnMajor,
-}
-
-impl Order {
-    /// The axes from the fastest to the slowest.
-    #[inline]
-    pub(super) fn axes(self, rank: usize) -> impl Iterator<Item = usize> + Clone {
-        (0..rank).map(move |n| if self == Self::RowMajor { rank - 1 - n } else { n })
-    }
-}
+pub(super) const MAX: usize = i64::MAX as usize;
 
 /// A tensor's element type, dimensions, strides and order.
 ///
@@ -51,10 +32,10 @@ impl Order {
 pub struct Shape {
     /// The descriptor is the only copy of the dimensions and strides.
     pub(super) words: Words,
-    len: usize,
-    byte_len: usize,
-    dtype: DType,
-    order: Order,
+    pub(super) len: usize,
+    pub(super) byte_len: usize,
+    pub(super) dtype: DType,
+    pub(super) order: Order,
 }
 
 impl Shape {
@@ -97,7 +78,7 @@ impl Shape {
     /// A contiguous shape whose sizes have been checked.
     #[inline(always)]
     fn dense(dtype: DType, dims: &[usize], order: Order, len: usize, byte_len: usize) -> Self {
-        let words = descriptor::words((dtype, dims, order), len == 0, 1, |strides| {
+        let words = words::build((dtype, dims, order), len == 0, 1, |strides| {
             let mut stride = 1;
             for axis in order.axes(dims.len()) {
                 strides[axis] = stride as i64;
@@ -137,43 +118,6 @@ impl Shape {
                  {group_bytes} bytes"
             )),
         }
-    }
-
-    /// A shape with the given strides, which count elements. A stride of 0 repeats elements,
-    /// and only [`broadcast`](crate::TensorView::broadcast) gives a tensor such a shape.
-    ///
-    /// # Errors
-    /// As [`Shape::new`], and `InvalidInput` unless there is one stride for each dimension.
-    pub fn strided(dtype: DType, dims: &[usize], strides: &[usize], order: Order) -> Result<Self> {
-        let len = count(dtype, dims)?;
-        if strides.len() != dims.len() {
-            return Err(error!(
-                InvalidInput,
-                "strides {strides:?} do not match dimensions {dims:?}"
-            ));
-        }
-        let extent = dims.iter().zip(strides).try_fold(1usize, |extent, (&dim, &stride)| {
-            let reach = dim.saturating_sub(1).checked_mul(stride)?;
-            extent.checked_add(reach).filter(|_| stride <= MAX)
-        });
-        let fits = |extent: &usize| extent.checked_mul(dtype.size()).is_some_and(|n| n <= MAX);
-        let Some(extent) = extent.filter(fits) else {
-            return Err(error!(
-                Overflow,
-                "strides {strides:?} of {dtype} {dims:?} overflow 63 bits"
-            ));
-        };
-        let step = if len == 0 { 1 } else { element_wise_stride(dims, strides, order) };
-        let fill = |words: &mut [i64]| words.copy_from_slice(bytemuck::cast_slice(strides));
-        let words = descriptor::words((dtype, dims, order), len == 0, step, fill);
-        let extent = if len == 0 { 0 } else { extent };
-        let byte_len = dtype.bytes(extent).ok_or_else(|| splits_a_byte(dtype, dims))?;
-        let shape = Self { words, len, byte_len, dtype, order };
-        // If a byte held packed elements of two views, two threads could write it at once.
-        if dtype.is_packed() && Walk::between(&shape, &shape).is_err() {
-            return Err(splits_a_byte(dtype, dims));
-        }
-        Ok(shape)
     }
 
     pub(crate) fn check_rank(rank: usize) -> Result<()> {
@@ -238,14 +182,14 @@ impl Shape {
     /// Whether the elements follow one another, without gaps, in the shape's order.
     #[inline]
     pub fn is_contiguous(&self) -> bool {
-        descriptor::element_wise_stride(&self.words) == 1
+        words::element_wise_stride(&self.words) == 1
     }
 }
 
 /// The number of elements. A dimension of 0 does not excuse the others from the overflow check,
 /// because the strides are still their products.
 #[inline]
-fn count(dtype: DType, dims: &[usize]) -> Result<usize> {
+pub(super) fn count(dtype: DType, dims: &[usize]) -> Result<usize> {
     let bytes = dims.iter().try_fold(dtype.size(), |bytes, &dim| bytes.checked_mul(dim.max(1)));
     if dims.len() > Shape::MAX_RANK || bytes.is_none_or(|bytes| bytes > MAX) {
         return Err(too_large(dtype, dims));
@@ -260,26 +204,12 @@ fn too_large(dtype: DType, dims: &[usize]) -> Error {
 }
 
 #[cold]
-fn splits_a_byte(dtype: DType, dims: &[usize]) -> Error {
+pub(super) fn splits_a_byte(dtype: DType, dims: &[usize]) -> Error {
     error!(
         InvalidInput,
         "the {}-bit elements of {dtype} {dims:?} do not fill whole bytes",
         dtype.bits()
     )
-}
-
-/// The one step that visits every element in `order`, or 0 if there is none.
-fn element_wise_stride(dims: &[usize], strides: &[usize], order: Order) -> usize {
-    let mut axes = order.axes(dims.len()).filter(|&axis| dims[axis] > 1).peekable();
-    let step = axes.peek().map_or(1, |&axis| strides[axis]);
-    let mut expected = step;
-    for axis in axes {
-        if strides[axis] != expected {
-            return 0;
-        }
-        expected = expected.saturating_mul(dims[axis]);
-    }
-    step
 }
 
 impl PartialEq for Shape {

@@ -5,9 +5,13 @@
 mod descriptor;
 mod dtype;
 mod layout;
+mod order;
+mod strided;
 mod views;
 mod walk;
+mod words;
 
 pub use dtype::DType;
-pub use layout::{Order, Shape};
+pub use layout::Shape;
+pub use order::Order;
 pub(crate) use walk::{Axis, Walk};

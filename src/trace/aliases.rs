@@ -3,15 +3,9 @@
 use foldhash::HashMap;
 
 use super::excerpt::excerpt;
+use super::sequence::Allocations;
 use super::{Lifetime, Trace};
 use crate::error::{Result, error};
-
-#[derive(Clone, Debug)]
-pub(super) struct Allocations {
-    pub trace: Trace,
-    /// For each block, its allocation.
-    of_block: Vec<u32>,
-}
 
 impl Trace {
     /// What an allocator is asked for. That is the trace itself, unless it has

@@ -4,9 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Lifetime;
-use super::aliases::Allocations;
 use crate::align::Alignment;
-use crate::error::{Result, error};
 
 /// The blocks of a workload. Ids are unique, sizes sum without overflow, and blocks with fixed
 /// offsets do not clash.
@@ -35,6 +33,14 @@ pub struct Trace {
     pub(super) allocations: Option<Box<Allocations>>,
 }
 
+/// A trace in which each block and its aliases have become one block.
+#[derive(Clone, Debug)]
+pub(super) struct Allocations {
+    pub trace: Trace,
+    /// For each block, its allocation.
+    pub of_block: Vec<u32>,
+}
+
 /// One thing that happens in a [`Trace`], to the block with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
@@ -50,44 +56,6 @@ impl Trace {
 
     /// The most [gaps](Lifetime::with_gap) that a trace can have, in all its blocks together.
     pub const MAX_GAPS: usize = 4_000_000;
-
-    /// A trace of `blocks`, in the order given.
-    ///
-    /// # Errors
-    /// `InvalidInput` for an empty or repeated id, an `upper` that is not above its `lower`, fixed
-    /// offsets that clash or are misaligned, an alias of no block, a gap outside its block, or more
-    /// than [`MAX_BLOCKS`](Self::MAX_BLOCKS) blocks or [`MAX_GAPS`](Self::MAX_GAPS) gaps.
-    /// `Overflow` if the sizes sum to more than 63 bits.
-    pub fn new(blocks: impl IntoIterator<Item = Lifetime>) -> Result<Self> {
-        let blocks = blocks.into_iter().take(Self::MAX_BLOCKS + 1).collect();
-        Self { blocks, ..Self::default() }.validated()
-    }
-
-    /// The same blocks with these offsets, one for each.
-    ///
-    /// # Errors
-    /// As [`Trace::new`], and `InvalidInput` if the counts differ.
-    pub fn with_offsets(&self, offsets: &[usize]) -> Result<Self> {
-        if offsets.len() != self.blocks.len() {
-            return Err(error!(
-                InvalidInput,
-                "{} offsets do not match {} blocks",
-                offsets.len(),
-                self.blocks.len()
-            ));
-        }
-        let placed = self
-            .blocks
-            .iter()
-            .zip(offsets)
-            .map(|(block, &offset)| block.clone().with_offset(offset));
-        let (order, live_peak) = (self.order.clone(), self.live_peak);
-        let mut trace = Self { blocks: placed.collect(), order, live_peak, ..Self::default() };
-        trace.allocations = Allocations::of(&trace)?;
-        trace.check_offsets(Alignment::ONE)?;
-        trace.allocations().footprint().check_clashes()?;
-        Ok(trace)
-    }
 
     /// The blocks, in the order given.
     pub fn blocks(&self) -> &[Lifetime] {

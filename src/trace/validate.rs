@@ -1,20 +1,57 @@
-//! What makes a trace valid.
+//! Making a trace, and the checks that every trace has passed.
 
 use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
 use foldhash::{HashMap, HashMapExt};
 
-use super::Trace;
-use super::aliases::Allocations;
 use super::excerpt::excerpt;
-use super::sequence::order;
+use super::sequence::{Allocations, order};
+use super::{Lifetime, Trace};
 use crate::align::Alignment;
 use crate::error::{Result, error};
 
 const MAX_OFFSET: usize = i64::MAX as usize;
 
 impl Trace {
+    /// A trace of `blocks`, in the order given.
+    ///
+    /// # Errors
+    /// `InvalidInput` for an empty or repeated id, an `upper` that is not above its `lower`, fixed
+    /// offsets that clash or are misaligned, an alias of no block, a gap outside its block, or more
+    /// than [`MAX_BLOCKS`](Self::MAX_BLOCKS) blocks or [`MAX_GAPS`](Self::MAX_GAPS) gaps.
+    /// `Overflow` if the sizes sum to more than 63 bits.
+    pub fn new(blocks: impl IntoIterator<Item = Lifetime>) -> Result<Self> {
+        let blocks = blocks.into_iter().take(Self::MAX_BLOCKS + 1).collect();
+        Self { blocks, ..Self::default() }.validated()
+    }
+
+    /// The same blocks with these offsets, one for each.
+    ///
+    /// # Errors
+    /// As [`Trace::new`], and `InvalidInput` if the counts differ.
+    pub fn with_offsets(&self, offsets: &[usize]) -> Result<Self> {
+        if offsets.len() != self.blocks.len() {
+            return Err(error!(
+                InvalidInput,
+                "{} offsets do not match {} blocks",
+                offsets.len(),
+                self.blocks.len()
+            ));
+        }
+        let placed = self
+            .blocks
+            .iter()
+            .zip(offsets)
+            .map(|(block, &offset)| block.clone().with_offset(offset));
+        let (order, live_peak) = (self.order.clone(), self.live_peak);
+        let mut trace = Self { blocks: placed.collect(), order, live_peak, ..Self::default() };
+        trace.allocations = Allocations::of(&trace)?;
+        trace.check_offsets(Alignment::ONE)?;
+        trace.allocations().footprint().check_clashes()?;
+        Ok(trace)
+    }
+
     pub(crate) fn check_count(blocks: usize) -> Result<()> {
         if blocks > Self::MAX_BLOCKS {
             return Err(error!(

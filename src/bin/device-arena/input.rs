@@ -6,10 +6,9 @@ use std::path::Path;
 
 use device_arena::Trace;
 
-use crate::Result;
 use crate::arguments::Files;
 use crate::formats::{self, Contents, Format};
-use crate::messages::tell;
+use crate::messages::{Result, tell};
 
 /// A warning names no more columns than this.
 const NAMED_COLUMNS: usize = 20;

@@ -19,8 +19,6 @@ use clap::Parser;
 
 use self::arguments::Command;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Devices => output::print(&devices::run()),

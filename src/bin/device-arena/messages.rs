@@ -3,6 +3,9 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+/// Whatever fails, the command only tells its message.
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
 /// A message may quote a file, in which a name can have any length. So only this many characters of
 /// its start, which has the place, and of its end, which has the cause, are shown.
 const SHOWN: usize = 500;

@@ -8,10 +8,10 @@ use bytesize::ByteSize;
 use device_arena::Trace;
 use serde_json::{Map, Value};
 
-use crate::Result;
 use crate::arguments::Files;
 use crate::drafts::Draft;
 use crate::input::Input;
+use crate::messages::Result;
 use crate::picture::{self, Limit};
 
 /// As many links as Linux follows.

@@ -6,10 +6,9 @@ use bytesize::ByteSize;
 use device_arena::{Planner, Trace};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::Result;
 use crate::arguments::Plan;
 use crate::input::Input;
-use crate::messages::tell;
+use crate::messages::{Result, tell};
 use crate::output::{Figure, Outputs, figures};
 use crate::picture::Limit;
 

@@ -5,10 +5,9 @@ use std::time::Instant;
 use device_arena::trace::Step;
 use device_arena::{Alignment, GrowableBlock, Lifetime, Pool, PoolBlock};
 
-use crate::Result;
 use crate::arguments::Replay;
 use crate::input::Input;
-use crate::messages::tell;
+use crate::messages::{Result, tell};
 use crate::output::{Figure, Outputs, figures};
 use crate::picture::Limit;
 

@@ -48,6 +48,21 @@ enum Place {
     Stream(Context, Result<Stream>),
 }
 
+impl CudaDevice {
+    /// GPU `index`, in its primary context and with the default options.
+    ///
+    /// # Errors
+    /// As [`CudaBuilder::build`].
+    pub fn new(index: usize) -> Result<Self> {
+        Self::builder().index(index).build()
+    }
+
+    /// Starts with the default options.
+    pub fn builder() -> CudaBuilder {
+        CudaBuilder::default()
+    }
+}
+
 impl CudaBuilder {
     /// Uses the primary context of this GPU, and a new stream. The default is GPU 0.
     pub fn index(mut self, index: usize) -> Self {

@@ -10,11 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
+use super::Queue;
 use super::context::Context;
 use super::driver::{call, total_memory};
 use super::physical::Physical;
 use super::strided::Copier;
-use super::{CudaBuilder, Queue};
 use crate::align::Alignment;
 use crate::device::mapping::{Mapping, Units};
 use crate::device::pages::{check_capacity, check_confinement};
@@ -65,19 +65,6 @@ pub(super) enum Storage {
 }
 
 impl CudaDevice {
-    /// GPU `index`, in its primary context and with the default options.
-    ///
-    /// # Errors
-    /// As [`CudaBuilder::build`].
-    pub fn new(index: usize) -> Result<Self> {
-        Self::builder().index(index).build()
-    }
-
-    /// Starts with the default options.
-    pub fn builder() -> CudaBuilder {
-        CudaBuilder::default()
-    }
-
     /// The context, for loading kernels and making streams.
     pub fn context(&self) -> &Arc<CudaContext> {
         self.context.cudarc()

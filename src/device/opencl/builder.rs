@@ -12,8 +12,8 @@ use opencl3::memory::{
 use opencl3::types::cl_mem;
 use parking_lot::Mutex;
 
-use super::device::Place;
 use super::driver::{find, identify};
+use super::place::Place;
 use super::queue::queue_of;
 use super::{Counted, OpenClDevice, failure};
 use crate::align::Alignment;
@@ -41,6 +41,21 @@ pub struct OpenClBuilder {
     stream: Option<Result<Stream>>,
     capacity: Option<usize>,
     alignment: Alignment,
+}
+
+impl OpenClDevice {
+    /// The device with this index, counted over all platforms, with the default options.
+    ///
+    /// # Errors
+    /// As [`OpenClBuilder::build`].
+    pub fn new(index: usize) -> Result<Self> {
+        Self::builder().index(index).build()
+    }
+
+    /// Starts with the default options.
+    pub fn builder() -> OpenClBuilder {
+        OpenClBuilder::default()
+    }
 }
 
 impl OpenClBuilder {

@@ -2,18 +2,16 @@
 
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 
 use opencl3::command_queue::{self as cl, CommandQueue};
 use opencl3::context::Context;
-use opencl3::event::Event;
 use opencl3::memory::{Buffer, ClMem};
-use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event, cl_int};
 
-use super::queue::{finish_context, queue_of};
+use super::Counted;
+use super::place::Place;
+use super::queue::finish_context;
 use super::strided::Copier;
 use super::window::Window;
-use super::{Counted, OpenClBuilder, failure};
 use crate::align::Alignment;
 use crate::device::pages::check_capacity;
 use crate::device::strided::StridedCopy;
@@ -43,32 +41,7 @@ pub struct OpenClDevice {
     place: Place,
 }
 
-/// Where a device is, before it has memory.
-#[derive(Debug)]
-pub(super) struct Place {
-    pub id: DeviceId,
-    pub alignment: Alignment,
-    /// What the driver asks of the start of a sub-buffer. It divides `alignment`.
-    pub sub_buffer_alignment: Alignment,
-    /// An OpenCL queue of `context`.
-    pub stream: Stream,
-    pub context: Arc<Counted<Context>>,
-}
-
 impl OpenClDevice {
-    /// The device with this index, counted over all platforms, with the default options.
-    ///
-    /// # Errors
-    /// As [`OpenClBuilder::build`].
-    pub fn new(index: usize) -> Result<Self> {
-        Self::builder().index(index).build()
-    }
-
-    /// Starts with the default options.
-    pub fn builder() -> OpenClBuilder {
-        OpenClBuilder::default()
-    }
-
     /// The context, for building programs and making queues.
     pub fn context(&self) -> &Context {
         &self.place.context
@@ -94,40 +67,6 @@ impl OpenClDevice {
     unsafe fn window(&self, offset: usize, len: usize) -> Result<Window> {
         // SAFETY: the caller's promise.
         unsafe { Window::open(&self.place, self.data().offset_by(offset), len) }
-    }
-}
-
-impl Place {
-    /// Queues the command that `call` makes. `name` is for its error.
-    pub fn enqueue(
-        &self,
-        name: &str,
-        stream: &Stream,
-        call: impl FnOnce(cl_command_queue) -> Result<cl_event, cl_int>,
-    ) -> Result<()> {
-        call(queue_of(stream)?.get())
-            .map(|event| drop(Counted::new(Event::new(event))))
-            .map_err(failure(self.id, name))
-    }
-
-    /// Fills `target` from the window, and waits for the result.
-    pub fn read(&self, window: &Window, target: &mut [u8], stream: &Stream) -> Result<()> {
-        let (buffer, at, len) = (window.buffer(), window.offset, target.len());
-        let host = target.as_mut_ptr().cast();
-        // SAFETY: the driver checks the range, and the call blocks until `target` is filled.
-        self.enqueue("clEnqueueReadBuffer", stream, |queue| unsafe {
-            cl::enqueue_read_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
-        })
-    }
-
-    /// Copies `source` into the window.
-    pub fn write(&self, window: &Window, source: &[u8], stream: &Stream) -> Result<()> {
-        let (buffer, at, len) = (window.buffer(), window.offset, source.len());
-        let host = source.as_ptr().cast();
-        // SAFETY: the driver checks the range, and the call blocks until `source` is read.
-        self.enqueue("clEnqueueWriteBuffer", stream, |queue| unsafe {
-            cl::enqueue_write_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
-        })
     }
 }
 
@@ -175,13 +114,13 @@ unsafe impl Device for OpenClDevice {
     unsafe fn read(&self, offset: usize, target: &mut [u8], stream: Option<&Stream>) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         let window = unsafe { self.window(offset, target.len())? };
-        self.place.read(&window, target, self.stream_or_own(stream))
+        window.read(&self.place, target, self.stream_or_own(stream))
     }
 
     unsafe fn write(&self, offset: usize, source: &[u8], stream: Option<&Stream>) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         let window = unsafe { self.window(offset, source.len())? };
-        self.place.write(&window, source, self.stream_or_own(stream))
+        window.write(&self.place, source, self.stream_or_own(stream))
     }
 
     unsafe fn write_zeros(&self, offset: usize, len: usize, stream: Option<&Stream>) -> Result<()> {

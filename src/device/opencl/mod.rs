@@ -1,11 +1,19 @@
 //! Any OpenCL 1.2 device, through a library that is loaded at run time.
 //!
-//! opencl3's types panic if a release fails, so each is wrapped in a `Counted`.
+//! ```text
+//! builder ─► device ─► strided ─► window ─► place ─► queue ─► driver, handles
+//! ```
+//!
+//! Each file uses only those to its right. A `device` is one buffer in a `place`: a context and a
+//! queue. Every fill or copy goes through a `window`, which is a sub-buffer over just its bytes.
+//!
+//! opencl3's types panic if a release fails, so each is wrapped in a `Counted`, which does not.
 
 mod builder;
 mod device;
 mod driver;
 mod handles;
+mod place;
 mod queue;
 mod strided;
 mod window;

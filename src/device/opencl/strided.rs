@@ -9,8 +9,8 @@ use opencl3::memory::{CL_MEM_READ_WRITE, create_buffer};
 use opencl3::program::{build_program, create_program_with_source};
 use opencl3::types::cl_mem;
 
-use super::device::Place;
 use super::handles::Program;
+use super::place::Place;
 use super::window::Window;
 use super::{Counted, failure};
 use crate::device::Stream;
@@ -87,13 +87,13 @@ unsafe fn run(place: &Place, program: &Program, copy: StridedCopy<'_>) -> Result
             Ends::Upload { pack, target } => {
                 let (packed, mut bytes) = packed_buffers(place, walk.bytes())?;
                 pack(&mut bytes);
-                place.write(&packed, &bytes, stream)?;
+                packed.write(place, &bytes, stream)?;
                 launch(Some(&packed), &Window::open(place, target, written)?)
             }
             Ends::Download { source, unpack } => {
                 let (packed, mut bytes) = packed_buffers(place, walk.bytes())?;
                 launch(Some(&Window::open(place, source, read)?), &packed)?;
-                place.read(&packed, &mut bytes, stream).map(|()| unpack(&bytes))
+                packed.read(place, &mut bytes, stream).map(|()| unpack(&bytes))
             }
         }
     }

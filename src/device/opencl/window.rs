@@ -6,16 +6,18 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::ptr;
 use std::rc::Rc;
 
+use opencl3::command_queue as cl;
 use opencl3::memory::{
     Buffer, CL_BUFFER_CREATE_TYPE_REGION, ClMem, cl_buffer_region, create_sub_buffer,
 };
-use opencl3::types::{cl_int, cl_mem};
+use opencl3::types::{CL_BLOCKING, cl_int, cl_mem};
 
-use super::device::Place;
+use super::place::Place;
 use super::{Counted, failure};
-use crate::device::Data;
+use crate::device::{Data, Stream};
 use crate::error::{Result, error};
 
 /// A buffer, and where the bytes of interest start in it. It may be dropped as soon as a command
@@ -90,5 +92,25 @@ impl Window {
 
     pub fn buffer(&self) -> cl_mem {
         self.buffer.get()
+    }
+
+    /// Fills `target` from the window, and waits for the result.
+    pub fn read(&self, place: &Place, target: &mut [u8], stream: &Stream) -> Result<()> {
+        let (buffer, at, len) = (self.buffer(), self.offset, target.len());
+        let host = target.as_mut_ptr().cast();
+        // SAFETY: the driver checks the range, and the call blocks until `target` is filled.
+        place.enqueue("clEnqueueReadBuffer", stream, |queue| unsafe {
+            cl::enqueue_read_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
+        })
+    }
+
+    /// Copies `source` into the window.
+    pub fn write(&self, place: &Place, source: &[u8], stream: &Stream) -> Result<()> {
+        let (buffer, at, len) = (self.buffer(), self.offset, source.len());
+        let host = source.as_ptr().cast();
+        // SAFETY: the driver checks the range, and the call blocks until `source` is read.
+        place.enqueue("clEnqueueWriteBuffer", stream, |queue| unsafe {
+            cl::enqueue_write_buffer(queue, buffer, CL_BLOCKING, at, len, host, 0, ptr::null())
+        })
     }
 }

@@ -31,9 +31,10 @@ use super::bound::lower_bound;
 use super::meter::{Expired, Meter, depth};
 use super::order::{DOUBLING, Measure};
 use super::part::{self, Part, align_up};
+use super::problem::{Item, Solution};
 use super::random::{Random, luby};
 use super::repair::Neighbours;
-use super::{Item, Solution, schedule};
+use super::schedule;
 
 /// The work for each block that `complete` gets in the first round. Some later rounds get 2, 4, 8
 /// and more times as much, by the Luby sequence.

@@ -25,6 +25,7 @@ mod improver;
 mod meter;
 mod order;
 mod part;
+mod problem;
 mod random;
 mod repair;
 mod schedule;
@@ -39,19 +40,7 @@ use std::time::Instant;
 
 pub(super) use self::gaps::{Piece, Pieces};
 use self::meter::Meter;
-
-/// A block to place. It lives in `[lower, upper)`, which is not empty.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Item {
-    pub lower: u64,
-    pub upper: u64,
-    /// May be zero: such an item overlaps nothing and adds no height.
-    pub size: u64,
-    /// A power of two.
-    pub alignment: u64,
-    /// An offset that must be kept. It is aligned, and clashes with no other fixed item.
-    pub fixed: Option<u64>,
-}
+pub(super) use self::problem::{Item, Solution};
 
 /// When to stop.
 #[derive(Clone, Copy, Debug)]
@@ -60,16 +49,6 @@ pub(super) struct Goal {
     pub capacity: Option<u64>,
     /// The first plan is always finished, however late that is.
     pub deadline: Option<Instant>,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub(super) struct Solution {
-    /// One for each item, in the same order.
-    pub offsets: Vec<u64>,
-    /// The largest `offset + size`.
-    pub height: u64,
-    /// Whether it is proven that no plan is lower.
-    pub optimal: bool,
 }
 
 /// Why there is no plan within the capacity.

@@ -6,7 +6,7 @@
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use super::Item;
+use super::problem::Item;
 
 /// A run of sections, `start..end`.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -7,8 +7,9 @@ use super::greedy::Greedy;
 use super::improver::{Aim, Improver};
 use super::meter::{Expired, Meter};
 use super::part::{self, Part};
+use super::problem::{Item, Solution};
 use super::random::Random;
-use super::{Item, Solution, sweep};
+use super::sweep;
 
 /// With more blocks than this, greedy passes take seconds, so a sweep comes before them.
 const MANY_BLOCKS: usize = 1 << 18;

@@ -6,7 +6,7 @@ use std::io::Read;
 use csv::StringRecord;
 
 use super::columns::Columns;
-use super::on_line;
+use super::locate::on_line;
 use super::rows::{Rows, Start, failed, line_ends};
 use crate::error::{Error, Result, error};
 

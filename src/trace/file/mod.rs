@@ -5,6 +5,7 @@
 
 mod columns;
 mod header;
+mod locate;
 mod number;
 mod read;
 mod rows;
@@ -12,13 +13,3 @@ mod totals;
 mod write;
 
 pub(super) use self::write::{Used, write_blocks};
-use crate::error::Error;
-
-/// The same error, with the place that it is about.
-fn within(place: impl std::fmt::Display, error: &Error) -> Error {
-    Error::new(error.kind(), format!("{place}: {error}"))
-}
-
-fn on_line(line: u32) -> impl Fn(Error) -> Error {
-    move |error| within(format_args!("line {line}"), &error)
-}

@@ -9,9 +9,10 @@ use std::path::Path;
 use csv::StringRecord;
 
 use super::columns::Columns;
+use super::header;
+use super::locate::{on_line, within};
 use super::rows::{Rows, Start, check_len, failed};
 use super::totals::{self, Verdict};
-use super::{header, on_line, within};
 use crate::error::{Error, Result, error};
 use crate::trace::Trace;
 use crate::trace::excerpt::excerpt;

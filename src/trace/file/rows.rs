@@ -4,7 +4,7 @@ use std::io::{self, Read};
 
 use csv::{Reader, ReaderBuilder, StringRecord};
 
-use super::on_line;
+use super::locate::on_line;
 use crate::error::{Error, Result, Size, error};
 
 /// Room for the most blocks, with long ids.

@@ -13,6 +13,7 @@
 
 mod changes;
 mod device;
+mod error;
 mod json;
 mod pickle;
 mod profiler;
@@ -23,7 +24,7 @@ use std::io::{self, Read};
 use device_arena::Trace;
 use flate2::read::MultiGzDecoder;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+use self::error::Result;
 
 /// Enough of a file to tell its format.
 const HEAD_BYTES: u64 = 4096;

@@ -18,7 +18,7 @@ use super::json::{self, Scalar};
 const MAX_EVENTS: usize = 2 * Trace::MAX_BLOCKS;
 
 /// The blocks of the device called `wanted`, or of the only device.
-pub fn read(source: impl Read, wanted: Option<&str>) -> super::Result<Trace> {
+pub fn read(source: impl Read, wanted: Option<&str>) -> super::error::Result<Trace> {
     let Export { events: MemoryEvents(mut events) } = json::read(source)?;
     let device = device::choose(events.iter().map(|event| event.device), wanted)?
         .ok_or("the export has no memory events; profile with profile_memory=True")?;

@@ -13,9 +13,9 @@ use std::io::Read;
 
 use device_arena::Trace;
 
-use super::Result;
 use super::changes::{self, Change};
 use super::device::{self, Device};
+use super::error::Result;
 use super::pickle::{Pickle, Value};
 
 /// Every key and value that this file looks for.

@@ -3,10 +3,10 @@
 //! A right seam makes a block that fuses again, while a chance match makes one that fits nothing.
 //! So mistakes lie near the roots, and the fewer spans the roots have, the better the fusion is.
 
-use super::super::Item;
 use super::super::bound::lower_bound;
 use super::super::meter::{Expired, Meter};
 use super::super::part::{self, Part, Span};
+use super::super::problem::Item;
 use super::super::random::{Random, luby};
 use super::super::search::{Outcome, Search};
 use super::forest::Forest;
