@@ -1,4 +1,7 @@
-//! Alignment, checked rounding and the bump step.
+//! Alignment, and all the rounding of sizes and addresses, checked for overflow.
+//!
+//! The *bump step* is the arena's whole fast path: add a length to the cursor, check that against
+//! the end, and round it up.
 
 #![forbid(unsafe_code)]
 

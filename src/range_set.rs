@@ -1,4 +1,6 @@
-//! A set of integers, kept as unbroken runs.
+//! A set of integers, kept as unbroken runs: which bytes of a device are held, for example.
+//!
+//! `rangemap` has such a set too, but it cannot find a run by its length, and keeps no total.
 
 #![forbid(unsafe_code)]
 

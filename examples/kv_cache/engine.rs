@@ -79,8 +79,11 @@ impl Engine<'_> {
     }
 
     fn admit(&self, mut job: Job) -> Job {
-        job.sequences = job.beams.iter().map(|(tokens, _)| self.cache.lookup(tokens)).collect();
-        // The beams go in step.
+        // The beams go in step, so none fetches more from the lower tier than all of them have. A
+        // lookup leaves its last token to compute, and finds less if there is no room for the rest.
+        let prompts = job.beams.iter().map(|(tokens, _)| tokens);
+        let cached = prompts.clone().map(|tokens| self.cache.peek(tokens)).min().unwrap_or(0);
+        job.sequences = prompts.map(|tokens| self.cache.lookup(&tokens[..=cached])).collect();
         let common = job.sequences.iter().map(Sequence::len).min().unwrap_or(0);
         job.sequences.iter_mut().for_each(|sequence| sequence.truncate(common));
         job

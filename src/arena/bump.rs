@@ -1,4 +1,4 @@
-//! The arena, its fast path, and going back.
+//! The arena, its fast path, and freeing: `reset` moves the cursor back to the start.
 
 use std::cell::Cell;
 use std::fmt;
@@ -40,21 +40,23 @@ pub struct Arena<D: Device = CpuDevice> {
     pub(super) start: usize,
     /// The highest `cursor` before it last went back.
     pub(super) peak: Cell<usize>,
-    /// Pages from this position on have been in no freed block, so they may be untouched.
+    /// The highest position that a freed block has reached. Pages above it may never have been
+    /// touched, and `zeros` keeps them so.
     pub(super) warm: Cell<usize>,
     /// The device's size when it was last asked.
     pub(super) held: Cell<usize>,
     pub(super) limit: Option<usize>,
     /// Whether this arena has told its device of the limit. A scope only inherits one.
     pub(super) confines: bool,
-    /// The blocks that collections have not given back.
+    /// How many blocks belong to collections, such as a `Vec`, that have not freed them yet.
     #[cfg(feature = "allocator-api2")]
     pub(crate) collections: Cell<usize>,
     pub(super) state: Cell<State>,
     pub(super) memory: DeviceInUse<D>,
 }
 
-/// Stored less one, which is the form that the bump step works in.
+/// The position of the next block. It is stored as one less: the bump step starts by subtracting
+/// one and ends by adding one, and the compiler can then drop both.
 pub(super) struct Cursor(Cell<usize>);
 
 impl Cursor {

@@ -1,4 +1,8 @@
-//! What stands behind a block.
+//! Owners: the part of a block that keeps its memory alive.
+//!
+//! An arena's block is owned by a borrow of the arena ([`Unique`], or [`Shared`] if it is read-only).
+//! A pool's block is owned by a value that frees it on drop. Through its owner, any block reaches the
+//! device and the streams that it needs for a copy: its [`Backing`].
 
 use std::fmt;
 

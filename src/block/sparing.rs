@@ -1,4 +1,7 @@
-//! Zeros that cost no memory until they are used.
+//! Filling a block with zeros without touching its pages.
+//!
+//! A page that the system has just given reads as zeros, and takes no memory until it is written. So
+//! the device is asked to zero a large block, which it can do without writing to such pages.
 
 use super::{BlockOf, Writable};
 use crate::error::Result;

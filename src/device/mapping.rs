@@ -8,8 +8,8 @@
 //! addresses    |p|p|p|    bundle    |    bundle    |p|   not held   |p|
 //! ```
 //!
-//! No lock is kept across a driver call. A thread takes a *turn* at the range that it changes, and
-//! only a thread that wants an overlapping range waits for it.
+//! Driver calls are slow, so no lock is held during one. A thread instead lists the range that it is
+//! about to change, which is its *turn* there. Only a thread whose range overlaps that one waits.
 
 use std::collections::BTreeMap;
 use std::mem;

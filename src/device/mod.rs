@@ -2,6 +2,15 @@
 //!
 //! Most programs need only what the crate's root re-exports. The rest is for setting options and
 //! for implementing a [`Device`].
+//!
+//! ```text
+//! |  held  |  not held  |  held  |             not held             |
+//! ^ data() ^ size()                                                 ^ capacity()
+//! ```
+//!
+//! A device claims all its addresses when it is made. [`commit`](Device::commit) then backs pages
+//! with memory and [`release`](Device::release) returns them, anywhere in the range. A device without
+//! pages, such as a [`WrappedDevice`], holds all its memory from the start.
 
 mod contract;
 mod cpu;

@@ -1,4 +1,4 @@
-//! How many pages and addresses a device takes at a time.
+//! What all devices share: the steps of growth, the errors at its end, and claiming addresses.
 
 #![forbid(unsafe_code)]
 

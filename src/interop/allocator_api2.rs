@@ -1,8 +1,8 @@
 //! Collections such as `Vec` and `hashbrown`'s maps, in an arena or a pool of host memory.
 //!
-//! A collection may leave uninitialised bytes behind, such as a struct's padding, and the next
-//! block may read them as left-overs. So what a collection frees is filled with zeros. So
-//! is all that an arena has served, if a collection is still in it when it is reset.
+//! Safe code may read a new block before writing it, so all memory must stay initialised. But a
+//! collection may write uninitialised bytes, such as a struct's padding. So what a collection frees
+//! is filled with zeros. If one is leaked and never frees, `reset` fills all that the arena has used.
 
 use std::alloc::Layout;
 use std::ptr::{self, NonNull};

@@ -1,6 +1,10 @@
 //! Plans: every offset of a repeating workload chosen ahead of time, and served by lookup.
 //!
-//! Most programs need only what the crate's root re-exports. The rest is options and owners.
+//! ```text
+//! Trace ─► Planner ─► Plan ─► PlannedArena ─► a PlannedBlock for each allocation
+//! ```
+//!
+//! Most programs need only those types, which the crate's root re-exports.
 
 mod offsets;
 mod planner;

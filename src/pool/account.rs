@@ -1,4 +1,6 @@
-//! One pool's place in its family. Handles, heaps, blocks and KV caches all keep it alive.
+//! A pool's limit, figures and hook, and its link to its parent.
+//!
+//! Handles, heaps, blocks and KV caches all keep the account alive, so it can outlive the `Pool`.
 
 #![forbid(unsafe_code)]
 

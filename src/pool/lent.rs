@@ -1,4 +1,5 @@
-//! The device as [`Pool::device`](super::Pool::device) lends it out.
+//! The device that [`Pool::device`](super::Pool::device) gives: the pool's own, except that `commit`
+//! stays within the limit and `release` does nothing.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -1,9 +1,12 @@
 //! A pool's count of its blocks, which includes those of its descendants.
 //!
-//! A shared count would be written by every thread, so the heaps of a root pool keep a [`Tally`]
-//! each. A free only lowers that, and an allocation reports to the meter only if it takes the tally
-//! above 0. The meter's live bytes are therefore never too low. Where they seem to be a new peak,
-//! the tallies are collected first, which makes them exact.
+//! One shared counter would be written by every thread at every allocation. So each heap of a root pool
+//! keeps a [`Tally`]: the change in its live bytes since it last reported to the meter.
+//!
+//! Say a heap frees 4 MiB and then allocates 3 MiB. Its tally goes to -4 and then -1, and the meter is
+//! not touched. Only an allocation that takes the tally above 0 is reported. The meter can thus be too
+//! high but never too low, so it misses no peak. When it shows a new one, or somebody asks for the
+//! figures, all the tallies are collected first, which makes it exact.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,5 @@
-//! Telling a caller that keeps figures of its own what the pool does behind its back.
+//! Tells a callback when pages are committed or released, and when a delayed free completes. PyTorch's
+//! allocator needs that for its statistics and snapshots.
 
 #![forbid(unsafe_code)]
 #![cfg_attr(not(feature = "capi"), allow(dead_code))]

@@ -1,4 +1,8 @@
 //! Element types, shapes, and the descriptor that kernels read. Values only: no memory.
+//!
+//! A [`Shape`] (`layout`) is stored as the `words` of its descriptor, so giving it to a kernel
+//! converts nothing. `descriptor` parses such words, `strided` and `views` make shapes that are not
+//! contiguous, and `walk` turns two shapes into the loops of a copy.
 
 #![forbid(unsafe_code)]
 

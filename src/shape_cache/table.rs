@@ -1,8 +1,8 @@
-//! The entries, in a table that threads read without meeting.
+//! The entries, in a table that threads can read without slowing each other.
 //!
-//! One lock for all readers would send its cache line from core to core on every hit. Here each
-//! thread reads through one of several *seats*, each with a lock and a reference to the table. A
-//! writer takes all the locks and all the references.
+//! Even a reader writes to a lock, so one lock for all would send its cache line from core to core on
+//! every hit. Here there are 16 *seats*, each with its own lock and its own reference to the table. A
+//! reader takes only its thread's seat. A writer takes them all, and so has the table to itself.
 //!
 //! `crossbeam-utils`' `ShardedLock` has the same idea, but a forked child can find it locked for
 //! ever, and its reads take one more atomic operation. `benches/shape_cache.rs` has both.

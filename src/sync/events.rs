@@ -1,5 +1,7 @@
-//! Keeping `tracing` events until a subscriber can safely run. One may allocate, read a pool's
-//! figures, or wait for a thread that a fork is holding up.
+//! Delays `tracing` events while a thread is in the middle of the pool's work.
+//!
+//! A subscriber is the user's code. It may allocate, read a pool's figures, or wait for a thread that
+//! a fork is holding up, and any of those could deadlock there.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,7 @@
 //! Tensors: blocks with a shape.
+//!
+//! One type, [`TensorOf`] in `typed`, serves every allocator and element type. `views` and `transfer`
+//! add its methods. `weights` makes tensors of bytes that no allocator owns.
 
 mod allocator;
 mod element;

@@ -1,4 +1,4 @@
-//! A user's text in a message.
+//! A user's text, shortened and quoted for an error message.
 
 /// The start of `text`, quoted.
 pub(super) fn excerpt(text: &str) -> String {

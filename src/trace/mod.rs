@@ -1,4 +1,7 @@
 //! Traces: the lifetimes and sizes of a workload's blocks, in memory and as CSV.
+//!
+//! A [`Trace`] is a list of [`Lifetime`]s. A pool records one, or you read or build it, and a
+//! [`Planner`](crate::Planner) then gives each block an offset.
 
 #![forbid(unsafe_code)]
 

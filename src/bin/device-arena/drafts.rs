@@ -1,4 +1,5 @@
-//! Files that take the place of others once they are complete, and that no signal leaves behind.
+//! Output files are written under a temporary name, as *drafts*, and renamed once they are complete.
+//! So a run that fails leaves the old files as they were. On a signal the drafts are removed.
 
 use std::fs::{self, File};
 use std::io;

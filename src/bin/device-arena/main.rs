@@ -1,4 +1,8 @@
 //! The `device-arena` command: lists devices, replays traces through a pool, and plans them.
+//!
+//! ```text
+//! arguments ─► input ─► formats ─► a trace ─► plan or replay ─► output ─► picture, drafts
+//! ```
 
 #![forbid(unsafe_code)]
 

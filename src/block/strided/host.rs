@@ -1,9 +1,9 @@
 //! The strided copy in host memory.
 //!
-//! Two of a walk's loops make a *plane*, and the others only repeat it. The plane's *row* is the
-//! axis along which the target is densest. If the source is denser along another, the copy is a
-//! transpose: that axis is the plane's *column*, and the plane is copied in tiles, so that each
-//! cache line is used up while it is at hand.
+//! The plain case copies run after run along the target's innermost axis, which is called the *row*.
+//! In a transpose the source's innermost axis is another one, the *column*, and going along a row
+//! would read a new cache line for every element. So rows and columns are copied together in small
+//! square tiles. A row and a column make a *plane*, and the walk's other loops only repeat that.
 //!
 //! Every function here has the safety condition of [`copy`], for the runs that it is given.
 

@@ -1,4 +1,7 @@
-//! Copies along a [`Walk`], on any device.
+//! Copies between tensors that are not contiguous, on any device.
+//!
+//! A [`Walk`] lists the *runs* to copy: stretches of bytes that are contiguous on both sides. `host`
+//! copies them if the host can reach both sides, and `device` otherwise.
 //!
 //! The bytes between the runs may belong to another tensor, in use on another thread. Nothing here
 //! reads them, writes them or makes a slice over them.

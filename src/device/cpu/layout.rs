@@ -1,10 +1,15 @@
-//! Which parts of a claim are accessible, within a bounded number of mappings.
+//! Which parts of a device's addresses may be touched, and which may be on huge pages.
 //!
-//! Addresses that are not held should be closed, or `mlockall` would fill them and a core dump
-//! would cover them. Huge pages should be allowed only where all 2 MiB are held, or one touched
-//! byte would cost more than is counted. But each change between neighbours is one more mapping,
-//! and a process has only some 65,000. [`Access::Small`] is right for any page, so once the budget
-//! is spent it is used in place of the other two.
+//! Ideally every page has the [`Access`] that suits it:
+//!
+//! - `Closed` if it is not held. Otherwise `mlockall` would fill it, and a core dump would cover it.
+//! - `Huge` if all 2 MiB around it are held. Anywhere else, one touched byte would take 2 MiB, which
+//!   is more than the device counts as held.
+//! - `Small` otherwise.
+//!
+//! But each stretch of one access is a mapping in the kernel, and a process may have only about
+//! 65,000. So a device has a budget of 256. Once that is spent, a range that should be `Closed` or
+//! `Huge` is `Small` instead, which is never wrong.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,10 @@
 //! Host memory that grows in place.
+//!
+//! ```text
+//! device ─┬─► claim    the range of addresses            ─► system: `unix.rs` or `windows.rs`
+//!         ├─► layout   which parts may be touched
+//!         └─► memory   how much the process may really use
+//! ```
 
 mod claim;
 mod device;

@@ -1,4 +1,5 @@
-//! A context: making it current for a while, waiting for all of it, and freeing after that.
+//! A CUDA context: making it current for a call, waiting for all its work, and freeing memory once
+//! that work is done.
 
 use std::mem::ManuallyDrop;
 use std::ptr;

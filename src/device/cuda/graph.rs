@@ -47,10 +47,6 @@ impl Executable {
         Ok(Self { graph: ManuallyDrop::new(graph), context })
     }
 
-    pub fn cudarc(&self) -> &CudaGraph {
-        &self.graph
-    }
-
     pub fn launch(&self) -> Result<()> {
         let _entered = self.context.enter()?;
         self.graph.launch().map_err(|cause| failure(self.context.id, "launching a graph", cause.0))

@@ -1,4 +1,12 @@
 //! NVIDIA GPUs and their pinned host memory, through the CUDA driver.
+//!
+//! | files | job |
+//! | --- | --- |
+//! | `builder`, `device`, `pinned` | the two public devices, and opening them |
+//! | `physical` | the driver's calls for pages; `../mapping.rs` decides which to make |
+//! | `stream`, `strided` | copies, fills and events |
+//! | `graph`, `nodes`, `waits` | capturing a graph, and keeping other threads from ruining that |
+//! | `context`, `driver` | what every call needs: a current context, and the loaded library |
 
 mod builder;
 mod context;

@@ -1,7 +1,11 @@
-//! Waits for a whole context, and the announced captures that rule them out.
+//! Keeps `cuCtxSynchronize` and graph captures apart.
 //!
-//! Such a wait ruins every capture in the context. Asking each stream beforehand leaves a gap in
-//! which another thread can begin one. A capture that is announced first has no such gap.
+//! Returning pages waits for the whole context, and such a wait ruins any capture that is under way
+//! in it. It is not enough to ask each stream first whether it is being captured, because another
+//! thread can begin a capture right after the answer.
+//!
+//! So this crate *announces* a capture before it begins one. The announcement blocks until the waits
+//! that are under way have ended, and later waits fail with `Capturing` until it is dropped.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};

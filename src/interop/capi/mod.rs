@@ -2,6 +2,14 @@
 //!
 //! Every function has the same contract, which the head of that header states: a pointer is null
 //! or valid for what it points to.
+//!
+//! A function's body runs in `status::guarded`, which turns its error into a status and the thread's
+//! last message. It checks its pointers with the helpers in `boundary`. After you add one, regenerate
+//! the header:
+//!
+//! ```sh
+//! cbindgen --quiet src/interop/capi/mod.rs --config cbindgen.toml > include/device_arena.h
+//! ```
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use cudarc::driver::CudaGraph;
-
 use crate::device::Stream;
 use crate::device::cuda::{Executable, Queue};
 use crate::error::{Error, Result};
@@ -74,11 +72,6 @@ impl Graph {
     /// The graph's child pool, for its figures or to capture another graph that shares it.
     pub fn memory(&self) -> &Pool {
         &self.memory
-    }
-
-    /// cudarc's graph, to upload it or to launch it on another stream.
-    pub fn as_cuda(&self) -> &CudaGraph {
-        self.executable.cudarc()
     }
 }
 

@@ -1,4 +1,7 @@
-//! Greedy passes in changing orders, each of which learns from where the last one overflowed.
+//! Repeats the greedy pass of `skyline` in changing orders.
+//!
+//! After a pass that is too high, the blocks that are live where it overflowed become more urgent, so
+//! the next pass packs those moments first.
 
 use super::meter::{Expired, Meter, depth};
 use super::order::{self, DOUBLING, Measure};

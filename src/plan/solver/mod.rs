@@ -1,8 +1,20 @@
 //! Chooses an offset for every block of a trace, so that the plan is as low as possible.
 //!
-//! The problem is NP-hard and no one method suits every size of it. It is cut into parts that share
-//! no moment in time, each part gets a greedy plan, and then four methods take turns on whichever
-//! part is highest (`schedule`, `improver`):
+//! Think of each block as a rectangle, with time across and offset up. It can slide only up and
+//! down, and may overlap no other. The *height* of a plan is the memory that it needs.
+//!
+//! ```text
+//!   offset
+//!     ^     ccccccc
+//!     |   aaaa  bbbbbb        ddd eeee
+//!     |   aaaa  bbbbbb      fffffff
+//!     +---------------------------------> time
+//!         `- one part -'    `- another -'
+//! ```
+//!
+//! The problem is NP-hard and no one method suits every size of it. It is cut into *parts* that
+//! share no moment in time, each part gets a greedy plan, and then four methods take turns on
+//! whichever part is highest (`schedule`, `improver`):
 //!
 //! - `greedy` packs the whole part again in another order. It scales to millions of blocks.
 //! - `repair` moves the highest blocks down and finds new places for those that they displace.
@@ -12,7 +24,8 @@
 //! A problem too large to wait for a greedy plan gets one from `sweep` first. One in which blocks
 //! have gaps is turned by `gaps` into a series of problems without any.
 //!
-//! Turns are measured in work, never in time, so the clock can only cut the sequence short.
+//! A turn lasts a number of steps, its *work*, and never a time. So the same input goes through the
+//! same plans on any machine, and a timeout only decides where that stops.
 
 #![forbid(unsafe_code)]
 

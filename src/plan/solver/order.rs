@@ -1,4 +1,7 @@
-//! The orders in which blocks are offered a place: those that are hard to fit in later go first.
+//! The orders in which blocks are offered a place.
+//!
+//! Large and long-lived blocks are hard to fit in later, so they go first. A block's *urgency* is its
+//! priority: the logarithm of its size, its lifetime or their product.
 
 use super::part::Block;
 

@@ -1,7 +1,18 @@
 //! The problem in the form that every method works on: parts, made of blocks that span sections.
 //!
-//! A section is a moment just after a block starts and just before one ends. The blocks that are
-//! live at any other moment are all live in some section too, so time is counted in sections.
+//! Most moments of a trace do not matter: if blocks fit when the most of them are live, they also fit
+//! just before and after. So time is reduced to the peaks, which are called *sections*. A section is
+//! a moment after some block has started and before the next one ends.
+//!
+//! ```text
+//!   a   ==========
+//!   b     ===
+//!   c           ========
+//!   d                ======
+//!          ^     ^    ^        three sections: {a, b}, {a, c} and {c, d}
+//! ```
+//!
+//! A block's *span* is the sections in which it is live: `0..2` for `a`.
 
 use std::collections::BinaryHeap;
 use std::ops::Range;

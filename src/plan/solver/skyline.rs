@@ -1,6 +1,19 @@
-//! One greedy pass: fills each valley of the skyline with the most urgent block that fits in it.
+//! One greedy pass, which stacks blocks from the bottom up.
 //!
-//! Fixed blocks hang over the skyline as a ceiling, and join it when it has risen to them.
+//! The *skyline* is the top of what has been placed so far, in each section. A *valley* is a level
+//! stretch of it that is lower than both its neighbours:
+//!
+//! ```text
+//!   aaa            ccc
+//!   aaa <-valley-> ccc
+//!   bbbbbbbbbbbbbbbbbb
+//! ```
+//!
+//! Each step puts in a valley the most urgent block (see `order`) whose span lies within it. If there
+//! is none, the valley is raised to its lower neighbour, and that room is lost.
+//!
+//! Blocks with fixed offsets hang above the skyline as a `ceiling`. Nothing is placed that would reach
+//! into one, and each becomes part of the skyline once that has risen to it.
 
 use std::collections::BTreeMap;
 

@@ -1,7 +1,10 @@
-//! Improves a fusion by small changes, and searches what it leaves for a plan.
+//! Looks for a good fusion by hill climbing, and has `search` plan the blocks that it leaves.
 //!
-//! A right seam makes a block that fuses again, while a chance match makes one that fits nothing.
-//! So mistakes lie near the roots, and the fewer spans the roots have, the better the fusion is.
+//! A fusion is better the fewer different spans its roots have. That is because a seam that belongs in
+//! a perfect plan makes a block that fuses again, while a chance match makes one that fits nothing.
+//!
+//! Each step undoes the seams around one moment, fuses those blocks afresh, and keeps the result
+//! unless it is worse.
 
 use super::super::bound::lower_bound;
 use super::super::meter::{Expired, Meter};

@@ -1,4 +1,7 @@
 //! Which blocks are fused into which.
+//!
+//! A fused block is a tree, whose children are the two stacks that it was made of and whose leaves are
+//! real blocks. The *roots* are the blocks that are left to plan.
 
 use super::super::meter::{Expired, Meter, depth};
 use super::super::random::Random;

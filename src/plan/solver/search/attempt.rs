@@ -1,7 +1,8 @@
 //! Depth-first attempts of growing length, each in a new random order.
 //!
-//! A wrong choice near the bottom of a plan shows only near the top, so one long attempt can be
-//! lost for ever where many short ones succeed. What carries over is where the conflicts were.
+//! A wrong choice near the bottom of a plan shows only near the top, so one long attempt can backtrack
+//! for ever where many short ones succeed. Each attempt therefore gives up after a number of dead
+//! ends, or *conflicts*. The next one starts with the sections that had the most.
 
 use std::cmp::Reverse;
 
