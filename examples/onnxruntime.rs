@@ -5,16 +5,17 @@
 //! Xenova/all-MiniLM-L6-v2.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use clap::{Parser, ValueEnum};
 use device_arena::{CpuDevice, Pool, interop::onnxruntime};
 use ort::environment::Environment;
 use ort::session::{RunOptions, Session};
 use ort::value::Tensor;
 use serde_json::{Value, json};
+
+use self::flags::Arguments;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -22,18 +23,22 @@ const REQUESTS: usize = 40;
 const OUTLIER: [usize; 2] = [16, 512];
 const SMALL: [usize; 2] = [2, 32];
 
-#[derive(Parser)]
-struct Arguments {
-    model: PathBuf,
-    /// Writes what the pool served as a trace
-    #[arg(long, value_name = "CSV")]
-    record: Option<PathBuf>,
-    /// Runs one way in this process, and prints its figures as JSON
-    #[arg(long)]
-    only: Option<Way>,
+mod flags {
+    use std::path::PathBuf;
+
+    xflags::xflags! {
+        cmd arguments {
+            required model: PathBuf
+            /// Writes what the pool served as a trace
+            optional --record csv: PathBuf
+            /// Runs one way in this process, and prints its figures as JSON: arena, shrinking,
+            /// no-arena, pool or limited
+            optional --only way: String
+        }
+    }
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq)]
 enum Way {
     Arena,
     /// The arena, which gives back its unused regions after each request
@@ -45,8 +50,16 @@ enum Way {
 }
 
 fn main() -> Result<()> {
-    let arguments = Arguments::parse();
-    let Some(way) = arguments.only else { return compare() };
+    let arguments = Arguments::from_env_or_exit();
+    let way = match arguments.only.as_deref() {
+        None => return compare(),
+        Some("arena") => Way::Arena,
+        Some("shrinking") => Way::Shrinking,
+        Some("no-arena") => Way::NoArena,
+        Some("pool") => Way::Pool,
+        Some("limited") => Way::Limited,
+        Some(other) => return Err(format!("--only {other}: no such way; see --help").into()),
+    };
     let environment = ort::init().with_telemetry(false).build()?;
     match way {
         Way::Limited => share_under_a_limit(&environment, &arguments.model),

@@ -1,15 +1,9 @@
 //! Tensor memory for inference engines, on a CPU, a GPU or memory that you already have.
 //!
-//! A [`Device`] is a range of memory that never moves. One allocator owns it:
+//! # Start here
 //!
-//! | allocator | for | frees |
-//! | --- | --- | --- |
-//! | [`Arena`] | one request at a time | all at once, or a scope at a time |
-//! | [`Pool`] | threads, overlapping requests, a hard limit | each block when it is dropped |
-//! | [`KvCache`] | a language model's keys and values, under a pool's limit | a block when no sequence has it, and its prefix gives way |
-//! | [`PlannedArena`] | a sequence that repeats, in the least memory | each block as its [`Plan`] says |
-//!
-//! Each hands out aligned [blocks](BlockOf), which a [`Shape`] turns into [tensors](TensorOf).
+//! A [`Device`] is a range of memory that never moves. Open one, give it to an allocator, and take
+//! aligned blocks and tensors from that.
 //!
 //! ```
 //! use device_arena::{Arena, CpuDevice, Device, Error, Pool, WrappedDevice};
@@ -41,6 +35,32 @@
 //!     Ok(())
 //! }
 //! ```
+//!
+//! # The types that most programs need
+//!
+//! | to | use |
+//! | --- | --- |
+//! | get memory | [`CpuDevice`]; [`WrappedDevice`] for a buffer of your own; [`open`] for a GPU, by name |
+//! | serve one request at a time, and free it all at once | [`Arena`], which gives a [`Block`] or a [`Tensor`] |
+//! | free in any order, from any thread, under a limit | [`Pool`], which gives a [`PoolBlock`] or a [`PoolTensor`] |
+//! | keep a language model's keys and values | [`KvCache`] and [`Sequence`] |
+//! | see why something failed | [`Error`] |
+//!
+//! The methods of every block are under [`BlockOf`], and those of every tensor under [`TensorOf`].
+//!
+//! # The rest
+//!
+//! | to | see |
+//! | --- | --- |
+//! | describe a tensor to a kernel | [`Shape`], [`DType`], [`shape_cache`] |
+//! | serve a sequence that repeats, in the least memory | [`plan`], [`trace`] |
+//! | view weights in a mapped file | [`Weights`], and `Checkpoint` in [`interop`] |
+//! | use cudarc, OpenCL or ONNX Runtime | [`interop`] |
+//! | set a device's options, use streams, or write a back end | [`device`] |
+//! | make child pools, and read statistics and reports | [`pool`] |
+//! | write code for any allocator | [`Allocator`], [`block`] |
+//!
+//! # Words and features
 //!
 //! A device's *capacity* is the most that it can reach: it *claims* that many addresses when it is
 //! made. Memory is *held* when it is backed by the system, and *live* when it is handed out. A new
@@ -82,22 +102,36 @@ pub mod interop;
 
 pub use align::Alignment;
 pub use arena::{Arena, Scope};
-pub use block::{Block, BlockOf, BlockView};
-#[cfg(feature = "opencl")]
-pub use device::OpenClDevice;
-pub use device::{CpuDevice, Data, Device, DeviceId, DeviceKind, Stream, WrappedDevice, open};
+pub use block::{Block, BlockOf};
 #[cfg(feature = "cuda")]
-pub use device::{CudaDevice, PinnedDevice};
+pub use device::CudaDevice;
+pub use device::{CpuDevice, Device, WrappedDevice, open};
 pub use error::{Error, ErrorKind, Result};
-#[cfg(feature = "safetensors")]
-pub use interop::{Checkpoint, CheckpointTensor};
-pub use kv_cache::{KvCache, Prompt, Sequence};
-pub use plan::{Plan, PlannedArena, PlannedBlock, Planner};
-pub use pool::{GrowableBlock, Pool, PoolBlock, PoolTensor};
+pub use kv_cache::{KvCache, Sequence};
+pub use pool::{Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};
-pub use shape_cache::{CachedShape, ShapeCache};
 pub use tensor::{Allocator, Bf16, Dyn, Element, F16, Tensor, TensorOf, TensorView, Weights};
-pub use trace::{Lifetime, Trace};
+
+// Fewer programs need these. The front page only links to them, apart from the types above.
+#[cfg(feature = "opencl")]
+#[doc(no_inline)]
+pub use device::OpenClDevice;
+#[cfg(feature = "cuda")]
+#[doc(no_inline)]
+pub use device::PinnedDevice;
+#[cfg(feature = "safetensors")]
+#[doc(no_inline)]
+pub use interop::{Checkpoint, CheckpointTensor};
+#[doc(no_inline)]
+pub use {
+    block::BlockView,
+    device::{Data, DeviceId, DeviceKind, Stream},
+    kv_cache::Prompt,
+    plan::{Plan, PlannedArena, PlannedBlock, Planner},
+    pool::GrowableBlock,
+    shape_cache::{CachedShape, ShapeCache},
+    trace::{Lifetime, Trace},
+};
 
 /// The Rust in the README and the manual, as tests.
 #[cfg(doctest)]

@@ -11,27 +11,25 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use bytesize::ByteSize;
-use clap::Parser;
 use device_arena::{Arena, Checkpoint, CpuDevice, Pool};
 
 use self::model::{Model, Result};
 
-#[derive(Parser)]
-struct Arguments {
-    /// A BERT checkpoint, such as model.safetensors of sentence-transformers/all-MiniLM-L6-v2
-    #[arg(long, requires = "tokens")]
-    model: Option<PathBuf>,
-    /// The sentence's token ids, separated by commas
-    #[arg(long, value_delimiter = ',', requires = "model")]
-    tokens: Vec<usize>,
-    /// The number of attention heads, which a checkpoint does not record
-    #[arg(long, default_value = "12", requires = "model")]
-    heads: usize,
-}
-
 fn main() -> ExitCode {
-    let Arguments { model, tokens, heads } = Arguments::parse();
-    match model.map_or_else(serve_requests, |path| embed_sentence(&path, &tokens, heads)) {
+    let flags = xflags::parse_or_exit! {
+        /// A BERT checkpoint, such as model.safetensors of sentence-transformers/all-MiniLM-L6-v2
+        optional --model path: PathBuf
+        /// The sentence's token ids, separated by commas
+        optional --tokens ids: String
+        /// The number of attention heads, which a checkpoint does not record; 12 by default
+        optional --heads count: usize
+    };
+    let outcome = match (flags.model, flags.tokens, flags.heads) {
+        (None, None, None) => serve_requests(),
+        (Some(path), Some(ids), heads) => embed_sentence(&path, &ids, heads.unwrap_or(12)),
+        _ => Err("give both --model and --tokens, or no flags".into()),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -60,12 +58,14 @@ fn serve_requests() -> Result<()> {
     Ok(())
 }
 
-fn embed_sentence(path: &Path, tokens: &[usize], heads: usize) -> Result<()> {
+fn embed_sentence(path: &Path, ids: &str, heads: usize) -> Result<()> {
+    let parse = |id: &str| id.parse().map_err(|cause| format!("token id {id:?}: {cause}"));
+    let tokens: Vec<usize> = ids.split(',').map(parse).collect::<std::result::Result<_, _>>()?;
     // SAFETY: nothing changes a model's file while it is being served.
     let checkpoint = unsafe { Checkpoint::map(path)? };
     let model = Model::from_checkpoint(&checkpoint, heads)?;
     let arena = Arena::new(CpuDevice::new()?);
-    let embedding = model.embed(&arena, tokens)?;
+    let embedding = model.embed(&arena, &tokens)?;
     println!("{}", serde_json::to_string(embedding.as_slice()?)?);
     let shapes = checkpoint.names().flat_map(|name| checkpoint.shape(name));
     let (mapped, used) =

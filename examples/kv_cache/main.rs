@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use clap::Parser;
 use device_arena::{Checkpoint, CpuDevice, KvCache, Pool};
 use engine::{BATCH, CHUNK, Engine, Request};
 use model::Model;
@@ -23,18 +22,6 @@ const REFERENCE: &str = include_str!("smollm2-greedy.jsonl");
 const BLOCKS: usize = 10;
 /// The blocks of the lower tier.
 const LOWER_BLOCKS: usize = 100;
-
-#[derive(Parser)]
-struct Arguments {
-    /// `model.safetensors` of HuggingFaceTB/SmolLM2-135M-Instruct; without it, generated weights
-    checkpoint: Option<PathBuf>,
-    /// Publishes no prefix, so that every request computes its whole prompt
-    #[arg(long)]
-    no_prefix_cache: bool,
-    /// Drops evicted blocks, so that a preempted request computes them again
-    #[arg(long)]
-    no_lower_tier: bool,
-}
 
 /// Where prefixes are kept.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,10 +41,17 @@ struct Outcome {
 }
 
 fn main() -> Result<()> {
-    let arguments = Arguments::parse();
-    let prefixes = match arguments {
-        Arguments { no_prefix_cache: true, .. } => Prefixes::Nowhere,
-        Arguments { no_lower_tier: true, .. } => Prefixes::OneTier,
+    let arguments = xflags::parse_or_exit! {
+        /// `model.safetensors` of HuggingFaceTB/SmolLM2-135M-Instruct; without it, generated weights
+        optional checkpoint: PathBuf
+        /// Publishes no prefix, so that every request computes its whole prompt
+        optional --no-prefix-cache
+        /// Drops evicted blocks, so that a preempted request computes them again
+        optional --no-lower-tier
+    };
+    let prefixes = match (arguments.no_prefix_cache, arguments.no_lower_tier) {
+        (true, _) => Prefixes::Nowhere,
+        (_, true) => Prefixes::OneTier,
         _ => Prefixes::TwoTiers,
     };
     run(arguments.checkpoint.as_deref(), prefixes, BLOCKS).map(drop)
