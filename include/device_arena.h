@@ -60,7 +60,7 @@
 
 #define DA_VERSION_MAJOR 0
 
-#define DA_VERSION_MINOR 2
+#define DA_VERSION_MINOR 3
 
 #define DA_VERSION_PATCH 0
 
