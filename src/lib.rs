@@ -102,12 +102,17 @@ pub mod interop;
 
 pub use align::Alignment;
 pub use arena::{Arena, Scope};
+#[doc(inline)]
 pub use block::{Block, BlockOf};
 #[cfg(feature = "cuda")]
+#[doc(inline)]
 pub use device::CudaDevice;
+#[doc(inline)]
 pub use device::{CpuDevice, Device, WrappedDevice, open};
 pub use error::{Error, ErrorKind, Result};
+#[doc(inline)]
 pub use kv_cache::{KvCache, Sequence};
+#[doc(inline)]
 pub use pool::{Pool, PoolBlock, PoolTensor};
 pub use shape::{DType, Order, Shape};
 pub use tensor::{Allocator, Bf16, Dyn, Element, F16, Tensor, TensorOf, TensorView, Weights};

@@ -2,8 +2,7 @@
 
 use device_arena::Pool;
 
-use crate::new_pool;
-use crate::support::{MIB, Table, race, resident};
+use crate::support::{MIB, Table, new_pool, race, resident};
 
 const REQUESTS: usize = 2000;
 

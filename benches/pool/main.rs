@@ -7,10 +7,9 @@ mod pressure;
 mod support;
 mod traces;
 
-use device_arena::{CpuDevice, Pool};
 use parking_lot::Mutex;
 use peers::{BestFit, Offset, Peer, Ranges, Rlsf};
-use support::{Table, Workload, workloads};
+use support::{Table, Workload, new_pool, workloads};
 
 fn main() {
     let workloads = workloads();
@@ -50,10 +49,6 @@ fn placement(workloads: &[Workload]) {
         table.row(&work.name, marks.map(|mark| mark as f64 / work.trace.live_peak() as f64).into());
     }
     table.mean();
-}
-
-fn new_pool() -> Pool {
-    Pool::new(CpuDevice::new().unwrap()).unwrap()
 }
 
 fn high_water<P: Peer>(work: &Workload) -> usize {

@@ -4,8 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use device_arena::{CpuDevice, Pool};
 
-use crate::new_pool;
-use crate::support::{MIB, Spread, Table, race, seconds};
+use crate::support::{MIB, Spread, Table, new_pool, race, seconds};
 
 const BLOCKS: usize = 40_000;
 

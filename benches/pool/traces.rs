@@ -7,9 +7,8 @@ use std::sync::mpsc::sync_channel;
 
 use parking_lot::Mutex;
 
-use crate::new_pool;
 use crate::peers::{Offset, Peer, Ranges, Rlsf};
-use crate::support::{Spread, Table, Workload, median, on_threads, seconds};
+use crate::support::{Spread, Table, Workload, median, new_pool, on_threads, seconds};
 
 /// Each timing covers about this many blocks.
 const BLOCKS: usize = 40_000;

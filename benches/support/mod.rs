@@ -5,8 +5,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use device_arena::Trace;
 use device_arena::trace::Step;
+use device_arena::{CpuDevice, Pool, Trace};
 
 pub const MIB: usize = 1 << 20;
 
@@ -19,6 +19,10 @@ pub fn paths() -> Vec<PathBuf> {
         .filter(|argument| argument != "--bench")
         .map(|path| root.join(path))
         .collect()
+}
+
+pub fn new_pool() -> Pool {
+    Pool::new(CpuDevice::new().unwrap()).unwrap()
 }
 
 pub struct Workload {
