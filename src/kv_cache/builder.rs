@@ -68,9 +68,9 @@ impl KvCacheBuilder {
     /// limit, or the cache will keep every prefix.
     ///
     /// On a device with pages the cache sets addresses aside for this many. By default that is
-    /// the limit or an eighth of the capacity, whichever is more, or twice the limit in a child
-    /// pool. It is less where addresses are short, as they are after the first few caches of a
-    /// device, and stays as it is when the limit moves.
+    /// twice the limit for a device's first cache and in a child pool, and the limit for others. In
+    /// a root pool it is an eighth of the capacity if that is more. It is less where addresses are
+    /// short, as they are after the first few caches, and stays as it is when the limit moves.
     pub fn max_blocks(mut self, blocks: usize) -> Self {
         self.max_blocks = Some(blocks);
         self

@@ -317,7 +317,11 @@ fn set_aside(account: &Account, stride: usize, capacity: Option<usize>) -> Resul
     let (turn, limit) = (account.lender.turn()?, account.tightest_limit());
     let (ceiling, mut count) = (turn.ceiling(), 0);
     // The limit may be raised later.
-    let ample = if account.is_root() { limit.max(ceiling / 8) } else { limit.saturating_mul(2) };
+    let ample = match (account.is_root(), turn.address_shares.load(Relaxed)) {
+        (true, 0) => limit.saturating_mul(2).max(ceiling / 8),
+        (true, _) => limit.max(ceiling / 8),
+        (false, _) => limit.saturating_mul(2),
+    };
     let for_heaps = limit.saturating_add(limit / 2).min(ceiling / 4) * usize::from(limit < ceiling);
     let wish = capacity.map_or(ample.min(ceiling / 2), |count| count.saturating_mul(stride));
     let addresses = turn.set_aside_at_end(Ask::new(account.id, wish), wish, |vacant| {

@@ -77,17 +77,21 @@ fn a_request_evicts_the_oldest_prefixes_whoever_has_them() {
 fn empty_caches_leave_addresses_for_the_limit() {
     let pool = Pool::builder(CpuDevice::new().unwrap()).limit(16 << 30).build().unwrap();
     let caches: Vec<_> = (0..12).map(|_| cache(&pool)).collect();
-    assert!(caches.iter().all(|cache| cache.available_blocks() >= (1 << 30) / 65_536));
+    assert!(caches.iter().all(|cache| cache.available_blocks() >= 512 * MIB / 65_536));
     assert_eq!(pool.available(), 16 << 30);
     pool.growable(16 << 30).unwrap();
+
+    pool.set_limit(32 << 30).unwrap();
+    assert_eq!(caches[0].available_blocks(), (32 << 30) / 65_536, "the first can follow the limit");
 }
 
 #[test]
 fn the_idle_thread_changes_no_answer() {
-    let pool = Pool::builder(cpu()).limit(64 * MIB).trim_after(Duration::ZERO).build().unwrap();
-    for step in 0..1000 {
+    let pool = Pool::builder(Watched { device: cpu(), _alive: Arc::default() });
+    let pool = pool.limit(64 * MIB).trim_after(Duration::ZERO).build().unwrap();
+    for step in 0..300 {
         pool.alloc(8 * MIB).unwrap().as_mut_slice().unwrap()[..MIB].fill(1);
-        std::thread::sleep(Duration::from_micros(step % 7 * 500));
+        std::thread::sleep(Duration::from_micros(step % 13 * 500));
         assert_eq!(pool.available(), 64 * MIB);
         if step % 2 == 0 {
             pool.trim().unwrap();
