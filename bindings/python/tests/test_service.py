@@ -132,6 +132,39 @@ def test_cycles_are_collected_before_a_child_refuses(pool: Pool) -> None:
     assert request.stats().failures == 0
 
 
+def test_a_refusal_does_not_disturb_a_tuple_that_another_thread_fills(pool: Pool) -> None:
+    done, _kept = threading.Event(), mib(40)
+
+    def fill_tuples() -> None:
+        while not done.is_set():
+            assert len(tuple(it for it in range(300))) == 300
+
+    with ThreadPoolExecutor(1) as threads:
+        bystander = threads.submit(fill_tuples)
+        try:
+            for _ in range(4):
+                with pytest.raises(torch.OutOfMemoryError):
+                    mib(40)
+        finally:
+            done.set()
+    bystander.result()
+
+
+def test_a_child_outlasts_the_allocation_that_collects_its_generator(pool: Pool) -> None:
+    def stream() -> Iterator[None]:
+        with pool.child(limit="8MiB"), pool.label(" ".join(["a stream"] * 3)):
+            _kept = mib(6)
+            yield
+
+    gc.collect()
+    cycle: list[object] = [stream()]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    _made = mib(6)
+    assert 'in 1 block: "a stream a stream a stream"' in pool.report()
+
+
 def test_the_hook_can_make_room(pool: Pool, capsys: pytest.CaptureFixture[str]) -> None:
     kept, calls = [mib(30), mib(30)], []
 

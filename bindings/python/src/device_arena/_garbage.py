@@ -23,8 +23,10 @@ def _clear_failed_requests() -> None:
 
     A `Future` keeps its exception, which keeps those. The traceback can still be printed.
     """
-    kinds = tuple(refusals)
-    for error in [it for it in gc.get_objects() if issubclass(type(it), kinds)]:
+    kinds = (*refusals, *(kind for base in refusals for kind in base.__subclasses__()))
+    # An instance refers to its class, unless that is built in. Listing all objects instead would
+    # break `tuple(generator)` on other threads, which needs the only reference to its result.
+    for error in [it for it in gc.get_referrers(*kinds) if issubclass(type(it), kinds)]:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             # Clearing would close a suspended generator, and is refused for a running call.
             if not frame.f_code.co_flags & _RESUMABLE:

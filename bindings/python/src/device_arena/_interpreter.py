@@ -16,6 +16,7 @@ import dataclasses
 import functools
 import itertools
 import sys
+import threading
 import traceback
 import weakref
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
@@ -70,15 +71,27 @@ def _set_scopes(scopes: tuple[_Scope, ...]) -> None:
     del before
 
 
+_this_thread = threading.local()
+
+
+def _keep_if_left(scopes: tuple[_Scope, ...]) -> None:
+    """The collector can close a generator, and so end its `with` blocks, during an allocation.
+
+    The allocator still has their pool and label then, so those stay until the thread ends.
+    """
+    if scopes != _scopes.get():
+        vars(_this_thread).setdefault("left", []).append(scopes)
+
+
 class _Route(ctypes.Structure):
     _fields_ = (("pool", c_void_p), ("label", c_void_p), ("has_stack", c_bool))
 
 
 def _find_route(given: int, route: "ctypes._Pointer[_Route]") -> None:
-    pool, label = pools.get(given), None
+    pool, label, scopes = pools.get(given), None, _scopes.get()
     if pool is None:  # The allocator has made it, for a GPU that was given none.
         return
-    for scope in _scopes.get():
+    for scope in scopes:
         if scope.pool._family is not pool._family:
             continue
         if scope.label is None:
@@ -88,6 +101,7 @@ def _find_route(given: int, route: "ctypes._Pointer[_Route]") -> None:
     if pool._stack_frames:
         label = _with_stack(label, pool._stack_frames)
     route[0] = _Route(pool._handle, ctypes.cast(c_char_p(label), c_void_p), pool._stack_frames > 0)
+    _keep_if_left(scopes)
 
 
 _stacks: dict[bytes, bytes] = {}
@@ -108,13 +122,15 @@ def _with_stack(label: bytes | None, most: int) -> bytes:
 
 
 def _make_room(handle: int, requested: int, message: bytes) -> bool:
-    pool = pools.get(handle)
+    pool, scopes = pools.get(handle), _scopes.get()
     try:
         return pool is not None and pool._make_room(requested, message.decode())
     except BaseException:
         # It cannot pass through the engine, and ctypes would give an arbitrary answer.
         traceback.print_exc()
         return False
+    finally:
+        _keep_if_left(scopes)
 
 
 _FindRoute = CFUNCTYPE(None, c_void_p, POINTER(_Route))
