@@ -34,6 +34,11 @@ def test_requests_take_turns_and_their_tensors_outlive_them(pool: Pool) -> None:
     assert [values(result) for result in results] == [{number} for number in range(6)]
 
 
+def test_a_child_cannot_be_given_to_pytorch(pool: Pool) -> None:
+    with pytest.raises(ValueError, match="is a child"):
+        device_arena.torch.use(pool.child())
+
+
 def test_each_task_has_its_own_child_and_label(pool: Pool) -> None:
     async def serve(size: int) -> tuple[Pool, torch.Tensor]:
         with pool.child() as request, pool.label(f"task {size}"):

@@ -36,6 +36,7 @@ def use(pool: Pool) -> None:
     and keeps it in `$XDG_CACHE_HOME/device-arena` or `~/.cache/device-arena`.
 
     Raises:
+        ValueError: It is a child of a CUDA pool.
         Error: There is no compiler, or PyTorch cannot take the pool.
     """
     device = _device_of(pool)
@@ -116,6 +117,8 @@ def _use_on_cpu(pool: Pool) -> None:
 
 
 def _use_on_gpu(pool: Pool, gpu: int) -> None:
+    if pool._parent:
+        raise ValueError(f"{pool!r} is a child: give PyTorch its parent, and enter it with `with`")
     if not _gpu_pools:
         if not torch.backends.cuda.is_built():
             raise Error(f"PyTorch {torch.__version__} was built without CUDA")
