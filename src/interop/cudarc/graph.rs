@@ -33,8 +33,8 @@ impl Pool {
     /// graphs](crate::pool::ChildBuilder::for_graphs) already, it gets this one, and the graphs
     /// that share it must be replayed one at a time.
     ///
-    /// A block from before the capture is kept with the graph if `work` drops it. Otherwise the
-    /// caller keeps it for as long as the graph is replayed.
+    /// A block from before the capture is kept with the graph if `work` drops it, unless it is
+    /// another graph's output. Otherwise the caller keeps it for as long as the graph is replayed.
     ///
     /// # Errors
     /// That of `work`. `InvalidInput` for the default stream, or one of another context;
