@@ -79,7 +79,8 @@ class Pool:
             default they stay until `trim` is called.
         capacity: The addresses to claim; for "pinned:N", the memory to allocate at once.
         stack_frames: Labels each tensor and array with so many frames of the Python stack that
-            made it. That takes microseconds, and the GIL, for each.
+            made it. That takes microseconds, and the GIL, for each. It can deadlock if one thread
+            seeds a PyTorch generator while another draws from it.
 
     Raises:
         ValueError: An argument is malformed or out of range.
