@@ -9,6 +9,13 @@
 //! heap's lock alone. If there is none, the heap borrows pages. If a limit is in the way, the lender
 //! asks for pages back: free ones first, then those that are only cached, and then it calls the
 //! user's hook. "The pool" in `docs/architecture.md` has a diagram and the rest.
+//!
+//! The shared state is split by how long it has to live.
+//!
+//! | | one for each pool | one for a pool and all its descendants |
+//! | --- | --- | --- |
+//! | until the last [`Pool`] is dropped | `Core`: the heaps | `Family`: the idle thread, raw blocks |
+//! | until the last block is too | `Account`: the limit, figures and hook | `Lender`: the device |
 
 // In order: each uses only those before it.
 mod announced;
