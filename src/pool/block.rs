@@ -25,7 +25,7 @@ static_assertions::assert_eq_size!(PoolBlock, crate::Result<PoolBlock>, [usize; 
 /// The owner of a [`PoolBlock`].
 ///
 /// With an `extra`, its pointer is an `Arc` of its heap. A plain block saves those two atomic
-/// operations, a fifth of its time: the heap counts such blocks under its lock, and keeps itself
+/// operations: the heap counts such blocks under its lock, and keeps itself
 /// alive while there are any.
 pub struct Pooled {
     heap: NonNull<Heap>,

@@ -11,7 +11,7 @@ use super::lock::Lock;
 use super::word::{Backoff, thread_id};
 
 /// Most waits end within microseconds, so a thread looks this often before it sleeps.
-const SPINS: usize = if cfg!(all(test, loom)) { usize::MAX } else { 50 };
+const SPINS: usize = if cfg!(all(test, loom)) { 1 << 30 } else { 50 };
 
 /// First come, first served.
 #[derive(Default)]

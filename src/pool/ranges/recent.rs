@@ -1,7 +1,7 @@
 //! The last few small ranges that were freed, and have not been merged yet.
 //!
 //! A decoder often asks next for a size that it has just freed. That range then serves again as it
-//! is, which takes a third off the time. Any other request merges them all first. Large ranges never
+//! is, which saves a decoder a tenth of the time. Any other request merges them all first. Large ranges never
 //! wait here, since reusing those where they lie costs about 3% more memory than the best fit.
 
 use super::classes::NodeId;
