@@ -114,7 +114,7 @@ impl<D: Device> Arena<D> {
     }
 
     /// Returns to the system every page that no live block touches, but for a
-    /// [bundle](crate::device::Extension::first_bundle) that one does.
+    /// [bundle](crate::device::Device::first_bundle) that one does.
     ///
     /// # Errors
     /// `ScopeOpen` while a scope is open; otherwise as [`Device::release`].

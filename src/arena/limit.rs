@@ -58,16 +58,14 @@ impl<D: Device> Arena<D> {
         }
         // Only the device's own trim can cut a bundle, and `&mut self` means that no block exists.
         let keep = bytes.max(self.used_bytes());
-        let bundle = self.device().extension().and_then(|extension| extension.first_bundle());
+        let bundle = self.device().first_bundle();
         let cut = bundle.map_or(Ok(()), |_| self.memory.device.trim(keep));
         self.trim_to(bytes).and(cut)
     }
 
     /// Keeps `arena.device().commit(..)` from going round the limit.
     pub(super) fn confine(&self, end: usize) {
-        if let Some(extension) = self.device().extension() {
-            // SAFETY: this arena owns the device.
-            unsafe { extension.confine(end) };
-        }
+        // SAFETY: this arena owns the device.
+        unsafe { self.device().confine(end) };
     }
 }

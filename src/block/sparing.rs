@@ -20,10 +20,10 @@ impl<O: Writable> BlockOf<O> {
     #[inline(never)]
     pub(crate) fn zero_sparingly(&mut self) -> Result<()> {
         let range = self.offset()..self.offset() + self.len;
-        match self.backing().device().extension() {
-            // SAFETY: the block's bytes are held, and it has them to itself.
-            Some(extension) if unsafe { extension.zero_sparingly(range) } => Ok(()),
-            _ => self.zero(),
+        // SAFETY: the block's bytes are held, and it has them to itself.
+        if unsafe { self.backing().device().zero_sparingly(range) } {
+            return Ok(());
         }
+        self.zero()
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::{Data, DeviceId, Extension, Stream};
+use super::{Data, DeviceId, Stream, StridedCopy};
 use crate::align::{Alignment, within};
 use crate::error::{Result, Size, error};
 
@@ -28,7 +28,13 @@ use crate::error::{Result, Size, error};
 /// # Ok::<(), device_arena::Error>(())
 /// ```
 ///
-/// A device over fixed host memory implements only `id`, `data`, `size` and `capacity`.
+/// A device over fixed host memory implements only `id`, `data`, `size` and `capacity`. No other
+/// method will ever be required.
+///
+/// The methods from [`total_memory`](Device::total_memory) on are what a device *may* also do. By
+/// default each declines, or does the same work more slowly. A device that wraps another may
+/// therefore leave any of them out, except that it passes on [`first_bundle`](Device::first_bundle)
+/// if it passes on `reserve`.
 ///
 /// # Safety
 /// Safe code relies on all of this, and on each method doing what it says:
@@ -70,11 +76,6 @@ pub unsafe trait Device: Send + Sync {
 
     /// The stream that work goes to unless another is named. `None` where all work is done at once.
     fn stream(&self) -> Option<&Stream> {
-        None
-    }
-
-    /// What else the device can do, if anything.
-    fn extension(&self) -> Option<&dyn Extension> {
         None
     }
 
@@ -157,7 +158,7 @@ pub unsafe trait Device: Send + Sync {
 
     /// Returns to the system the whole pages inside `range`, once queued work has finished.
     /// Does nothing on a device without a [`page_size`](Device::page_size). A
-    /// [bundle](Extension::first_bundle) that the range only cuts stays held.
+    /// [bundle](Device::first_bundle) that the range only cuts stays held.
     ///
     /// # Errors
     /// `Capturing` or `System`. Some of the pages may have been returned.
@@ -238,12 +239,102 @@ pub unsafe trait Device: Send + Sync {
             Size(len)
         ))
     }
-}
 
-/// [`Extension::allow_peer`], on a device that may have no extension.
-pub(crate) fn allow_peer(device: &dyn Device, index: usize) -> Result<()> {
-    let cannot = || error!(Unavailable, "{}: this device has no peers", device.id());
-    device.extension().ok_or_else(cannot)?.allow_peer(index)
+    /// All the memory that the process may use on this device, whoever has it now: a GPU's, or the
+    /// container's or else the machine's. `None` where that is simply the capacity.
+    fn total_memory(&self) -> Option<usize> {
+        None
+    }
+
+    /// Lets kernels and copies on GPU `index` use the memory at the same addresses: what is held
+    /// now, and all later growth. Returning pages then waits for that GPU too.
+    ///
+    /// # Errors
+    /// `Unavailable` if that GPU is missing, or cannot reach this memory; `System`.
+    fn allow_peer(&self, index: usize) -> Result<()> {
+        Err(error!(Unavailable, "{}: this device cannot share memory with GPU {index}", self.id()))
+    }
+
+    /// Makes [`commit`](Device::commit) refuse ranges that end after `end`, until the next call.
+    /// An arena lends out its device, and this keeps the borrower within the arena's limit.
+    ///
+    /// # Safety
+    /// The caller is the device's allocator.
+    unsafe fn confine(&self, end: usize) {
+        let _ = end;
+    }
+
+    /// Where the lowest *bundle* starts, if there is one. A bundle is pages that
+    /// [`reserve`](Device::reserve) took as one, which is quicker; `commit` makes none.
+    ///
+    /// [`release`](Device::release) returns a bundle only if all of it is in the range, and
+    /// otherwise it stays held. [`trim`](Device::trim) can cut one.
+    fn first_bundle(&self) -> Option<usize> {
+        None
+    }
+
+    /// A hint that `range` came to be held page by page, and would be faster on larger pages.
+    /// Its contents and addresses stay, and no more is held than before.
+    fn consolidate(&self, range: Range<usize>) {
+        let _ = range;
+    }
+
+    /// Makes `range` read as zeros without giving memory to pages that have none yet. False if
+    /// the caller has to use [`write_zeros`](Device::write_zeros) instead.
+    ///
+    /// # Safety
+    /// The range is held, and nothing else refers to it.
+    unsafe fn zero_sparingly(&self, range: Range<usize>) -> bool {
+        let _ = range;
+        false
+    }
+
+    /// As [`read`](Device::read), for each offset and target. A GPU waits once for them all.
+    ///
+    /// # Errors
+    /// As `read`. Some of the targets may have been filled.
+    ///
+    /// # Safety
+    /// As `read`, for each.
+    unsafe fn read_many(
+        &self,
+        runs: &mut [(usize, &mut [u8])],
+        stream: Option<&Stream>,
+    ) -> Result<()> {
+        for (offset, target) in runs {
+            // SAFETY: the caller's promise.
+            unsafe { self.read(*offset, target, stream)? };
+        }
+        Ok(())
+    }
+
+    /// As [`write`](Device::write), for each offset and source. A GPU waits once for them all.
+    ///
+    /// # Errors
+    /// As `write`. Some of the sources may have been copied.
+    ///
+    /// # Safety
+    /// As `write`, for each.
+    unsafe fn write_many(&self, runs: &[(usize, &[u8])], stream: Option<&Stream>) -> Result<()> {
+        for &(offset, source) in runs {
+            // SAFETY: the caller's promise.
+            unsafe { self.write(offset, source, stream)? };
+        }
+        Ok(())
+    }
+
+    /// Makes a whole strided copy in a fixed number of driver calls. False, with nothing written,
+    /// if the caller has to copy run by run instead.
+    ///
+    /// # Errors
+    /// `Capturing` or `System`.
+    ///
+    /// # Safety
+    /// As [`write_from`](Device::write_from), for each run that is on a device.
+    unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
+        let _ = copy;
+        Ok(false)
+    }
 }
 
 fn host<D: Device + ?Sized>(device: &D, offset: usize) -> Result<NonNull<u8>> {

@@ -3,14 +3,18 @@
 use super::Device;
 use crate::error::Result;
 
-/// The body of a `Device` implementation that hands every call to `$inner`.
+/// The body of a `Device` implementation that hands every call through `&self` to `$inner`.
+///
+/// `all but pages` leaves out the methods that decide which pages are held. That is for a wrapper
+/// that guards a limit, and so writes its own `commit`.
 macro_rules! forward_device {
     ($this:ident => $inner:expr) => {
         $crate::device::forward_device!(all but pages, $this => $inner);
         $crate::device::forward_device! { @methods $this, $inner,
-            [] extension() -> Option<&dyn $crate::device::Extension>;
             [] commit(range: std::ops::Range<usize>) -> $crate::Result<()>;
             [unsafe] release(range: std::ops::Range<usize>) -> $crate::Result<()>;
+            [unsafe] confine(end: usize) -> ();
+            [] consolidate(range: std::ops::Range<usize>) -> ();
         }
     };
     (all but pages, $this:ident => $inner:expr) => {
@@ -33,6 +37,15 @@ macro_rules! forward_device {
             [unsafe] write_from(
                 offset: usize, source: $crate::Data, len: usize, stream: Option<&$crate::Stream>
             ) -> $crate::Result<()>;
+            [] total_memory() -> Option<usize>;
+            [] allow_peer(index: usize) -> $crate::Result<()>;
+            [] first_bundle() -> Option<usize>;
+            [unsafe] zero_sparingly(range: std::ops::Range<usize>) -> bool;
+            [unsafe] read_many(runs: &mut [(usize, &mut [u8])], stream: Option<&$crate::Stream>)
+                -> $crate::Result<()>;
+            [unsafe] write_many(runs: &[(usize, &[u8])], stream: Option<&$crate::Stream>)
+                -> $crate::Result<()>;
+            [unsafe] copy_strided(copy: $crate::device::StridedCopy<'_>) -> $crate::Result<bool>;
         }
     };
     (@methods $this:ident, $inner:expr,

@@ -17,7 +17,6 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod data;
-mod extension;
 mod forward;
 mod id;
 #[cfg(feature = "cuda")]
@@ -34,14 +33,12 @@ mod virtual_memory;
 mod wrapped;
 
 pub use contract::Device;
-pub(crate) use contract::allow_peer;
 pub use cpu::{CpuBuilder, CpuDevice};
 #[cfg(all(feature = "capi", feature = "cuda"))]
 pub(crate) use cuda::primary_context;
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaBuilder, CudaDevice, PinnedDevice};
 pub use data::Data;
-pub use extension::Extension;
 pub(crate) use forward::forward_device;
 pub use id::{DeviceId, DeviceKind};
 pub use open::{available, open};
@@ -49,4 +46,5 @@ pub use open::{available, open};
 pub use opencl::{OpenClBuilder, OpenClDevice};
 pub(crate) use stream::Streams;
 pub use stream::{CapturePoint, Event, RawStream, Stream};
+pub use strided::StridedCopy;
 pub use wrapped::WrappedDevice;

@@ -28,7 +28,7 @@ pub(crate) fn check_capacity(id: DeviceId, size: usize, capacity: usize) -> Resu
     Ok(())
 }
 
-/// The error for growth past the end that [`Extension::confine`](super::Extension::confine) set.
+/// The error for growth past the end that [`Device::confine`](super::Device::confine) set.
 pub(crate) fn check_confinement(id: DeviceId, size: usize, end: usize) -> Result<()> {
     if size > end {
         let (wanted, most) = (Size(size), Size(end));

@@ -49,19 +49,19 @@ pub unsafe trait RawStream: Any + Send + Sync {
 
     /// As [`record`](Self::record), while a block that was used on the stream is being freed. Even
     /// a stream that its owner may destroy early is still alive then.
-    #[doc(hidden)]
+    ///
+    /// # Errors
+    /// As `record`.
     fn record_at_free(&self) -> Result<Box<dyn Event>> {
         self.record()
     }
 
     /// Marks the end of the work captured so far. `None` outside a capture, or if it cannot tell.
-    #[doc(hidden)]
     fn capture_point(&self) -> Option<CapturePoint> {
         None
     }
 
     /// Whether this stream is in the capture of `point`, and its next work will come after that.
-    #[doc(hidden)]
     fn has_passed(&self, point: &CapturePoint) -> bool {
         let _ = point;
         false
@@ -69,7 +69,8 @@ pub unsafe trait RawStream: Any + Send + Sync {
 }
 
 /// A point in a stream's work inside a graph capture, where no [`Event`] can be asked about.
-#[doc(hidden)]
+///
+/// It is opaque: a [`RawStream`] that wraps another passes it on unchanged.
 #[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct CapturePoint {

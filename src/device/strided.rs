@@ -2,18 +2,31 @@
 
 #![cfg_attr(not(any(feature = "cuda", feature = "opencl")), allow(dead_code))]
 
+use std::fmt;
+
 use super::{Data, Stream};
 use crate::shape::{Axis, Shape, Walk};
 
 /// The most that a kernel's thread moves at once, in bytes.
 const WIDEST_UNIT: usize = 16;
 
-/// What [`Extension::copy_strided`](super::Extension::copy_strided) is asked to do.
-#[allow(missing_debug_implementations)]
+/// What [`Device::copy_strided`](super::Device::copy_strided) is asked to do. It is opaque.
+///
+/// It names its memory by [`Data`], not by offsets, and brings its stream. So a device that is
+/// another device, or a part of one, passes it on unchanged. Any other declines it.
 pub struct StridedCopy<'a> {
     pub(crate) walk: &'a Walk,
     pub(crate) ends: Ends<'a>,
     pub(crate) stream: &'a Stream,
+}
+
+impl fmt::Debug for StridedCopy<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StridedCopy")
+            .field("bytes", &self.walk.bytes())
+            .field("stream", self.stream)
+            .finish_non_exhaustive()
+    }
 }
 
 /// The two sides of a copy. The host's side is *packed*: its runs follow each other with no gaps,

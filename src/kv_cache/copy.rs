@@ -42,21 +42,21 @@ pub unsafe fn copy_blocks(
 fn copy_with_one_wait(from: &Store, to: &Store, runs: &mut [(BlockView, Block)]) -> Result<bool> {
     let (upload, download) = (from.data().host().is_some(), to.data().host().is_some());
     let gpu = if upload { to } else { from };
-    let (Some(extension), Some(streams), true) =
-        (gpu.device().extension(), gpu.streams(), upload || download)
-    else {
+    let (Some(streams), true) = (gpu.streams(), upload || download) else {
         return Ok(false);
     };
+    let (device, stream) = (gpu.device(), Some(streams.join()?));
     let runs = runs.iter_mut();
     if upload {
         let runs = runs.map(|(source, target)| Ok((target.offset(), source.as_slice()?)));
         // SAFETY: each range is a writable block's, and the stream is behind all work on them.
-        unsafe { extension.write_many(&runs.collect::<Result<Vec<_>>>()?, streams.join()?) }
+        unsafe { device.write_many(&runs.collect::<Result<Vec<_>>>()?, stream)? };
     } else {
         let runs = runs.map(|(source, target)| Ok((source.offset(), target.as_mut_slice()?)));
         // SAFETY: each range is a view's, and the stream is behind all work on them.
-        unsafe { extension.read_many(&mut runs.collect::<Result<Vec<_>>>()?, streams.join()?) }
+        unsafe { device.read_many(&mut runs.collect::<Result<Vec<_>>>()?, stream)? };
     }
+    Ok(true)
 }
 
 /// As `copy_from`, which does not reach from one GPU context to another.

@@ -1,9 +1,11 @@
 //! A pool's block as a device.
 
+use std::ops::Range;
+
 use super::block::PoolBlock;
 use crate::align::Alignment;
 use crate::device::strided::StridedCopy;
-use crate::device::{Data, Device, DeviceId, Extension, Stream};
+use crate::device::{Data, Device, DeviceId, Stream};
 use crate::error::Result;
 
 /// A [`PoolBlock`] as a device of fixed capacity: one pool, and an arena for each request.
@@ -40,7 +42,8 @@ impl BlockDevice {
 }
 
 // SAFETY: the block is aligned, held and this device's alone. Each transfer goes to the pool's
-// device, shifted by the block's offset, and by default on the block's stream.
+// device, shifted by the block's offset, and by default on the block's stream. What concerns all of
+// that device, such as its pages and its peers, is declined.
 unsafe impl Device for BlockDevice {
     fn id(&self) -> DeviceId {
         self.0.device_id()
@@ -64,10 +67,6 @@ unsafe impl Device for BlockDevice {
 
     fn stream(&self) -> Option<&Stream> {
         self.0.stream()
-    }
-
-    fn extension(&self) -> Option<&dyn Extension> {
-        Some(self)
     }
 
     /// The block is then freed after that stream, whatever becomes of the allocator inside it.
@@ -107,13 +106,16 @@ unsafe impl Device for BlockDevice {
             self.inner().write_from(self.0.offset() + offset, source, len, stream.or(self.stream()))
         }
     }
-}
 
-// SAFETY: a strided copy names its memory and its stream, so the pool's device can make it as it
-// is. The other abilities concern all of that device, and are declined.
-unsafe impl Extension for BlockDevice {
+    unsafe fn zero_sparingly(&self, range: Range<usize>) -> bool {
+        let start = self.0.offset();
+        // SAFETY: as in `read`.
+        unsafe { self.inner().zero_sparingly(start + range.start..start + range.end) }
+    }
+
     unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
-        // SAFETY: the caller's promise.
-        self.inner().extension().map_or(Ok(false), |inner| unsafe { inner.copy_strided(copy) })
+        // SAFETY: the caller's promise. The copy names its memory and its stream, and so needs no
+        // shift.
+        unsafe { self.inner().copy_strided(copy) }
     }
 }

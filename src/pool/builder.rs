@@ -28,8 +28,7 @@ enum Limit {
 }
 
 fn memory_of(device: &dyn Device) -> usize {
-    let memory = device.extension().and_then(|extension| extension.memory());
-    memory.unwrap_or(usize::MAX).min(device.capacity())
+    device.total_memory().unwrap_or(usize::MAX).min(device.capacity())
 }
 
 impl Pool {

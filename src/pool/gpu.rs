@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::block::PoolBlock;
 use super::handle::Pool;
 use crate::block::Backing;
-use crate::device::{Stream, allow_peer};
+use crate::device::Stream;
 use crate::error::Result;
 
 impl Pool {
@@ -16,7 +16,7 @@ impl Pool {
     /// # Errors
     /// `Unavailable` if that GPU is missing, or cannot reach this memory; `System`.
     pub fn allow_peer(&self, index: usize) -> Result<()> {
-        allow_peer(self.account().lender.device(), index)
+        self.account().lender.device().allow_peer(index)
     }
 }
 

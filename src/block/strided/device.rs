@@ -2,7 +2,7 @@
 
 use super::{BlockView, host};
 use crate::device::strided::{Ends, StridedCopy};
-use crate::device::{Extension, Stream};
+use crate::device::{Device, Stream};
 use crate::error::Result;
 use crate::shape::Walk;
 
@@ -12,7 +12,7 @@ const FEW_RUNS: usize = 8;
 /// A block whose device may be able to make a whole strided copy at once.
 pub(super) struct OnDevice<'a> {
     block: BlockView<'a>,
-    extension: &'a dyn Extension,
+    device: &'a dyn Device,
     stream: &'a Stream,
 }
 
@@ -21,9 +21,10 @@ impl<'a> OnDevice<'a> {
     /// Orders the block's stream after the work on it. `None` if `walk` is to go run by run.
     pub fn prepare(block: &'a BlockView<'_>, walk: &Walk) -> Result<Option<Self>> {
         let backing = block.backing();
-        match (backing.device().extension(), backing.streams()) {
-            (Some(extension), Some(streams)) if walk.runs() > FEW_RUNS => {
-                Ok(Some(Self { block: block.view(), extension, stream: streams.join()? }))
+        match backing.streams() {
+            Some(streams) if walk.runs() > FEW_RUNS => {
+                let stream = streams.join()?;
+                Ok(Some(Self { block: block.view(), device: backing.device(), stream }))
             }
             _ => Ok(None),
         }
@@ -67,10 +68,10 @@ impl<'a> OnDevice<'a> {
     }
 
     /// # Safety
-    /// As [`Extension::copy_strided`].
+    /// As [`Device::copy_strided`].
     unsafe fn copy(&self, walk: &Walk, ends: Ends<'_>) -> Result<bool> {
         // SAFETY: the caller's promise.
-        unsafe { self.extension.copy_strided(StridedCopy { walk, ends, stream: self.stream }) }
+        unsafe { self.device.copy_strided(StridedCopy { walk, ends, stream: self.stream }) }
     }
 }
 

@@ -10,7 +10,7 @@ use super::memory::usable_memory;
 use super::system;
 use crate::align::Alignment;
 use crate::device::pages::{HUGE_PAGE, check_capacity, check_confinement, claim_share};
-use crate::device::{Data, Device, DeviceId, Extension, poison};
+use crate::device::{Data, Device, DeviceId, poison};
 use crate::error::{Result, Size, error};
 use crate::range_set::RangeSet;
 use crate::sync::Lock;
@@ -277,10 +277,6 @@ unsafe impl Device for CpuDevice {
         Some(self.page)
     }
 
-    fn extension(&self) -> Option<&dyn Extension> {
-        Some(self)
-    }
-
     fn commit(&self, range: Range<usize>) -> Result<()> {
         check_capacity(self.id(), range.end, self.capacity())?;
         check_confinement(self.id(), range.end, self.confined_to.load(Relaxed))?;
@@ -299,11 +295,8 @@ unsafe impl Device for CpuDevice {
         // SAFETY: the caller vouches that nothing uses these whole pages.
         parts.into_iter().try_for_each(|part| unsafe { self.discard(part) })
     }
-}
 
-// SAFETY: each method does what the trait says.
-unsafe impl Extension for CpuDevice {
-    fn memory(&self) -> Option<usize> {
+    fn total_memory(&self) -> Option<usize> {
         Some(usable_memory())
     }
 

@@ -101,7 +101,7 @@ impl CudaBuilder {
 
     /// Lets kernels and copies on these GPUs read and write the memory, at the same addresses.
     /// The device's own index may be among them. Each one's primary context is opened.
-    /// [`Extension::allow_peer`](crate::device::Extension::allow_peer) adds one later.
+    /// [`Device::allow_peer`](crate::device::Device::allow_peer) adds one later.
     ///
     /// Returning pages, `synchronize` and dropping wait for those contexts too. Reuse of a block
     /// does not: make its stream wait for a peer's work before the block is freed.

@@ -19,12 +19,12 @@ use crate::align::Alignment;
 use crate::device::mapping::{Mapping, Units};
 use crate::device::pages::{check_capacity, check_confinement};
 use crate::device::strided::StridedCopy;
-use crate::device::{Data, Device, DeviceId, Extension, Stream};
+use crate::device::{Data, Device, DeviceId, Stream};
 use crate::error::{Result, error};
 
 /// Memory on an NVIDIA GPU: one range of addresses, whose pages are taken and returned one by one.
 ///
-/// [`reserve`](Device::reserve) takes large growth in [bundles](Extension::first_bundle) of
+/// [`reserve`](Device::reserve) takes large growth in [bundles](Device::first_bundle) of
 /// 64 MiB, which is much quicker. [`trim`](Device::trim) still returns every page after the
 /// bytes to keep.
 ///
@@ -49,7 +49,7 @@ pub struct CudaDevice {
     capacity: usize,
     alignment: Alignment,
     memory: ManuallyDrop<Storage>,
-    /// The end that `Extension::confine` set.
+    /// The end that `Device::confine` set.
     confined_to: AtomicUsize,
     copier: Copier,
     stream: Stream,
@@ -156,10 +156,6 @@ unsafe impl Device for CudaDevice {
         self.context.synchronize()
     }
 
-    fn extension(&self) -> Option<&dyn Extension> {
-        Some(self)
-    }
-
     fn reserve(&mut self, size: usize) -> Result<()> {
         self.grow(0..size, Units::Bundles)
     }
@@ -215,11 +211,8 @@ unsafe impl Device for CudaDevice {
         // SAFETY: the caller vouches for both ranges and the stream.
         unsafe { call!(self.id(), cuMemcpyDtoDAsync_v2(self.at(offset), source, len, stream)) }
     }
-}
 
-// SAFETY: growth checks the confinement, and a copy touches only its runs.
-unsafe impl Extension for CudaDevice {
-    fn memory(&self) -> Option<usize> {
+    fn total_memory(&self) -> Option<usize> {
         self.mapping()?;
         total_memory(self.id(), self.context().cu_device()).ok()
     }
@@ -240,20 +233,24 @@ unsafe impl Extension for CudaDevice {
         self.mapping()?.first_bundle()
     }
 
-    unsafe fn read_many(&self, runs: &mut [(usize, &mut [u8])], stream: &Stream) -> Result<bool> {
+    unsafe fn read_many(
+        &self,
+        runs: &mut [(usize, &mut [u8])],
+        stream: Option<&Stream>,
+    ) -> Result<()> {
         // SAFETY: the caller vouches for the ranges, and `finish_each` outlasts the copies.
         let copy = |queue: &Queue, (offset, target): &mut (usize, &mut [u8])| unsafe {
             queue.download(*target, self.at(*offset))
         };
-        Queue::of(stream)?.finish_each(runs, copy).map(|()| true)
+        self.queue(stream)?.finish_each(runs, copy)
     }
 
-    unsafe fn write_many(&self, runs: &[(usize, &[u8])], stream: &Stream) -> Result<bool> {
+    unsafe fn write_many(&self, runs: &[(usize, &[u8])], stream: Option<&Stream>) -> Result<()> {
         // SAFETY: the caller vouches for the ranges, and `finish_each` outlasts the copies.
         let copy = |queue: &Queue, &(offset, source): &(usize, &[u8])| unsafe {
             queue.upload(self.at(offset), source)
         };
-        Queue::of(stream)?.finish_each(runs, copy).map(|()| true)
+        self.queue(stream)?.finish_each(runs, copy)
     }
 
     unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {

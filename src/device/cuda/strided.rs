@@ -48,7 +48,7 @@ impl Copier {
     /// False if the kernel or the buffer cannot be had.
     ///
     /// # Safety
-    /// As [`Extension::copy_strided`](crate::device::Extension::copy_strided).
+    /// As [`Device::copy_strided`](crate::device::Device::copy_strided).
     pub unsafe fn copy(&self, StridedCopy { walk, ends, stream }: StridedCopy<'_>) -> Result<bool> {
         let queue = Queue::of(stream)?;
         let entered = match ends {

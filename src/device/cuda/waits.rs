@@ -25,9 +25,6 @@ pub(super) struct Waits {
     succeeded: AtomicU64,
 }
 
-// The lock guards no data, so a panic leaves none half changed.
-impl std::panic::RefUnwindSafe for Waits {}
-
 /// While this lives, whatever would wait for the context fails with `Capturing`.
 #[derive(Debug)]
 pub(crate) struct Announcement(Arc<Waits>);

@@ -15,7 +15,7 @@ use super::window::Window;
 use crate::align::Alignment;
 use crate::device::pages::check_capacity;
 use crate::device::strided::StridedCopy;
-use crate::device::{Data, Device, DeviceId, Extension, Stream};
+use crate::device::{Data, Device, DeviceId, Stream};
 use crate::error::{Result, error};
 
 /// Memory on an OpenCL device: one buffer of fixed capacity.
@@ -107,10 +107,6 @@ unsafe impl Device for OpenClDevice {
         })
     }
 
-    fn extension(&self) -> Option<&dyn Extension> {
-        Some(self)
-    }
-
     unsafe fn read(&self, offset: usize, target: &mut [u8], stream: Option<&Stream>) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         let window = unsafe { self.window(offset, target.len())? };
@@ -153,10 +149,7 @@ unsafe impl Device for OpenClDevice {
             cl::enqueue_copy_buffer(queue, source, target, from, to, len, 0, ptr::null())
         })
     }
-}
 
-// SAFETY: a copy touches only its runs.
-unsafe impl Extension for OpenClDevice {
     unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
         // SAFETY: the caller's promise.
         unsafe { self.copier.copy(&self.place, copy) }

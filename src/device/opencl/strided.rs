@@ -29,7 +29,7 @@ impl Copier {
     /// False if the kernel, or a buffer for the host's side, cannot be had.
     ///
     /// # Safety
-    /// As [`Extension::copy_strided`](crate::device::Extension::copy_strided).
+    /// As [`Device::copy_strided`](crate::device::Device::copy_strided).
     pub unsafe fn copy(&self, place: &Place, copy: StridedCopy<'_>) -> Result<bool> {
         let Ok(program) = self.program(place).inspect_err(decline) else { return Ok(false) };
         // SAFETY: the caller's promise.

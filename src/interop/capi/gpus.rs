@@ -7,14 +7,13 @@ use super::boundary::{address, cleared, give, given};
 use super::device::da_device;
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
-use crate::device::allow_peer;
 
 /// Lets kernels and copies on another GPU use the device's memory at the same addresses, now and
 /// as it grows. cudaDeviceEnablePeerAccess does not do that for such memory. Returning pages then
 /// waits for that GPU too. The status is DA_UNAVAILABLE if it has no path to the memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_device_allow_peer(device: Option<&mut da_device>, gpu: usize) -> da_status {
-    guarded(|| allow_peer(given(device, "device")?.get()?, gpu))
+    guarded(|| given(device, "device")?.get()?.allow_peer(gpu))
 }
 
 /// As da_device_allow_peer, for the device of a pool.

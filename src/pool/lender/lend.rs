@@ -175,11 +175,8 @@ impl Turn<'_> {
     fn consolidate(&self, pages: Range<usize>) {
         let start = HUGE_PAGE.round_down(pages.start);
         let huge = start..start + HUGE_PAGE.get();
-        if start < pages.start
-            && huge.end <= pages.end
-            && let Some(extension) = self.device().extension()
-        {
-            extension.consolidate(huge);
+        if start < pages.start && huge.end <= pages.end {
+            self.device().consolidate(huge);
         }
     }
 

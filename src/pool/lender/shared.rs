@@ -48,7 +48,7 @@ impl Lender {
         if paged {
             let keep = page.round_down(limit.min(device.size()));
             // A pool returns any page by itself, so it swaps bundles for single pages.
-            let bundle = device.extension().and_then(|extension| extension.first_bundle());
+            let bundle = device.first_bundle();
             device.trim(bundle.map_or(keep, |start| start.min(keep)))?;
             bundle.map_or(Ok(()), |_| device.commit(0..keep))?;
         }

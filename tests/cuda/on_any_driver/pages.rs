@@ -13,11 +13,11 @@ fn bytes_survive_a_trim_that_cuts_their_bundle() {
     let _driver = driver();
     let mut device = CudaDevice::new(0).unwrap();
     device.reserve(256 * MIB).unwrap();
-    assert_eq!(device.extension().unwrap().first_bundle(), Some(64 * MIB));
+    assert_eq!(device.first_bundle(), Some(64 * MIB));
     device.copy_from_host(63 * MIB, &pattern(1, 6 * MIB)).unwrap();
 
     device.trim(70 * MIB).unwrap();
-    assert_eq!((device.size(), device.extension().unwrap().first_bundle()), (70 * MIB, None));
+    assert_eq!((device.size(), device.first_bundle()), (70 * MIB, None));
     device.reserve(256 * MIB).unwrap();
     device.zero(69 * MIB, 128 * MIB).unwrap();
     let mut bytes = vec![0; 6 * MIB];

@@ -24,7 +24,7 @@ fn a_trim_into_a_bundle_returns_every_later_page_and_keeps_the_bytes() {
     let driver = StandIn::start();
     let mut device = CudaDevice::new(0).unwrap();
     device.reserve(256 * MIB).unwrap();
-    assert_eq!(device.extension().unwrap().first_bundle(), Some(64 * MIB));
+    assert_eq!(device.first_bundle(), Some(64 * MIB));
     device.copy_from_host(63 * MIB, &pattern(1, 6 * MIB)).unwrap();
     device.zero(200 * MIB, 9).unwrap();
 

@@ -30,7 +30,7 @@ fn a_later_peer_reaches_old_pages_and_new_ones() {
     let other = CudaContext::new(1).unwrap().new_stream().unwrap();
     let arena = Arena::new(CudaDevice::new(0).unwrap());
     let old = arena.alloc(2 * MIB).unwrap();
-    let sharing = arena.device().extension().unwrap();
+    let sharing = arena.device();
     driver.set("sharing", 0);
     assert_eq!(sharing.allow_peer(1).unwrap_err().kind(), ErrorKind::Unavailable);
     driver.set("sharing", 1);
