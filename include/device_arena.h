@@ -420,8 +420,7 @@ da_status da_pool_use_on(const da_pool *pool, void *block, void *stream);
 
 // Says that `stream` has work on a block, as PyTorch's record_stream does. Once the block is
 // freed, its memory is not reused until that stream has finished what it had then. Unlike
-// da_pool_use_on it makes no stream wait, and is allowed in any capture. It is not for resizable
-// blocks.
+// da_pool_use_on it makes no stream wait, and is allowed in any capture.
 da_status da_pool_record_stream(const da_pool *pool, void *block, void *stream);
 
 // Frees a block, in order on its stream. Null, a block that is already free and an address that
@@ -680,8 +679,8 @@ da_status da_pool_get_stats(const da_pool *pool, da_pool_stats *stats);
 // Lowers the peaks of the live and the held bytes to what those are now.
 da_status da_pool_reset_peaks(const da_pool *pool);
 
-// Destroys the pool and, if it is the last of its family, the family's blocks. The device goes once
-// no cache, shape or sequence needs it.
+// Destroys the pool and, if it is the last of its family, the family's blocks. Those of ONNX
+// Runtime stay. The device goes once no cache, shape or sequence needs it.
 da_status da_pool_destroy(da_pool *pool);
 
 // The number of tokens, forgotten ones included.
@@ -789,8 +788,8 @@ da_status da_pool_report(const da_pool *pool, char **text);
 // Starts to record the blocks served from now on, and discards any recording in progress.
 da_status da_pool_start_recording(const da_pool *pool);
 
-// The same, but the recording starts with the blocks that are live already. Those of caches, of
-// ONNX Runtime and with a `max_size` share one row, "already live", which lasts to the end.
+// The same, but the recording starts with the blocks that are live already. Those of caches share
+// one row, "already live", which lasts to the end.
 da_status da_pool_start_recording_with_live(const da_pool *pool);
 
 // Ends the recording, and gives its trace as the CSV that the device-arena command reads. A block

@@ -29,7 +29,8 @@ impl Alignment {
     /// 256 bytes: what GPU libraries ask of their operands, and a multiple of every SIMD width.
     pub const DEFAULT: Self = Self::from_log2(8);
 
-    pub(crate) const ONE: Self = Self::from_log2(0);
+    /// One byte: asks for no more than the device gives every block.
+    pub const ONE: Self = Self::from_log2(0);
 
     /// An alignment of `bytes`.
     ///

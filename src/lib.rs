@@ -67,7 +67,7 @@
 //! block's contents are *left-overs*: whatever was last written there.
 //!
 //! The features are `cuda`, `opencl`, `onnxruntime`, `safetensors`, `half`, `ndarray`,
-//! `allocator-api2`, `capi` and `cli`; none is on by default. The manual is in the package's
+//! `allocator-api2` and `cli`; none is on by default. The manual is in the package's
 //! `docs` folder.
 
 #[cfg(not(target_pointer_width = "64"))]
@@ -101,7 +101,7 @@ pub mod plan;
 pub mod interop;
 
 pub use align::Alignment;
-pub use arena::{Arena, Scope};
+pub use arena::{Arena, Mark, Scope};
 #[doc(inline)]
 pub use block::{Block, BlockOf};
 #[cfg(feature = "cuda")]

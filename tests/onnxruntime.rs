@@ -5,6 +5,7 @@
 use device_arena::interop::onnxruntime::register;
 use device_arena::{CpuDevice, Pool};
 use ort::environment::Environment;
+use ort::memory::{Allocator, MemoryInfo};
 use ort::session::Session;
 use ort::value::Tensor;
 
@@ -90,6 +91,16 @@ fn a_request_at_the_limit_gives_the_right_result_or_an_error() {
     for block_base in ["0", "4"] {
         let mut session = open(&environment, block_base).unwrap();
         let (expected, live) = (attend(&mut session).unwrap(), pool.stats().live_bytes());
+        // The runtime's blocks share a table with the user's raw ones, and are not among those.
+        let allocator = Allocator::new(&session, MemoryInfo::default()).unwrap();
+        let y = Tensor::<f32>::new(&allocator, [1000usize]).unwrap();
+        let with_y = pool.stats().live_bytes();
+        pool.block_into_raw(pool.alloc(1).unwrap()).unwrap();
+        // SAFETY: nothing has that pointer.
+        unsafe { pool.free_all_raw() };
+        assert!(with_y > live && pool.stats().live_bytes() == with_y);
+        drop(y);
+
         let (mut refused, mut rescued) = (0, 0);
         for room in (0..3 << 20).step_by(16 << 10) {
             let ballast = pool.alloc(LIMIT - live - (64 << 10) - room).unwrap();

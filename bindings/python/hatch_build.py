@@ -1,4 +1,4 @@
-"""Puts the C library and the command into a wheel, and the crate into a source distribution.
+"""Puts the C library and the command into a wheel, and their crates into a source distribution.
 
 DEVICE_ARENA_PROFILE names a Cargo profile to use in place of `release`.
 """
@@ -34,6 +34,8 @@ def cargo(*arguments: str) -> str:
 def build_library_and_command() -> tuple[Path, Path]:
     output = cargo(
         "build",
+        "--package=device-arena",
+        "--package=device-arena-c",
         "--lib",
         "--bins",
         "--features=capi,cli,cuda,onnxruntime",
@@ -43,6 +45,20 @@ def build_library_and_command() -> tuple[Path, Path]:
     files = (name for line in output.splitlines() for name in json.loads(line).get("filenames", []))
     built = {Path(name).name: Path(name) for name in files}
     return built["libdevice_arena.so"], built["device-arena"]
+
+
+def copy_crates(scratch: Path, version: str) -> Path:
+    """Makes a workspace of the Rust crate and the C interface, laid out as in the repository."""
+    cargo(
+        "package", "--package=device-arena", "--no-verify", "--allow-dirty", f"--target-dir={scratch}"
+    )
+    crate = scratch / f"device-arena-{version}"
+    shutil.unpack_archive(scratch / "package" / f"{crate.name}.crate", scratch, "gztar")
+    for folder in ("bindings/c", "include"):
+        shutil.copytree(CRATE / folder, crate / folder)
+    with open(crate / "Cargo.toml", "a", encoding="utf-8") as manifest:
+        manifest.write('\n[workspace]\nmembers = ["bindings/c"]\n')
+    return crate
 
 
 def compile_c(built: Path, *arguments: str | Path) -> Path:
@@ -74,10 +90,7 @@ class Build(BuildHookInterface):
         self.scratch = tempfile.TemporaryDirectory()
         scratch = Path(self.scratch.name)
         if self.target_name == "sdist":
-            options = ["--no-verify", "--allow-dirty", f"--target-dir={scratch}"]
-            cargo("package", "--package=device-arena", *options)
-            crate = scratch / f"device-arena-{self.metadata.version}"
-            shutil.unpack_archive(scratch / "package" / f"{crate.name}.crate", scratch, "gztar")
+            crate = copy_crates(scratch, self.metadata.version)
             build_data["force_include"][str(crate)] = "crate"
             return
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 
+use super::Mark;
 use crate::align::Alignment;
 use crate::block::{Block, BlockOf, DeviceInUse, Unique};
 use crate::device::{CpuDevice, Device, poison};
@@ -51,6 +52,8 @@ pub struct Arena<D: Device = CpuDevice> {
     /// How many blocks belong to collections, such as a `Vec`, that have not freed them yet.
     #[cfg(feature = "allocator-api2")]
     pub(crate) collections: Cell<usize>,
+    /// The marks that are still good, oldest first, each with its cursor.
+    pub(super) marks: Vec<(Mark, usize)>,
     pub(super) state: Cell<State>,
     pub(super) memory: DeviceInUse<D>,
 }
@@ -113,6 +116,7 @@ impl<D: Device> Arena<D> {
             confines: false,
             #[cfg(feature = "allocator-api2")]
             collections: Cell::new(0),
+            marks: Vec::new(),
             state: Cell::new(State::Ready),
             memory,
         };
@@ -155,21 +159,17 @@ impl<D: Device> Arena<D> {
     /// Frees every block, in constant time. The memory stays held for the next request.
     #[inline]
     pub fn reset(&mut self) {
-        self.rewind(self.start);
+        self.marks.clear();
+        self.free_from(self.start);
         if let (Some(streams), State::Ready) = (&mut self.memory.streams, self.state.get()) {
             streams.others.get_mut().clear();
         }
     }
 
-    #[cfg(feature = "capi")]
-    pub(crate) fn cursor(&self) -> usize {
-        self.cursor.get()
-    }
-
     /// Frees the blocks from `position`, an earlier cursor, on.
     #[inline]
-    pub(crate) fn rewind(&mut self, position: usize) {
-        self.clear_leaked();
+    pub(super) fn free_from(&mut self, position: usize) {
+        self.clear_leaked(position);
         self.peak.set(self.peak.get().max(self.cursor.get()));
         self.warm.set(self.warm.get().max(self.cursor.get()));
         poison::forbid(self.memory.data, self.offset(position)..self.used_bytes());
@@ -239,21 +239,27 @@ impl<D: Device> Arena<D> {
     }
 
     /// Frees every block, and gives the device back with the memory that it holds.
-    pub fn into_device(self) -> D {
+    pub fn into_device(mut self) -> D {
+        self.marks = Vec::new();
         let arena = ManuallyDrop::new(self);
         arena.leave();
-        // SAFETY: the arena is not dropped, so this is the only copy. Its other fields are plain.
+        // SAFETY: the arena is not dropped, so this is the only copy. No other field owns memory.
         unsafe { std::ptr::read(&arena.memory) }.device
     }
 
     /// A collection that was leaked may have left uninitialised bytes, which no block may read.
     #[inline]
-    fn clear_leaked(&self) {
+    #[cfg_attr(not(feature = "allocator-api2"), allow(unused_variables))]
+    fn clear_leaked(&self, from: usize) {
         #[cfg(feature = "allocator-api2")]
-        if self.collections.take() > 0
+        if self.collections.get() > 0
             && let Some(data) = self.memory.data.host()
         {
-            let used = self.offset(self.start)..self.used_bytes();
+            // After a rewind to a mark, the collection may still lie before that.
+            if from == self.start {
+                self.collections.set(0);
+            }
+            let used = self.offset(from)..self.used_bytes();
             poison::allow(self.memory.data, used.clone());
             // SAFETY: the bytes are held, and every block in them is about to be freed.
             unsafe { data.add(used.start).write_bytes(0, used.len()) };
@@ -263,7 +269,7 @@ impl<D: Device> Arena<D> {
     /// Leaves the memory fit for its next user.
     #[inline]
     fn leave(&self) {
-        self.clear_leaked();
+        self.clear_leaked(self.start);
         self.join();
         if self.confines {
             self.confine(usize::MAX);

@@ -14,8 +14,10 @@
 mod bump;
 mod grow;
 mod limit;
+mod mark;
 mod scope;
 mod tensors;
 
 pub use bump::Arena;
+pub use mark::Mark;
 pub use scope::Scope;

@@ -28,13 +28,20 @@ impl<D: Device> Arena<D> {
     #[inline]
     pub fn zeros<T: Element>(&self, dims: &[usize]) -> Result<Tensor<'_, T>> {
         let shape = Shape::new(T::DTYPE, dims)?;
-        // Asking which pages are untouched is a system call, which a warm arena must not make.
-        let zero = |block: &mut Block<'_>| match self.cursor.get() > self.warm.get() {
-            true => block.zero_sparingly(),
-            false => block.zero(),
-        };
-        let block = self.filled(shape.byte_len(), T::DTYPE.alignment(), zero)?;
+        let block = self.alloc_zeroed(shape.byte_len(), T::DTYPE.alignment())?;
         Ok(TensorOf::new(block, shape))
+    }
+
+    /// As [`alloc_aligned`](Self::alloc_aligned), but filled as [`zeros`](Self::zeros) is.
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc) and [`Block::zero`].
+    #[inline]
+    pub fn alloc_zeroed(&self, len: usize, alignment: Alignment) -> Result<Block<'_>> {
+        self.filled(len, alignment, |block| {
+            // Asking which pages are untouched is a system call, which a warm arena must not make.
+            if self.cursor.get() > self.warm.get() { block.zero_sparingly() } else { block.zero() }
+        })
     }
 
     /// A tensor of any type, order and strides. Its contents are left-overs.

@@ -23,6 +23,23 @@ impl<O: Owner> BlockOf<O> {
         self.backing().streams().map_or(Ok(()), |streams| streams.admit(stream))
     }
 
+    /// Says that `stream` has work on the block, as PyTorch's method of this name does. Once the
+    /// block is freed, its memory is not reused until `stream` has finished what it had then.
+    ///
+    /// Unlike [`use_on`](Self::use_on) it makes no stream wait now, so it is allowed in any
+    /// capture, and ordering the work of the two streams is up to the caller.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a stream of another device or context.
+    pub fn record_stream(&self, stream: &Stream) -> Result<()> {
+        Stream::check(self.stream(), stream)?;
+        self.backing().device().note_stream(stream);
+        if let Some(streams) = self.backing().streams() {
+            streams.remember(stream);
+        }
+        Ok(())
+    }
+
     /// Copies the block into `target`, after the work queued on it.
     ///
     /// # Errors

@@ -34,8 +34,6 @@ mod wrapped;
 
 pub use contract::Device;
 pub use cpu::{CpuBuilder, CpuDevice};
-#[cfg(all(feature = "capi", feature = "cuda"))]
-pub(crate) use cuda::primary_context;
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaBuilder, CudaDevice, PinnedDevice};
 pub use data::Data;

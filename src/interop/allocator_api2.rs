@@ -74,6 +74,7 @@ unsafe impl<D: Device> Allocator for &Arena<D> {
 // SAFETY: the pool and its clones keep each block, apart from all others, until it is given back.
 unsafe impl Allocator for Pool {
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        self.device().data().host().ok_or(AllocError)?;
         let start = if layout.size() == 0 {
             NonNull::new(ptr::without_provenance_mut(layout.align()))
         } else {

@@ -2,8 +2,6 @@
 
 #[cfg(feature = "allocator-api2")]
 mod allocator_api2;
-#[cfg(feature = "capi")]
-mod capi;
 #[cfg(feature = "cuda")]
 mod cudarc;
 #[cfg(feature = "ndarray")]

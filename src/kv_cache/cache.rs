@@ -50,14 +50,9 @@ impl KvCache {
     /// token, which is left to compute. An empty prompt gives an empty sequence.
     ///
     /// Blocks that are in a lower tier are copied back, as far as there is room.
+    /// [`Prompt::lookup`] takes a name space and keys too.
     pub fn lookup(&self, prompt: &[u32]) -> Sequence {
-        self.lookup_in("", prompt)
-    }
-
-    /// As [`lookup`](Self::lookup), whose name space is `""`. Name spaces share nothing, so give
-    /// one to each tenant, adapter or whatever else changes the keys and values of equal tokens.
-    pub fn lookup_in(&self, name_space: &str, prompt: &[u32]) -> Sequence {
-        Prompt::new(prompt).name_space(name_space).lookup(self)
+        Prompt::new(prompt).lookup(self)
     }
 
     /// The length that [`lookup`](Self::lookup) would find, given room for what has to come back

@@ -5,19 +5,18 @@
 use std::sync::Arc;
 
 use super::handle::Pool;
-use super::issued::Issued;
 use super::ledger::EntryId;
 
 impl Pool {
-    /// Adds to the recording that has just started. Each of the pool's blocks in `issued` gets a
+    /// Adds to the recording that has just started. Each of the pool's raw blocks gets a
     /// row. Other blocks are out of reach, so they share one row, which lasts to the end.
-    pub(crate) fn record_already_live(&self, issued: &Issued) {
+    pub(crate) fn record_already_live(&self) {
         let (account, mut rest) = (self.account(), self.stats().live_bytes());
-        issued.for_each(|block| {
-            if block.owner.heap().account.lineage().any(|it| it.id == account.id) {
+        self.core.family.raw.for_each(|block| {
+            if block.counts_in(account.id) {
                 // With an entry, the ledgers hear of the block's free.
-                let len = block.len();
-                let id = *block.owner.force_extra(len).entry.get_or_insert_with(EntryId::new);
+                let len = block.view().len();
+                let id = *block.pooled().force_extra(len).entry.get_or_insert_with(EntryId::new);
                 account.ledger.lock().record(id, len, None);
                 rest = rest.saturating_sub(len);
             }

@@ -72,7 +72,6 @@ impl Pooled {
     }
 
     /// The block's `extra`. A plain block, which has `len` bytes, gets one and is plain no more.
-    #[cfg(feature = "capi")]
     pub(super) fn force_extra(&mut self, len: usize) -> &mut Extra {
         if self.extra.is_none() {
             let mut state = self.heap().state.lock();

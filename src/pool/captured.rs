@@ -31,8 +31,13 @@ impl Pool {
         self.take_captured_of(Some(stream))
     }
 
+    /// As [`take_captured`](Self::take_captured), for every stream.
+    pub fn take_all_captured(&self) -> Captured {
+        self.take_captured_of(None)
+    }
+
     /// `None` stands for every stream.
-    pub(crate) fn take_captured_of(&self, stream: Option<&Stream>) -> Captured {
+    fn take_captured_of(&self, stream: Option<&Stream>) -> Captured {
         let wanted = |block: &mut Freed| {
             let streams = block.extra.streams.as_ref();
             block.heap.account.lineage().any(|account| account.id == self.core.account.id)

@@ -29,7 +29,6 @@ pub(super) struct Core {
     /// The children that wait for a reservation.
     pub waiting: Queue,
     /// What the graphs of this pool use besides its own memory.
-    #[cfg_attr(not(any(feature = "capi", feature = "cuda")), allow(dead_code))]
     pub kept: Lock<Vec<Box<dyn Send>>>,
     pub family: Arc<Family>,
     /// A child keeps its parent's hook and reservation.

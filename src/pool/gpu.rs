@@ -1,13 +1,12 @@
-//! What a pool offers for GPUs: peers, graphs, and streams that the caller orders.
+//! What a pool offers for GPUs: peers, and captures that the caller makes.
 
-#[cfg(any(feature = "capi", feature = "cuda"))]
+use std::fmt;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::block::PoolBlock;
 use super::handle::Pool;
-use crate::block::Backing;
-use crate::device::Stream;
-use crate::error::Result;
+#[cfg(feature = "cuda")]
+use crate::device::{Stream, cuda};
+use crate::error::{Result, error};
 
 impl Pool {
     /// Lets kernels and copies on GPU `index` use all memory of this pool and its family, now and
@@ -20,43 +19,65 @@ impl Pool {
     }
 }
 
-impl PoolBlock {
-    /// Says that `stream` has work on the block, as PyTorch's method of this name does. Once the
-    /// block is dropped, its memory is not reused until `stream` has finished what it had then.
+/// A graph capture that is under way, from [`Pool::begin_capture`].
+///
+/// ```
+/// use device_arena::{CpuDevice, Pool};
+///
+/// let memory = Pool::new(CpuDevice::new()?)?.child().for_graphs().build()?;
+/// let capture = memory.begin_capture()?;
+/// // Begin the driver's capture, run a request on blocks of `memory`, and end that capture.
+/// drop(capture);
+/// // Keep `memory` for as long as the graph is replayed.
+/// # Ok::<(), device_arena::Error>(())
+/// ```
+#[must_use = "dropping this ends the capture"]
+pub struct Capture {
+    /// Dropped before `memory`, whose end may wait for the GPU.
+    #[cfg(feature = "cuda")]
+    _announcement: Option<cuda::Announcement>,
+    memory: Pool,
+}
+
+impl Pool {
+    /// Tells of a capture that you are about to begin through the driver, and whose blocks will come
+    /// from this pool. Drop the result just after the capture has ended.
     ///
-    /// Unlike [`use_on`](Self::use_on) it makes no stream wait now, so it is allowed in any
-    /// capture, and ordering the work of the two streams is up to the caller.
+    /// Until then, whatever would wait for the whole GPU, and so ruin the capture, fails with
+    /// `Capturing` on every thread. Blocks of the family's other pools that are dropped on the
+    /// captured streams stay live for as long as this pool does.
     ///
     /// # Errors
-    /// `InvalidInput` for a stream of another device or context.
-    pub fn record_stream(&self, stream: &Stream) -> Result<()> {
-        Stream::check(self.stream(), stream)?;
-        self.owner.device().note_stream(stream);
-        self.owner.streams().inspect(|streams| streams.remember(stream));
-        Ok(())
-    }
-}
-
-/// A capture that is under way, with the graph's pool.
-#[cfg(any(feature = "capi", feature = "cuda"))]
-pub(crate) struct Capture(Pool);
-
-#[cfg(any(feature = "capi", feature = "cuda"))]
-impl Pool {
-    /// `None` unless the pool is for graphs.
-    pub(crate) fn begin_capture(&self) -> Option<Capture> {
-        self.account().for_graphs.then(|| {
-            self.account().lender.announced.count.fetch_add(1, SeqCst);
-            Capture(self.clone())
+    /// `InvalidInput` unless the pool is [for graphs](super::ChildBuilder::for_graphs).
+    pub fn begin_capture(&self) -> Result<Capture> {
+        if !self.account().for_graphs {
+            return Err(error!(InvalidInput, "a capture needs a child pool with `for_graphs`"));
+        }
+        self.account().lender.announced.count.fetch_add(1, SeqCst);
+        #[cfg(feature = "cuda")]
+        let queue = self.device().stream().and_then(Stream::downcast_ref);
+        Ok(Capture {
+            #[cfg(feature = "cuda")]
+            _announcement: queue.map(cuda::Queue::announce_capture),
+            memory: self.clone(),
         })
     }
+
+    /// Spares each free a driver call: outside the captures that it has been told of, the pool's
+    /// family no longer asks whether the block's stream is being captured.
+    ///
+    /// # Safety
+    /// From now on, every capture that uses the family's blocks is made by `Pool::capture`, or has
+    /// a [`begin_capture`](Self::begin_capture).
+    pub unsafe fn announce_all_captures(&self) {
+        self.account().lender.announced.is_complete.store(true, SeqCst);
+    }
 }
 
-#[cfg(any(feature = "capi", feature = "cuda"))]
 impl Drop for Capture {
     /// Keeps with the graph's pool the blocks that were dropped in any capture that has ended.
     fn drop(&mut self) {
-        let core = &self.0.core;
+        let core = &self.memory.core;
         let mut parking = core.family.parking.lock();
         let blocks = parking.extract_if(.., |block| !block.is_being_captured()).collect();
         drop(parking);
@@ -65,27 +86,8 @@ impl Drop for Capture {
     }
 }
 
-#[cfg(feature = "capi")]
-impl Pool {
-    pub(crate) fn announce_all_captures(&self) {
-        self.account().lender.announced.is_complete.store(true, SeqCst);
-    }
-
-    pub(crate) fn watch(&self, watcher: Option<super::Watcher>) -> Result<()> {
-        if !self.account().is_root() {
-            return Err(crate::error::error!(InvalidInput, "a child pool cannot be watched"));
-        }
-        self.account().lender.watch.set(watcher);
-        Ok(())
-    }
-
-    /// All that the device holds or, for a child, the pages of its heaps.
-    pub(crate) fn held_pages(&self) -> crate::range_set::RangeSet {
-        if self.account().is_root() {
-            return self.account().lender.watch.held();
-        }
-        let mut pages = crate::range_set::RangeSet::default();
-        self.core.heaps.all().iter().for_each(|it| pages.extend(it.state.lock().index.addresses()));
-        pages
+impl fmt::Debug for Capture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Capture").field("memory", &self.memory).finish()
     }
 }

@@ -37,8 +37,10 @@ pub type GrowableBlock = BlockOf<Growable>;
 
 /// The owner of a [`GrowableBlock`].
 pub struct Growable {
-    pooled: Pooled,
+    pub(super) pooled: Pooled,
     max_len: usize,
+    /// Whether the bytes that it grows by are filled with zeros.
+    zeroed: bool,
     /// The block's addresses.
     range: Range<usize>,
     /// Where the pages end that it is lent.
@@ -61,8 +63,9 @@ impl GrowableBlock {
         self.owner.max_len
     }
 
-    /// Changes the length. The bytes that stay are unchanged; new ones are left-overs. Pages that
-    /// are given up go back to the system when the pool is trimmed or reaches its limit.
+    /// Changes the length. The bytes that stay are unchanged; new ones are left-overs, unless the
+    /// request was [zeroed](super::Request::zeroed). Pages that are given up go back to the system
+    /// when the pool is trimmed or reaches its limit.
     ///
     /// # Errors
     /// `InvalidInput` beyond [`max_len`](Self::max_len); otherwise as
@@ -72,13 +75,23 @@ impl GrowableBlock {
             let (len, max) = (Size(len), Size(self.max_len()));
             return Err(error!(InvalidInput, "cannot grow a block to {len}: its maximum is {max}"));
         }
-        self.owner.resize(len).map(|()| self.len = len)
+        let old = self.len;
+        self.owner.resize(len)?;
+        self.len = len;
+        if self.owner.zeroed
+            && len > old
+            && let Err(error) = self.view_mut().narrow(old..len)?.zero_sparingly_if_large()
+        {
+            self.resize(old)?;
+            return Err(error);
+        }
+        Ok(())
     }
 }
 
 impl Growable {
-    pub(super) fn new(pooled: Pooled, max_len: usize, range: Range<usize>) -> Self {
-        Self { pooled, max_len, lent_to: range.start, range }
+    pub(super) fn new(pooled: Pooled, max_len: usize, range: Range<usize>, zeroed: bool) -> Self {
+        Self { pooled, max_len, zeroed, lent_to: range.start, range }
     }
 
     fn resize(&mut self, len: usize) -> Result<()> {

@@ -1,77 +1,141 @@
-//! Pool blocks for callers that free by address.
+//! The one table of a family's blocks that are freed by address.
+
+#![forbid(unsafe_code)]
 
 use std::sync::OnceLock;
 
 use foldhash::HashMap;
 
-use super::block::PoolBlock;
+use super::block::{PoolBlock, Pooled};
+use super::growable::GrowableBlock;
 use super::heap::{MAX_THREAD_HEAPS, heap_number};
-use crate::error::{Error, Result, error};
+use super::lender::PoolId;
+use crate::block::BlockView;
 use crate::sync::{ForkDelay, Lock};
 
-type Table = Lock<HashMap<u64, PoolBlock>>;
+/// A [`PoolBlock`] or a [`GrowableBlock`], for [`Pool::block_into_raw`](super::Pool::block_into_raw).
+#[derive(Debug)]
+pub struct RawBlock(pub(super) Kind);
 
-/// Threads that have parted for different heaps have different tables too. A thread looks in its
-/// own first, since most blocks are freed where they were made.
-#[derive(Default)]
-pub(crate) struct Issued([OnceLock<Table>; MAX_THREAD_HEAPS]);
+#[derive(Debug)]
+pub(super) enum Kind {
+    Fixed(PoolBlock),
+    /// Boxed, so that an entry is no larger than a `PoolBlock`.
+    Growable(Box<GrowableBlock>),
+}
 
-impl Issued {
-    /// Keeps `block`, which is not empty and so has an address of its own, and gives that address.
+static_assertions::assert_eq_size!(RawBlock, PoolBlock);
+
+impl From<PoolBlock> for RawBlock {
     #[inline]
-    pub fn keep(&self, block: PoolBlock) -> Result<u64> {
-        let no_address =
-            || error!(InvalidInput, "{}: this device's memory has no addresses", block.device_id());
-        let address = block.data().address().ok_or_else(no_address)?;
-        let own = &self.0[heap_number()];
-        let table =
-            own.get().unwrap_or_else(|| (ForkDelay::new(), own.get_or_init(<_>::default)).1);
-        let _none = table.lock().insert(address, block);
-        Ok(address)
+    fn from(block: PoolBlock) -> Self {
+        Self(Kind::Fixed(block))
+    }
+}
+
+impl From<GrowableBlock> for RawBlock {
+    fn from(block: GrowableBlock) -> Self {
+        Self(Kind::Growable(Box::new(block)))
+    }
+}
+
+impl RawBlock {
+    #[inline]
+    pub(super) fn view(&self) -> BlockView<'_> {
+        match &self.0 {
+            Kind::Fixed(block) => block.view(),
+            Kind::Growable(block) => block.view(),
+        }
     }
 
-    fn tables(&self) -> impl Iterator<Item = &Table> {
+    pub(super) fn pooled(&mut self) -> &mut Pooled {
+        match &mut self.0 {
+            Kind::Fixed(block) => &mut block.owner,
+            Kind::Growable(block) => &mut block.owner.pooled,
+        }
+    }
+
+    /// Whether `pool` or one of its descendants served the block.
+    pub(super) fn counts_in(&mut self, pool: PoolId) -> bool {
+        self.pooled().heap().account.lineage().any(|account| account.id == pool)
+    }
+}
+
+/// A block's address, and whose the block is: the user's, or that of one of this crate's bridges,
+/// such as the allocator of ONNX Runtime. Neither can free the other's blocks.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub address: usize,
+    pub is_of_bridge: bool,
+}
+
+type Shard = Lock<HashMap<Key, RawBlock>>;
+
+/// Threads that have parted for different heaps have different shards too. A thread looks in its
+/// own first, since most blocks are freed where they were made.
+#[derive(Default)]
+pub(super) struct Issued([OnceLock<Shard>; MAX_THREAD_HEAPS]);
+
+impl Issued {
+    #[inline]
+    pub fn keep(&self, key: Key, block: RawBlock) {
+        let own = &self.0[heap_number()];
+        let shard = own.get().unwrap_or_else(|| {
+            let _delay = ForkDelay::new();
+            own.get_or_init(Shard::default)
+        });
+        let _none = shard.lock().insert(key, block);
+    }
+
+    fn shards(&self) -> impl Iterator<Item = &Shard> {
         self.0.iter().filter_map(OnceLock::get)
     }
 
-    /// Gives up the block that starts at `address`.
     #[inline]
-    pub fn take(&self, address: u64) -> Result<PoolBlock> {
+    pub fn take(&self, key: Key) -> Option<RawBlock> {
         if let Some(own) = self.0[heap_number()].get()
-            && let Some(block) = own.lock().remove(&address)
+            && let Some(block) = own.lock().remove(&key)
         {
-            return Ok(block);
+            return Some(block);
         }
-        self.take_from_any(address)
+        self.take_from_any(key)
     }
 
     #[cold]
-    fn take_from_any(&self, address: u64) -> Result<PoolBlock> {
-        self.tables()
-            .find_map(|table| table.lock().remove(&address))
-            .ok_or_else(|| unknown(address))
+    fn take_from_any(&self, key: Key) -> Option<RawBlock> {
+        self.shards().find_map(|shard| shard.lock().remove(&key))
+    }
+
+    /// Gives up the user's blocks that count in `pool`.
+    pub fn take_all_of(&self, pool: PoolId) -> Vec<RawBlock> {
+        let mut taken = Vec::new();
+        for shard in self.shards() {
+            let mut shard = shard.lock();
+            let own = shard.extract_if(|key, block| !key.is_of_bridge && block.counts_in(pool));
+            taken.extend(own.map(|(_, block)| block));
+        }
+        taken
     }
 
     /// Keeps every block live for good.
     pub fn leak(&self) {
-        self.tables().for_each(|table| table.lock().drain().for_each(std::mem::forget));
+        for shard in self.shards() {
+            shard.lock().drain().for_each(std::mem::forget);
+        }
     }
 
-    #[cfg(feature = "capi")]
-    pub fn for_each(&self, mut work: impl FnMut(&mut PoolBlock)) {
-        self.tables().for_each(|table| table.lock().values_mut().for_each(&mut work));
+    pub fn for_each(&self, mut work: impl FnMut(&mut RawBlock)) {
+        for shard in self.shards() {
+            shard.lock().values_mut().for_each(&mut work);
+        }
     }
 
-    #[cfg(feature = "capi")]
-    pub fn with<R>(&self, address: u64, work: impl Fn(&PoolBlock) -> R) -> Result<R> {
-        let found = self.tables().find_map(|table| table.lock().get(&address).map(&work));
-        found.ok_or_else(|| unknown(address))
+    pub fn with<R>(&self, key: Key, work: impl FnOnce(&RawBlock) -> R) -> Option<R> {
+        for shard in self.shards() {
+            if let Some(block) = shard.lock().get(&key) {
+                return Some(work(block));
+            }
+        }
+        None
     }
-}
-
-fn unknown(address: u64) -> Error {
-    error!(
-        InvalidInput,
-        "no live block starts at {address:#x}: it was freed already, or this pool never issued it"
-    )
 }

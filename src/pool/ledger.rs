@@ -51,7 +51,6 @@ impl Ledger {
     }
 
     /// Records a block that was live before the recording began, under its own label if it has one.
-    #[cfg(feature = "capi")]
     pub fn record(&mut self, id: EntryId, len: usize, label: Option<Arc<str>>) {
         let label = self.entries.get(&id).map_or(label, |entry| entry.label.clone());
         if let Some(recording) = &mut self.recording {

@@ -53,12 +53,12 @@ mod request;
 
 mod handle;
 
-#[cfg(feature = "capi")]
 mod already_live;
 mod builder;
 mod captured;
 mod child;
 mod raw;
+mod watching;
 
 mod gpu;
 
@@ -71,13 +71,11 @@ pub use block_device::BlockDevice;
 pub use builder::PoolBuilder;
 pub use captured::Captured;
 pub use child::ChildBuilder;
-#[cfg(feature = "capi")]
-pub(crate) use gpu::Capture;
+pub use gpu::Capture;
 pub use growable::{Growable, GrowableBlock};
 pub use handle::Pool;
 pub(crate) use heap_state::Tally;
-#[cfg(any(feature = "capi", feature = "onnxruntime"))]
-pub(crate) use issued::Issued;
+pub use issued::RawBlock;
 pub(crate) use ledger::{EntryId, Recording};
 pub(crate) use lender::{Ask, Borrower, Need, Offer, Refusal, Taker, Ticket, Turn, Urge, User};
 pub(crate) use ranges::Grid;
@@ -85,5 +83,4 @@ pub(crate) use report::Sighting;
 pub use report::{Report, ReportGroup};
 pub use request::Request;
 pub use stats::PoolStats;
-#[cfg(feature = "capi")]
-pub(crate) use watch::{Change, Watcher};
+pub use watch::Change;

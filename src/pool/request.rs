@@ -37,13 +37,15 @@ pub struct Request<'a> {
     alignment: Alignment,
     stream: Option<&'a Stream>,
     label: Option<&'a str>,
+    zeroed: bool,
     exceed: bool,
 }
 
 impl<'a> Request<'a> {
     #[inline]
     pub(super) fn new(core: &'a Core) -> Self {
-        Self { core, alignment: core.alignment, stream: None, label: None, exceed: false }
+        let alignment = core.alignment;
+        Self { core, alignment, stream: None, label: None, zeroed: false, exceed: false }
     }
 
     /// Raises the alignment, which starts as the device's.
@@ -69,20 +71,37 @@ impl<'a> Request<'a> {
         self
     }
 
+    /// Fills each block with zeros, and whatever a [growable](Self::growable) one grows by. If that
+    /// is much, pages that were never touched stay so.
+    #[inline]
+    pub fn zeroed(mut self, zeroed: bool) -> Self {
+        self.zeroed = zeroed;
+        self
+    }
+
     /// Serves the block even if the limit has no room. The excess shows in the held bytes, and no
     /// ordinary request succeeds until the pool is under its limit again.
-    #[cfg_attr(not(feature = "onnxruntime"), allow(dead_code))]
+    #[allow(dead_code, reason = "only an optional bridge calls it")]
     pub(crate) fn beyond_limit(mut self) -> Self {
         self.exceed = true;
         self
     }
 
-    /// A block of `len` bytes whose contents are left-overs.
+    /// A block of `len` bytes whose contents are left-overs, unless it is [zeroed](Self::zeroed).
     ///
     /// # Errors
     /// As [`Pool::alloc`](super::Pool::alloc), and `InvalidInput` for a stream of another device.
     #[inline(always)]
     pub fn alloc(self, len: usize) -> Result<PoolBlock> {
+        let mut block = self.alloc_unfilled(len)?;
+        if self.zeroed {
+            block.zero_sparingly_if_large()?;
+        }
+        Ok(block)
+    }
+
+    #[inline(always)]
+    fn alloc_unfilled(self, len: usize) -> Result<PoolBlock> {
         if self.label.is_none()
             && self.alignment == self.core.alignment
             && let Some(block) = self.core.alloc_quickly(len, self.stream)
@@ -108,9 +127,7 @@ impl<'a> Request<'a> {
     /// # Errors
     /// As [`empty`](Self::empty) and [`TensorOf::zero`].
     pub fn zeros<T: Element>(self, dims: &[usize]) -> Result<PoolTensor<T>> {
-        let mut tensor = self.empty(dims)?;
-        tensor.block.zero_sparingly_if_large()?;
-        Ok(tensor)
+        self.zeroed(true).empty(dims)
     }
 
     /// A tensor of any type, order and strides. Its contents are left-overs.
@@ -142,8 +159,9 @@ impl<'a> Request<'a> {
         };
         let position = heap.base + range.start;
         let pooled = self.admit((heap, node, range.clone()), order, 0);
+        let owner = Growable::new(pooled, max_len, range, self.zeroed);
         // SAFETY: the block is empty.
-        Ok(unsafe { BlockOf::new(position, 0, Growable::new(pooled, max_len, range)) })
+        Ok(unsafe { BlockOf::new(position, 0, owner) })
     }
 
     /// A block at exactly `offset`, in the free memory of a pool [for
@@ -171,9 +189,13 @@ impl<'a> Request<'a> {
             )
         })?;
         // SAFETY: the range is held, and stays taken until the owner is dropped.
-        Ok(unsafe {
+        let mut block = unsafe {
             BlockOf::new(heap.base + offset, len, self.admit((heap, node, range), order, len))
-        })
+        };
+        if self.zeroed {
+            block.zero_sparingly_if_large()?;
+        }
+        Ok(block)
     }
 
     #[cold]
@@ -314,11 +336,12 @@ impl Core {
 
 impl fmt::Debug for Request<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { alignment, stream, label, .. } = self;
+        let Self { alignment, stream, label, zeroed, .. } = self;
         f.debug_struct("Request")
             .field("alignment", alignment)
             .field("stream", stream)
             .field("label", label)
+            .field("zeroed", zeroed)
             .finish()
     }
 }

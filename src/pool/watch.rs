@@ -2,18 +2,21 @@
 //! allocator needs that for its statistics and snapshots.
 
 #![forbid(unsafe_code)]
-#![cfg_attr(not(feature = "capi"), allow(dead_code))]
 
 use std::ops::Range;
 
 use crate::range_set::RangeSet;
 use crate::sync::Lock;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Change {
+/// What has happened to a range of a pool that is [watched](super::Pool::watch).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Change {
+    /// These pages have been taken from the system.
     Committed,
+    /// They have been returned to it.
     Released,
-    /// A freed block no longer waits for other streams.
+    /// This block was freed earlier, and no longer waits for the other streams that used it.
     FreeCompleted,
 }
 
@@ -41,13 +44,14 @@ impl Watch {
         }
     }
 
-    /// The new watcher first hears of the pages that are held.
-    pub fn set(&self, new: Option<Watcher>) {
+    /// The new watcher first hears of the pages that are held. Gives the old one, to be dropped
+    /// without the lock.
+    pub fn replace(&self, new: Option<Watcher>) -> Option<Watcher> {
         let (held, watcher) = &mut *self.0.lock();
         if let Some(new) = &new {
             held.iter().for_each(|pages| new(Change::Committed, pages));
         }
-        *watcher = new;
+        std::mem::replace(watcher, new)
     }
 
     pub fn held(&self) -> RangeSet {

@@ -121,9 +121,9 @@ impl DType {
         Alignment::from_log2(self.size().trailing_zeros())
     }
 
-    /// The type's bits in a descriptor's flags.
+    /// The type's bits in the flags of a [descriptor](crate::Shape::descriptor).
     #[inline]
-    pub(crate) const fn flags(self) -> i64 {
+    pub const fn flags(self) -> i64 {
         match self {
             Self::Bf16 => 1 << 11,
             Self::F16 => 1 << 12,
@@ -150,7 +150,15 @@ impl DType {
         }
     }
 
-    pub(crate) fn from_flags(flags: i64) -> Option<Self> {
+    /// The type that has exactly these [`flags`](Self::flags).
+    ///
+    /// ```
+    /// use device_arena::DType;
+    ///
+    /// assert_eq!((DType::F32.flags(), DType::from_flags(8192)), (8192, Some(DType::F32)));
+    /// assert_eq!(DType::from_flags(8193), None);
+    /// ```
+    pub fn from_flags(flags: i64) -> Option<Self> {
         Self::ALL.into_iter().find(|dtype| dtype.flags() == flags)
     }
 }

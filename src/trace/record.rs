@@ -26,6 +26,17 @@ impl Pool {
         self.swap_recording(Some(Recording::new(Trace::MAX_BLOCKS)));
     }
 
+    /// As [`start_recording`](Self::start_recording), but the recording starts with what is live
+    /// already, so that its peak is the pool's.
+    ///
+    /// Each [raw](Self::block_into_raw) block gets a row, and so does each of ONNX Runtime's. The
+    /// pool cannot reach the other blocks, so they share one row, "already live", which lasts to
+    /// the end.
+    pub fn start_recording_with_live(&self) {
+        self.start_recording();
+        self.record_already_live();
+    }
+
     /// Ends the recording. A block that is still live lasts to the end of the trace, and a growable
     /// one has the greatest length that it reached.
     ///

@@ -124,7 +124,7 @@ static void blocks_are_zeroed_and_resized_in_place(void) {
         OK(da_pool_free(pool, plain));
         OK(da_pool_alloc_with(pool, size, &options, &block));
         EXPECT(block == plain && all_are(block, size, 0));
-        INVALID(da_pool_resize(pool, block, 1), "max_size");
+        INVALID(da_pool_resize(pool, block, 1), "not growable");
         OK(da_pool_free(pool, block));
     }
     options.max_size = 64 * MIB;
@@ -187,7 +187,8 @@ static void a_recording_can_start_with_what_is_live(void) {
     INVALID(da_pool_get_block_size(pool, early, &size), "freed already");
     OK(da_pool_alloc(pool, 100, 0, &late));
     OK(da_pool_finish_recording(pool, &text));
-    EXPECT(!strcmp(text, "id,lower,upper,size\n0,0,2,300\n1 already live,1,4,50\n2,3,4,100\n"));
+    // The two that were live come in either order.
+    EXPECT(strstr(text, ",2,300\n") && strstr(text, ",4,50\n") && strstr(text, "\n2,3,4,100\n"));
     EXPECT(stats_of(pool).live_bytes == 150);
     OK(da_text_destroy(text));
     OK(da_pool_destroy(pool));
@@ -226,6 +227,26 @@ static void idle_pages_go_back(void) {
     OK(da_pool_destroy(pool));
 }
 
+static void the_last_handle_frees_the_blocks_though_a_cache_keeps_the_pool(void) {
+    da_pool *pool = new_pool((da_pool_options){.limit = 16 * MIB}), *child;
+    const da_block_options growing = {.struct_size = sizeof growing, .max_size = 32 * MIB};
+    da_kv_cache *cache;
+    void *block;
+    size_t before, blocks;
+    OK(da_kv_cache_create(pool, 1, MIB / 16, NULL, &cache));
+    OK(da_kv_cache_available_blocks(cache, &before));
+    OK(da_pool_create_child(pool, NULL, &child));
+    OK(da_pool_alloc(pool, 4 * MIB, 0, &block));
+    OK(da_pool_alloc_with(child, 4 * MIB, &growing, &block));
+    OK(da_pool_destroy(pool));
+    OK(da_kv_cache_available_blocks(cache, &blocks));
+    EXPECT(blocks == before - 8);
+    OK(da_pool_destroy(child));
+    OK(da_kv_cache_available_blocks(cache, &blocks));
+    EXPECT(blocks == before);
+    OK(da_kv_cache_destroy(cache));
+}
+
 static atomic_bool done;
 
 static void use_every_table(da_pool *pool) {
@@ -245,10 +266,17 @@ static void *churn(void *pool) {
     return NULL;
 }
 
-static void a_child_finds_nothing_locked(void) {
+// Spends most of its time in the registry of handles, and none in a pool.
+static void *destroy_what_is_no_handle(void *pool) {
+    while (!done) INVALID(da_text_destroy(pool), "not a live handle");
+    return NULL;
+}
+
+static void a_child_finds_nothing_locked(void *(*other_thread)(void *)) {
+    done = 0;
     da_pool *pool = new_pool((da_pool_options){0});
     pthread_t thread;
-    EXPECT(pthread_create(&thread, NULL, churn, pool) == 0);
+    EXPECT(pthread_create(&thread, NULL, other_thread, pool) == 0);
     for (int round = 0; round < 100; round++) {
         int status;
         const pid_t child = fork();
@@ -296,12 +324,14 @@ int main(int argc, char **argv) {
     EXPECT(da_version() == DA_VERSION);
     if (argc > 1 && !strcmp(argv[1], "--threads")) {
         idle_pages_go_back();
-        a_child_finds_nothing_locked();
+        a_child_finds_nothing_locked(churn);
+        a_child_finds_nothing_locked(destroy_what_is_no_handle);
         return 0;
     }
     the_limit_moves();
     an_arena_has_a_movable_limit_and_zeros();
     the_hook_can_make_room();
+    the_last_handle_frees_the_blocks_though_a_cache_keeps_the_pool();
     blocks_are_zeroed_and_resized_in_place();
     a_recording_can_start_with_what_is_live();
     labels_reach_reports_and_recordings();

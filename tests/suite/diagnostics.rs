@@ -1,4 +1,5 @@
 use device_arena::ErrorKind::InvalidInput;
+use device_arena::pool::Change;
 use device_arena::{Alignment, DType, Lifetime, Pool, Shape, ShapeCache, Trace};
 
 use crate::events::events;
@@ -109,4 +110,29 @@ fn a_recording_is_written_as_its_trace_would_be() {
         pool.finish_recording().unwrap().write(&mut from_trace).unwrap();
         assert_eq!(direct, from_trace);
     }
+}
+
+#[test]
+fn a_watcher_hears_of_every_held_page_and_its_panics_do_no_harm() {
+    let pool = cpu_pool(64 * MIB);
+    let child = pool.child().build().unwrap();
+    assert!(child.watch(|_, _| ()).is_err());
+    let early = pool.alloc(1 << 20).unwrap();
+    let (sender, changes) = std::sync::mpsc::channel();
+    let watcher = move |change, pages: std::ops::Range<usize>| {
+        let len = pages.len() as isize;
+        sender.send(if change == Change::Committed { len } else { -len }).unwrap();
+        panic!("in the watcher");
+    };
+    pool.watch(watcher).unwrap();
+    let late = child.alloc(8 << 20).unwrap();
+    drop(early);
+    pool.trim().unwrap();
+
+    let held = pool.stats().held_bytes();
+    assert_eq!(changes.try_iter().sum::<isize>(), held as isize);
+    assert_eq!(pool.held_pages().iter().map(|pages| pages.len()).sum::<usize>(), held);
+    assert!(child.held_pages().iter().any(|pages| pages.contains(&late.offset())));
+    pool.unwatch().unwrap();
+    assert_eq!(changes.try_recv(), Err(std::sync::mpsc::TryRecvError::Disconnected));
 }

@@ -1,7 +1,7 @@
 use std::sync::{Arc, Mutex};
 
 use device_arena::ErrorKind::{InvalidInput, OutOfMemory, Overflow};
-use device_arena::{CpuDevice, KvCache, Pool, Sequence, WrappedDevice};
+use device_arena::{CpuDevice, KvCache, Pool, Prompt, Sequence, WrappedDevice};
 
 use crate::events::events;
 use crate::{MIB, cpu_arena, cpu_pool, refused};
@@ -18,7 +18,7 @@ pub fn prompt(first: u32, len: u32) -> Vec<u32> {
 }
 
 pub fn publish(cache: &KvCache, name_space: &str, prompt: &[u32]) -> Sequence {
-    let mut sequence = cache.lookup_in(name_space, prompt);
+    let mut sequence = Prompt::new(prompt).name_space(name_space).lookup(cache);
     sequence.grow(prompt.len() - sequence.len()).unwrap();
     sequence.publish(prompt).unwrap();
     sequence
@@ -27,7 +27,8 @@ pub fn publish(cache: &KvCache, name_space: &str, prompt: &[u32]) -> Sequence {
 #[test]
 fn name_spaces_share_nothing_and_one_can_be_cleared() {
     let ((_pool, cache), tokens) = (open(16), prompt(0, 9));
-    let found = || ["a", "b", ""].map(|name| cache.lookup_in(name, &tokens).len());
+    let found =
+        || ["a", "b", ""].map(|name| Prompt::new(&tokens).name_space(name).lookup(&cache).len());
     let mut old = publish(&cache, "a", &tokens);
     assert_eq!(found(), [8, 0, 0]);
     publish(&cache, "b", &tokens);
@@ -44,7 +45,10 @@ fn a_sequence_that_was_away_while_its_name_space_was_cleared_publishes_nothing()
     sequence.move_to(&host).unwrap();
     cache.clear_name_space("a");
     sequence.move_to(&cache).and_then(|()| sequence.publish(&tokens)).unwrap();
-    assert_eq!((cache.lookup_in("a", &tokens).len(), host.stats().live_blocks()), (0, 0));
+    assert_eq!(
+        (Prompt::new(&tokens).name_space("a").lookup(&cache).len(), host.stats().live_blocks()),
+        (0, 0)
+    );
 }
 
 #[test]

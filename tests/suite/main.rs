@@ -15,6 +15,7 @@ mod kv_windows;
 mod limit;
 mod plan;
 mod pool;
+mod raw;
 mod shape;
 mod shape_cache;
 mod sharing;

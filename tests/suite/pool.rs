@@ -151,3 +151,20 @@ fn a_refusal_says_when_pages_or_claims_are_the_cause() {
     let _claim = pool.growable(3 << 30).unwrap();
     refused(pool.growable(2 << 30), OutOfMemory, &["growable blocks have set aside 3.0 GiB"]);
 }
+
+#[test]
+fn a_zeroed_request_clears_blocks_and_what_they_grow_by() {
+    let pool = cpu_pool(8 * MIB);
+    let zeroed = pool.request().zeroed(true);
+    for len in [100, MIB] {
+        pool.alloc(len).unwrap().as_mut_slice().unwrap().fill(7);
+        assert!(zeroed.alloc(len).unwrap().as_slice().unwrap() == vec![0; len]);
+
+        let mut growing = zeroed.growable(MIB).unwrap();
+        growing.resize(len).unwrap();
+        growing.as_mut_slice().unwrap().fill(7);
+        growing.resize(2).unwrap();
+        growing.resize(len).unwrap();
+        assert!(growing.as_slice().unwrap() == [vec![7; 2], vec![0; len - 2]].concat());
+    }
+}

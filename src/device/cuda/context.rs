@@ -45,12 +45,6 @@ pub(crate) fn current(id: DeviceId) -> Result<sys::CUcontext> {
     Ok(context)
 }
 
-/// The primary context of GPU `id`.
-#[cfg(feature = "capi")]
-pub(crate) fn primary_context(id: DeviceId) -> Result<Arc<CudaContext>> {
-    Context::open(id).map(|context| context.cudarc().clone())
-}
-
 impl Context {
     /// The primary context of the GPU that `id` counts.
     pub fn open(id: DeviceId) -> Result<Self> {

@@ -22,14 +22,9 @@ mod waits;
 
 pub use builder::CudaBuilder;
 pub(crate) use context::current;
-#[cfg(feature = "capi")]
-pub(crate) use context::primary_context;
 pub use device::CudaDevice;
 pub(crate) use driver::available;
 pub(crate) use graph::Executable;
 pub use pinned::PinnedDevice;
-#[cfg(feature = "capi")]
-pub(crate) use stream::PER_THREAD;
 pub(crate) use stream::Queue;
-#[cfg(feature = "capi")]
 pub(crate) use waits::Announcement;

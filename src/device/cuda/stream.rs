@@ -1,25 +1,25 @@
 //! CUDA streams and events, and the work that this crate queues on them.
 
+use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
-
+use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
 use super::context::{Context, Entered};
 use super::driver::{call, check};
 use super::nodes::{self, Passed};
 use super::waits::Announcement;
-use crate::device::{CapturePoint, Event, RawStream, Stream};
+use crate::device::{CapturePoint, DeviceId, DeviceKind, Event, RawStream, Stream};
 use crate::error::{Result, error};
 
 /// `CU_STREAM_LEGACY`. The driver functions that this crate calls take null to mean the same.
 const LEGACY: usize = 1;
 /// `CU_STREAM_PER_THREAD`.
-pub(crate) const PER_THREAD: usize = 2;
+const PER_THREAD: usize = 2;
 
 pub(crate) struct Queue {
     /// Where this crate queues its own work and events.
@@ -55,40 +55,73 @@ impl Stream {
     /// # Errors
     /// `InvalidInput` for the per-thread default stream, which is another stream on each thread.
     pub fn from_cuda(stream: &Arc<CudaStream>) -> Result<Self> {
-        if stream.cu_stream().addr() == PER_THREAD {
-            return Err(error!(
-                InvalidInput,
-                "the per-thread default stream is another stream on each thread; use `new_stream`"
-            ));
-        }
+        refuse_per_thread(stream)?;
         let context = Context::share(stream.context());
         context.remember(stream);
         Ok(Self::new(Queue::new(stream.clone(), context)))
     }
 
-    /// The calling thread's default stream in the context of `other`.
+    /// Shares a `cudaStream_t` that another library made. Null is the legacy default stream.
     ///
-    /// No other thread can name it, so the legacy stream takes its events and waits. That one
-    /// comes after the earlier work of every thread's default stream, and before their later work.
-    #[cfg(feature = "capi")]
-    pub(crate) fn of_this_thread(other: &CudaStream) -> Self {
+    /// # Errors
+    /// As [`from_cuda`](Self::from_cuda).
+    ///
+    /// # Safety
+    /// `handle` is a stream of `context`, and outlives every clone of the result. A pool keeps a
+    /// clone while it has memory that was used on the stream, which a trim ends.
+    pub unsafe fn from_raw_cuda(context: &Arc<CudaContext>, handle: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Self::from_cuda(&unsafe { context.wrap_borrowed_stream(handle.cast()) })
+    }
+
+    /// As [`from_raw_cuda`](Self::from_raw_cuda), for a stream that its owner may destroy as soon
+    /// as its pool blocks are freed.
+    ///
+    /// A pool then cannot ask how far the stream has come, so memory that was freed on it serves
+    /// other streams only after a wait for the whole context. A block of an ordinary pool that is
+    /// dropped while this stream is captured is not kept for the graph.
+    ///
+    /// # Errors
+    /// As [`from_cuda`](Self::from_cuda).
+    ///
+    /// # Safety
+    /// `handle` is a stream of `context`. It outlives the pool blocks that are used on it, and is
+    /// alive whenever the result is passed to this crate. Nothing but pool blocks is used on it,
+    /// and each capture on it has a [`begin_capture`](crate::Pool::begin_capture).
+    pub unsafe fn transient_cuda(context: &Arc<CudaContext>, handle: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let stream = unsafe { context.wrap_borrowed_stream(handle.cast()) };
+        refuse_per_thread(&stream)?;
+        let mut queue = Queue::new(stream, Context::share(context));
+        queue.transient = true;
+        Ok(Self::new(queue))
+    }
+
+    /// The legacy default stream of the primary context of GPU `index`, which is where a program
+    /// on CUDA's runtime queues work that names no stream.
+    ///
+    /// Unlike cudarc's `CudaContext::new`, this does not panic without a driver, and leaves the
+    /// thread's current context as it was.
+    ///
+    /// # Errors
+    /// `Unavailable` without a driver or that GPU, and in a forked child; `System`.
+    pub fn legacy_cuda(index: usize) -> Result<Self> {
+        let context = Context::open(DeviceId::new(DeviceKind::Cuda, index))?;
+        Self::from_cuda(&context.cudarc().default_stream())
+    }
+
+    /// The per-thread default stream of the calling thread, whichever thread later uses the result.
+    ///
+    /// No other thread can name that stream. So this crate's own fills, copies and events go to the
+    /// legacy stream, which is also what [`as_cuda`](Self::as_cuda) gives. That one comes after the
+    /// earlier work of every thread's default stream, and before their later work.
+    pub fn per_thread_cuda(context: &Arc<CudaContext>) -> Self {
         use std::sync::atomic::{AtomicUsize, Ordering};
         // The driver's handles are aligned pointers, so odd numbers above `LEGACY` are free.
         static NEXT: AtomicUsize = AtomicUsize::new(LEGACY + 2);
         thread_local!(static HANDLE: usize = NEXT.fetch_add(2, Ordering::Relaxed));
-        let (stream, context) = (other.context().default_stream(), Context::share(other.context()));
-        let mut queue = Queue::new(stream, context);
+        let mut queue = Queue::new(context.default_stream(), Context::share(context));
         queue.handle = HANDLE.with(|handle| *handle);
-        Self::new(queue)
-    }
-
-    /// A stream that may be destroyed once its blocks are freed. A pool then has no way to ask how
-    /// far it has come, so its free memory serves other streams only after a wait for the context.
-    #[cfg(feature = "capi")]
-    pub(crate) fn transient(stream: Arc<CudaStream>) -> Self {
-        let context = Context::share(stream.context());
-        let mut queue = Queue::new(stream, context);
-        queue.transient = true;
         Self::new(queue)
     }
 
@@ -96,6 +129,17 @@ impl Stream {
     pub fn as_cuda(&self) -> Option<&Arc<CudaStream>> {
         self.downcast_ref().map(Queue::cudarc)
     }
+}
+
+fn refuse_per_thread(stream: &CudaStream) -> Result<()> {
+    if stream.cu_stream().addr() == PER_THREAD {
+        return Err(error!(
+            InvalidInput,
+            "the per-thread default stream is another stream on each thread; \
+             use `new_stream`, or `Stream::per_thread_cuda`"
+        ));
+    }
+    Ok(())
 }
 
 impl Queue {

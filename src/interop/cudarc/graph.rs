@@ -50,7 +50,7 @@ impl Pool {
             true => self.clone(),
             false => self.child().for_graphs().build()?,
         };
-        let capture = memory.begin_capture();
+        let capture = memory.begin_capture()?;
         let (executable, output) =
             Executable::capture(queue, || work(memory.request().stream(stream)));
         drop(capture);

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use foldhash::HashSet;
 use ort::sys::{OrtAllocator, OrtAllocatorType, OrtMemType, OrtMemoryInfo};
@@ -14,7 +14,7 @@ use super::loops::Loops;
 use super::runtime::{Runtime, check, owned};
 use crate::align::Alignment;
 use crate::error::{Result, error};
-use crate::pool::{Issued, Pool, Request};
+use crate::pool::{Pool, Request};
 
 /// What the runtime's kernels assume of every buffer.
 const ALIGNMENT: Alignment = Alignment::from_log2(6);
@@ -29,7 +29,6 @@ struct Allocator {
     table: OrtAllocator,
     info: *const OrtMemoryInfo,
     pool: Pool,
-    issued: Issued,
     loops: Loops,
     /// The runtime's own allocator, and the addresses that were taken from it.
     heap: *mut OrtAllocator,
@@ -42,7 +41,7 @@ type Alloc = unsafe extern "system-unwind" fn(*mut OrtAllocator, usize) -> *mut 
 type DeclaredAlloc = unsafe extern "system" fn(*mut OrtAllocator, usize) -> *mut c_void;
 
 /// As [`register`](super::register), for any environment.
-pub(crate) fn install(runtime: Runtime<'_>, pool: &Pool) -> Result<()> {
+pub(super) fn install(runtime: Runtime<'_>, pool: &Pool) -> Result<()> {
     let (Runtime { api, environment }, device) = (runtime, pool.device());
     device.data().host().ok_or_else(|| device.id().not_host())?;
     if device.alignment() < ALIGNMENT {
@@ -73,8 +72,8 @@ pub(crate) fn install(runtime: Runtime<'_>, pool: &Pool) -> Result<()> {
         // SAFETY: the runtime tests every function but these three for null, `Reserve` too.
         ..unsafe { OrtAllocator::default() }
     };
-    let (pool, (issued, on_heap)) = (pool.clone(), Default::default());
-    let allocator = Allocator { table, info: *info, pool, issued, loops, heap, on_heap };
+    let (pool, on_heap) = (pool.clone(), Mutex::default());
+    let allocator = Allocator { table, info: *info, pool, loops, heap, on_heap };
     let (environment, allocator) = (ptr::from_ref(environment), Box::into_raw(Box::new(allocator)));
     // SAFETY: the table is the allocator's first field. After an error the runtime has not kept it.
     unsafe {
@@ -88,7 +87,7 @@ pub(crate) fn install(runtime: Runtime<'_>, pool: &Pool) -> Result<()> {
 
 /// What is to become of a request.
 enum Answer {
-    Served(u64),
+    Served(NonNull<u8>),
     /// The request must not fail, and even the capacity of the pool's device has no room for it.
     FromHeap,
     Refused,
@@ -97,8 +96,9 @@ enum Answer {
 impl Allocator {
     fn answer(&self, len: usize) -> Answer {
         let len = len.saturating_add(OVERREAD);
-        let serve =
-            |request: Request<'_>| self.issued.keep(request.alloc(len)?).map(Answer::Served);
+        let serve = |request: Request<'_>| {
+            self.pool.keep_for_bridge(request.alloc(len)?).map(Answer::Served)
+        };
         match serve(self.pool.request()) {
             Ok(served) => served,
             Err(_) if self.loops.has_this_thread() => {
@@ -118,8 +118,10 @@ impl Allocator {
         }
     }
 
-    fn free(&self, pointer: *mut c_void) {
-        let Err(error) = self.issued.take(pointer.addr() as u64) else { return };
+    fn free(&self, pointer: NonNull<c_void>) {
+        // SAFETY: the runtime has finished with the memory.
+        let Err(error) = (unsafe { self.pool.free_for_bridge(pointer.cast()) }) else { return };
+        let pointer = pointer.as_ptr();
         if !self.on_heap.lock().remove(&pointer.addr()) {
             return tracing::error!(%error, "ONNX Runtime freed memory that is not the pool's");
         }
@@ -133,7 +135,7 @@ unsafe extern "system-unwind" fn alloc(this: *mut OrtAllocator, len: usize) -> *
     let this = unsafe { &*this.cast::<Allocator>() };
     // No panic may reach the runtime.
     match catch_unwind(AssertUnwindSafe(|| this.answer(len))).unwrap_or(Answer::Refused) {
-        Answer::Served(address) => ptr::with_exposed_provenance_mut(address as usize),
+        Answer::Served(pointer) => pointer.as_ptr().cast(),
         Answer::FromHeap => {
             let pointer = this.ask_heap(len);
             this.on_heap.lock().insert(pointer.addr());
@@ -148,7 +150,7 @@ unsafe extern "system-unwind" fn alloc(this: *mut OrtAllocator, len: usize) -> *
 unsafe extern "system" fn free(this: *mut OrtAllocator, pointer: *mut c_void) {
     // SAFETY: as in `alloc`.
     let this = unsafe { &*this.cast::<Allocator>() };
-    if !pointer.is_null() {
+    if let Some(pointer) = NonNull::new(pointer) {
         // No panic may reach the runtime.
         let _ = catch_unwind(AssertUnwindSafe(|| this.free(pointer)));
     }

@@ -6,13 +6,15 @@ mod probe;
 mod runtime;
 mod stack;
 
-use ort::environment::Environment;
+use std::ffi::c_void;
+use std::ptr::NonNull;
 
-pub(crate) use self::allocator::install;
-pub(crate) use self::runtime::Runtime;
-#[cfg(feature = "capi")]
-pub(crate) use self::runtime::owned;
-use crate::error::Result;
+use ort::environment::Environment;
+use ort::sys::{ORT_API_VERSION, OrtApiBase, OrtLoggingLevel};
+
+use self::allocator::install;
+use self::runtime::{Runtime, owned};
+use crate::error::{Result, error};
 use crate::pool::Pool;
 
 /// Makes `pool` serve the weights and tensors of every session of `environment` that is built
@@ -45,4 +47,27 @@ use crate::pool::Pool;
 /// less than 64 bytes. `System` if the runtime refuses the allocator.
 pub fn register(environment: &Environment, pool: &Pool) -> Result<()> {
     install(Runtime::of(environment), pool)
+}
+
+/// As [`register`], for a runtime that other code than the `ort` crate has loaded. `api_base` is what
+/// its `OrtGetApiBase` gives. The pool serves the sessions whose config entry
+/// `session.use_env_allocators` is `1`.
+///
+/// That code must have made its `OrtEnv` already, since the allocator goes with the environment.
+///
+/// # Errors
+/// `Unavailable` if the runtime is older than 1.23; otherwise as [`register`].
+///
+/// # Safety
+/// `api_base` is the `OrtApiBase` of a library that stays loaded.
+pub unsafe fn register_raw(api_base: NonNull<c_void>, pool: &Pool) -> Result<()> {
+    let too_old = || error!(Unavailable, "ONNX Runtime is older than 1.{ORT_API_VERSION}");
+    let (level, name) = (OrtLoggingLevel::ORT_LOGGING_LEVEL_WARNING, c"device-arena".as_ptr());
+    // SAFETY: the caller's promise. A process has one environment, and this is a reference to it.
+    unsafe {
+        let api = (api_base.cast::<OrtApiBase>().as_ref().GetApi)(ORT_API_VERSION);
+        let api = api.as_ref().ok_or_else(too_old)?;
+        let environment = owned(api, |out| (api.CreateEnv)(level, name, out), api.ReleaseEnv)?;
+        install(Runtime { api, environment: &**environment }, pool)
+    }
 }

@@ -13,7 +13,7 @@ use crate::error::{Result, error};
 
 /// An environment, and the functions of the library that made it.
 #[derive(Clone, Copy)]
-pub(crate) struct Runtime<'a> {
+pub(super) struct Runtime<'a> {
     pub api: &'static OrtApi,
     pub environment: &'a OrtEnv,
 }
@@ -46,7 +46,7 @@ pub(super) unsafe fn check(api: &OrtApi, status: OrtStatusPtr) -> Result<()> {
 ///
 /// # Safety
 /// `create` gives a status of `api`, and `release` is the function for its object.
-pub(crate) unsafe fn owned<T>(
+pub(super) unsafe fn owned<T>(
     api: &OrtApi,
     create: impl FnOnce(*mut *mut T) -> OrtStatusPtr,
     release: unsafe extern "system" fn(*mut T),

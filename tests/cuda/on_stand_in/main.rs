@@ -19,6 +19,7 @@ mod kv_tiers;
 mod memory;
 mod operands;
 mod pool;
+mod raw;
 mod reuse;
 mod sharing;
 mod staging;

@@ -2,14 +2,13 @@
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
-use super::boundary::{self, Growing, address, cleared, give, given, pointer};
+use device_arena::{Alignment, BlockView, Result, Stream};
+
+use super::boundary::{self, Growing, address, cleared, give, given};
 use super::pool::da_pool;
-use super::resizable::Resizable;
-use super::status::{da_status, guarded};
-use crate::align::Alignment;
-use crate::block::BlockView;
-use crate::error::{Result, error};
+use super::status::{da_status, error, guarded};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -45,34 +44,55 @@ impl da_pool {
         // SAFETY: the caller's promise.
         let (stream, label) = unsafe {
             (
-                self.streams.get(self.pool.device(), options.stream)?,
+                self.family.streams.get(self.pool.device(), options.stream)?,
                 boundary::text(options.label, "label")?,
             )
         };
-        let request = self.pool.request().alignment(alignment);
+        let request = self.pool.request().alignment(alignment).zeroed(options.zeroed != 0);
         let request = stream.as_ref().map_or(request, |stream| request.stream(stream));
         let request = label.map_or(request, |label| request.label(label));
-        let zeroed = options.zeroed != 0;
-        if options.max_size > 0 {
+        let start = if options.max_size > 0 {
             if !options.address.is_null() {
                 return Err(error!(InvalidInput, "a block with a `max_size` takes no `address`"));
             }
-            let mut new = Resizable { block: request.growable(options.max_size)?, zeroed };
-            new.resize(size)?;
-            let start = address(new.block.data())?;
-            self.resizable.lock().insert(start.addr(), new);
-            return Ok(start);
-        }
-        let mut block = match options.address.addr() {
-            0 => request.alloc(size.max(1))?,
-            at => request
-                .alloc_at(at.wrapping_sub(self.pool.device().data().position()), size.max(1))?,
+            let mut block = request.growable(options.max_size)?;
+            block.resize(size)?;
+            self.pool.block_into_raw(block)?
+        } else if options.address.is_null() {
+            self.pool.block_into_raw(request.alloc(size.max(1))?)?
+        } else {
+            let base = address(self.pool.device().data())?;
+            let offset = options.address.addr().wrapping_sub(base.addr());
+            self.pool.block_into_raw(request.alloc_at(offset, size.max(1))?)?
         };
-        if zeroed {
-            block.zero_sparingly_if_large()?;
-        }
-        self.issued.keep(block).map(pointer)
+        Ok(start.as_ptr().cast())
     }
+
+    /// Runs `prepare` on a block and on `stream`, unless the device has no streams.
+    ///
+    /// # Safety
+    /// `stream` is null or valid, and `prepare` reads none of the block's bytes.
+    unsafe fn prepare(
+        &self,
+        block: *mut c_void,
+        stream: *mut c_void,
+        prepare: impl FnOnce(BlockView<'_>, &Stream) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let stream = unsafe { self.family.streams.get(self.pool.device(), stream)? };
+        let work = |block: BlockView<'_>| match stream.as_ref().or(self.pool.device().stream()) {
+            Some(stream) => prepare(block, stream),
+            None => Ok(()),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.pool.with_raw(start_of(block)?, work)? }
+    }
+}
+
+#[inline]
+fn start_of(block: *const c_void) -> Result<NonNull<u8>> {
+    NonNull::new(block.cast_mut().cast())
+        .ok_or_else(|| error!(InvalidInput, "no live block starts at 0x0: `block` is null"))
 }
 
 /// A block at `alignment` or the device's, whichever is greater. Its contents are left-overs.
@@ -136,21 +156,13 @@ pub unsafe extern "C" fn da_pool_alloc_with(
 /// that stay are unchanged. After an error it is as it was. No other thread may pass the block to
 /// the pool meanwhile.
 #[unsafe(no_mangle)]
-pub extern "C" fn da_pool_resize(
+pub unsafe extern "C" fn da_pool_resize(
     pool: Option<&da_pool>,
     block: *mut c_void,
     size: usize,
 ) -> da_status {
-    guarded(|| {
-        let blocks = &given(pool, "pool")?.resizable;
-        // Growing may call the hook, which may free other blocks, so the table is not locked.
-        let mut taken = blocks.lock().remove(&block.addr()).ok_or_else(|| {
-            error!(InvalidInput, "no live block with a `max_size` starts at {block:p}")
-        })?;
-        let result = taken.resize(size);
-        blocks.lock().insert(block.addr(), taken);
-        result
-    })
+    // SAFETY: the caller gives up the bytes beyond `size`.
+    guarded(|| unsafe { given(pool, "pool")?.pool.resize_raw(start_of(block)?, size) })
 }
 
 /// The size that a live block was asked for with, or has been resized to.
@@ -161,10 +173,9 @@ pub extern "C" fn da_pool_get_block_size(
     size: Option<&mut MaybeUninit<usize>>,
 ) -> da_status {
     guarded(|| {
-        let da_pool { issued, resizable, .. } = given(pool, "pool")?;
-        let len = issued.with(block.addr() as u64, |block| block.len()).or_else(|unknown| {
-            resizable.lock().get(&block.addr()).map(|it| it.block.len()).ok_or(unknown)
-        })?;
+        let pool = &given(pool, "pool")?.pool;
+        // SAFETY: no byte is read.
+        let len = unsafe { pool.with_raw(start_of(block)?, |block| block.len())? };
         give(size, "size", len)
     })
 }
@@ -178,48 +189,29 @@ pub unsafe extern "C" fn da_pool_use_on(
     block: *mut c_void,
     stream: *mut c_void,
 ) -> da_status {
-    guarded(|| {
-        let da_pool { pool, issued, resizable, streams } = given(pool, "pool")?;
-        // SAFETY: this function's contract.
-        let stream = unsafe { streams.get(pool.device(), stream)? };
-        let stream = stream.as_ref().or(pool.device().stream());
-        let prepare = |block: BlockView<'_>| stream.map_or(Ok(()), |stream| block.use_on(stream));
-        issued.with(block.addr() as u64, |block| prepare(block.view())).or_else(|unknown| {
-            resizable.lock().get(&block.addr()).map(|it| prepare(it.block.view())).ok_or(unknown)
-        })?
-    })
+    // SAFETY: this function's contract.
+    guarded(|| unsafe { given(pool, "pool")?.prepare(block, stream, |it, on| it.use_on(on)) })
 }
 
 /// Says that `stream` has work on a block, as PyTorch's record_stream does. Once the block is
 /// freed, its memory is not reused until that stream has finished what it had then. Unlike
-/// da_pool_use_on it makes no stream wait, and is allowed in any capture. It is not for resizable
-/// blocks.
+/// da_pool_use_on it makes no stream wait, and is allowed in any capture.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_record_stream(
     pool: Option<&da_pool>,
     block: *mut c_void,
     stream: *mut c_void,
 ) -> da_status {
-    guarded(|| {
-        let da_pool { pool, issued, streams, .. } = given(pool, "pool")?;
-        // SAFETY: the contract of da_pool_use_on.
-        let stream = unsafe { streams.get(pool.device(), stream)? };
-        let stream = stream.as_ref().or(pool.device().stream());
-        issued.with(block.addr() as u64, |it| {
-            stream.map_or(Ok(()), |stream| it.record_stream(stream))
-        })?
+    // SAFETY: the contract of da_pool_use_on.
+    guarded(|| unsafe {
+        given(pool, "pool")?.prepare(block, stream, |it, on| it.record_stream(on))
     })
 }
 
 /// Frees a block, in order on its stream. Null, a block that is already free and an address that
 /// no pool of this family issued are errors that change nothing.
 #[unsafe(no_mangle)]
-pub extern "C" fn da_pool_free(pool: Option<&da_pool>, block: *mut c_void) -> da_status {
-    guarded(|| {
-        let da_pool { issued, resizable, .. } = given(pool, "pool")?;
-        issued.take(block.addr() as u64).map(drop).or_else(|unknown| {
-            let taken = resizable.lock().remove(&block.addr());
-            taken.map(drop).ok_or(unknown)
-        })
-    })
+pub unsafe extern "C" fn da_pool_free(pool: Option<&da_pool>, block: *mut c_void) -> da_status {
+    // SAFETY: the caller gives up the block.
+    guarded(|| unsafe { given(pool, "pool")?.pool.free_raw(start_of(block)?) })
 }

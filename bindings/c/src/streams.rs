@@ -2,11 +2,15 @@
 
 use std::ffi::c_void;
 
+use device_arena::{Device, Result, Stream};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::device::{Device, Stream};
-use crate::error::{Result, error};
+use super::status::error;
+
+/// `cudaStreamPerThread`.
+#[cfg(feature = "cuda")]
+const PER_THREAD: usize = 2;
 
 /// One `Stream` for each handle, since making one is slow.
 #[derive(Default)]
@@ -30,16 +34,15 @@ impl Known {
         }
         #[cfg(feature = "cuda")]
         if let Some(own) = device.stream().and_then(Stream::as_cuda) {
-            if handle.addr() == crate::device::cuda::PER_THREAD {
-                return Ok(Some(Stream::of_this_thread(own)));
+            if handle.addr() == PER_THREAD {
+                return Ok(Some(Stream::per_thread_cuda(own.context())));
             }
             let mut known = self.0.lock();
             if let Some(known) = known.get(&handle.addr()) {
                 return Ok(Some(known.stream.clone()));
             }
             // SAFETY: the caller's promise.
-            let stream = unsafe { own.context().wrap_borrowed_stream(handle.cast()) };
-            let stream = Stream::from_cuda(&stream)?;
+            let stream = unsafe { Stream::from_raw_cuda(own.context(), handle)? };
             known.insert(handle.addr(), Entry { stream: stream.clone(), is_transient: false });
             return Ok(Some(stream));
         }
@@ -54,13 +57,12 @@ impl Known {
         #[cfg(feature = "cuda")]
         if let Some(own) = device.stream().and_then(Stream::as_cuda)
             // The default streams are never destroyed.
-            && handle.addr() > crate::device::cuda::PER_THREAD
+            && handle.addr() > PER_THREAD
         {
             let mut known = self.0.lock();
             if !known.get(&handle.addr()).is_some_and(|known| known.is_transient) {
                 // SAFETY: the caller's promise.
-                let stream = unsafe { own.context().wrap_borrowed_stream(handle.cast()) };
-                let stream = Stream::transient(stream);
+                let stream = unsafe { Stream::transient_cuda(own.context(), handle)? };
                 known.insert(handle.addr(), Entry { stream, is_transient: true });
             }
             return Ok(());
@@ -77,7 +79,9 @@ impl Known {
 
 /// C programs queue their work on streams that they know, so a private one would order nothing.
 #[cfg(feature = "cuda")]
-pub(super) fn on_default_stream(id: crate::DeviceId) -> Result<crate::device::CudaBuilder> {
-    let context = crate::device::primary_context(id)?;
-    Ok(crate::CudaDevice::builder().stream(&context.default_stream()))
+pub(super) fn on_default_stream(
+    id: device_arena::DeviceId,
+) -> Result<device_arena::device::CudaBuilder> {
+    let stream = Stream::legacy_cuda(id.index())?;
+    Ok(device_arena::CudaDevice::builder().stream(stream.as_cuda().expect("it is a CUDA stream")))
 }

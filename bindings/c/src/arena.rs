@@ -2,22 +2,16 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::boundary::{self, Growing, address, cleared, create, destroy, given};
+use device_arena::{Alignment, Arena, Device};
+
+use super::boundary::{self, Growing, address, cleared, given};
 use super::device::da_device;
+use super::handles::{create, destroy};
 use super::status::{da_status, guarded};
-use crate::align::Alignment;
-use crate::arena::Arena;
-use crate::device::Device;
-use crate::error::error;
 
 /// Carves blocks out of a device one after another. For one thread at a time.
-pub struct da_arena {
-    arena: Arena<Box<dyn Device>>,
-    /// The marks that are still good, oldest first, each with its cursor.
-    marks: Vec<(da_mark, usize)>,
-}
+pub struct da_arena(Arena<Box<dyn Device>>);
 
 /// A point in one arena's allocations.
 pub type da_mark = u64;
@@ -50,10 +44,7 @@ pub extern "C" fn da_arena_create(
     guarded(|| {
         let result = cleared(arena, "arena")?;
         let arena = Arena::new(given(device, "device")?.take()?);
-        *result = create(da_arena {
-            arena: if limit > 0 { arena.with_limit(limit) } else { arena },
-            marks: Vec::new(),
-        });
+        *result = create(da_arena(if limit > 0 { arena.with_limit(limit) } else { arena }));
         Ok(())
     })
 }
@@ -69,7 +60,7 @@ pub extern "C" fn da_arena_alloc(
     guarded(|| {
         let result = cleared(block, "block")?;
         let alignment = boundary::alignment(alignment)?.unwrap_or(Alignment::ONE);
-        *result = address(given(arena, "arena")?.arena.alloc_aligned(size, alignment)?.data())?;
+        *result = address(given(arena, "arena")?.0.alloc_aligned(size, alignment)?.data())?;
         Ok(())
     })
 }
@@ -85,11 +76,7 @@ pub extern "C" fn da_arena_alloc_zeroed(
     guarded(|| {
         let result = cleared(block, "block")?;
         let alignment = boundary::alignment(alignment)?.unwrap_or(Alignment::ONE);
-        let arena = &mut given(arena, "arena")?.arena;
-        let cursor = arena.cursor();
-        let mut block = arena.alloc_aligned(size, alignment)?;
-        let zeroed = block.zero().and_then(|()| address(block.data()));
-        *result = zeroed.inspect_err(|_| arena.rewind(cursor))?;
+        *result = address(given(arena, "arena")?.0.alloc_zeroed(size, alignment)?.data())?;
         Ok(())
     })
 }
@@ -100,14 +87,9 @@ pub extern "C" fn da_arena_mark(
     arena: Option<&mut da_arena>,
     mark: Option<&mut MaybeUninit<da_mark>>,
 ) -> da_status {
-    /// No two marks of the process are equal, so one from another arena is never found.
-    static NEXT: AtomicU64 = AtomicU64::new(1);
     guarded(|| {
-        let (da_arena { arena, marks }, result) = (given(arena, "arena")?, given(mark, "mark")?);
-        let same = marks.pop_if(|(_, cursor)| *cursor == arena.cursor());
-        let newest = same.unwrap_or_else(|| (NEXT.fetch_add(1, Ordering::Relaxed), arena.cursor()));
-        marks.push(newest);
-        result.write(newest.0);
+        let (arena, result) = (given(arena, "arena")?, given(mark, "mark")?);
+        result.write(arena.0.mark().into());
         Ok(())
     })
 }
@@ -115,27 +97,14 @@ pub extern "C" fn da_arena_mark(
 /// Frees every block made since `mark`.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_arena_rewind(arena: Option<&mut da_arena>, mark: da_mark) -> da_status {
-    guarded(|| {
-        let da_arena { arena, marks } = given(arena, "arena")?;
-        let at = marks.binary_search_by_key(&mark, |&(mark, _)| mark).map_err(|_| {
-            error!(
-                InvalidInput,
-                "the mark is another arena's, or this one has been reset or rewound past it"
-            )
-        })?;
-        marks.truncate(at + 1);
-        arena.rewind(marks[at].1);
-        Ok(())
-    })
+    guarded(|| given(arena, "arena")?.0.rewind(mark.into()))
 }
 
 /// Frees every block. The memory stays held for the next request.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_arena_reset(arena: Option<&mut da_arena>) -> da_status {
     guarded(|| {
-        let da_arena { arena, marks } = given(arena, "arena")?;
-        marks.clear();
-        arena.reset();
+        given(arena, "arena")?.0.reset();
         Ok(())
     })
 }
@@ -143,14 +112,14 @@ pub extern "C" fn da_arena_reset(arena: Option<&mut da_arena>) -> da_status {
 /// Returns to the system the pages after the first `keep` bytes that no block touches.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_arena_trim(arena: Option<&mut da_arena>, keep: usize) -> da_status {
-    guarded(|| given(arena, "arena")?.arena.trim_to(keep))
+    guarded(|| given(arena, "arena")?.0.trim_to(keep))
 }
 
 /// Moves the limit, and returns the pages beyond it; 0 lifts it. If more is in use, the status is
 /// DA_OUT_OF_MEMORY and the limit stays.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_arena_set_limit(arena: Option<&mut da_arena>, limit: usize) -> da_status {
-    guarded(|| given(arena, "arena")?.arena.set_limit(boundary::limit(limit)))
+    guarded(|| given(arena, "arena")?.0.set_limit(boundary::limit(limit)))
 }
 
 /// The current figures.
@@ -160,7 +129,7 @@ pub unsafe extern "C" fn da_arena_get_stats(
     stats: *mut da_arena_stats,
 ) -> da_status {
     guarded(|| {
-        let arena = &given(arena, "arena")?.arena;
+        let arena = &given(arena, "arena")?.0;
         let figures = da_arena_stats {
             struct_size: 0,
             used_bytes: arena.used_bytes(),

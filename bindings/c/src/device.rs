@@ -4,11 +4,13 @@ use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use super::boundary::{Growing, address, alignment, cleared, create, destroy, give, given};
-use super::status::{da_status, guarded};
-use crate::align::Alignment;
-use crate::device::{CpuDevice, Device, DeviceId, DeviceKind, WrappedDevice, open};
-use crate::error::{Result, error};
+use device_arena::{
+    Alignment, CpuDevice, Device, DeviceId, DeviceKind, Result, WrappedDevice, open,
+};
+
+use super::boundary::{Growing, address, alignment, cleared, give, given};
+use super::handles::{create, destroy};
+use super::status::{da_status, error, guarded};
 
 /// A range of memory that never moves. For one thread at a time.
 pub struct da_device(Option<Box<dyn Device>>);
@@ -111,7 +113,7 @@ pub unsafe extern "C" fn da_device_open(
             (DeviceKind::Pinned, _) => {
                 // SAFETY: C has no slices.
                 Box::new(unsafe {
-                    crate::PinnedDevice::new(id.index(), capacity.unwrap_or(64 << 20))?
+                    device_arena::PinnedDevice::new(id.index(), capacity.unwrap_or(64 << 20))?
                 })
             }
             _ => open(&id.to_string())?,

@@ -3,12 +3,12 @@
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
+use device_arena::{Result, Sequence};
+
 use super::boundary::{Growing, array, give, given, room};
 use super::kv_cache::da_kv_cache;
 use super::sequences::da_sequence;
-use super::status::{da_status, guarded};
-use crate::error::{Result, error};
-use crate::kv_cache::Sequence;
+use super::status::{da_status, error, guarded};
 
 /// Arrays on the host that the caller keeps, for da_kv_cache_write_tables. Any may be null.
 ///

@@ -5,26 +5,30 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::boundary::{self, Growing, cleared, create, destroy, give, given, pointer};
+use device_arena::Pool;
+
+use super::boundary::{self, Growing, cleared, give, given, pointer};
 use super::device::da_device;
-use super::resizable::ResizableBlocks;
+use super::handles::{create, destroy};
 use super::status::{da_status, guarded};
 use super::streams::Known;
-use crate::pool::{Issued, Pool};
 
 /// Serves blocks that are freed in any order. Any number of threads may use it at once.
 pub struct da_pool {
-    pub(super) issued: Arc<Issued>,
-    pub(super) resizable: Arc<ResizableBlocks>,
-    pub(super) streams: Arc<Known>,
+    pub(super) family: Arc<Family>,
     pub(super) pool: Pool,
 }
 
-impl da_pool {
-    /// A handle for another pool of the same family, which shares the blocks and the streams.
-    pub(super) fn relative(&self, pool: Pool) -> Self {
-        let (issued, resizable) = (self.issued.clone(), self.resizable.clone());
-        Self { issued, resizable, streams: self.streams.clone(), pool }
+/// What the handles of a pool and its descendants share.
+pub(super) struct Family {
+    root: Pool,
+    pub streams: Known,
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        // SAFETY: the contract of `da_pool_destroy`: blocks are valid only until the last handle goes.
+        unsafe { self.root.free_all_raw() };
     }
 }
 
@@ -33,7 +37,7 @@ impl Drop for da_pool {
     /// go with the handle. A child has no watcher.
     fn drop(&mut self) {
         self.pool.on_out_of_memory(|_| false);
-        let _ = self.pool.watch(None);
+        let _ = self.pool.unwatch();
     }
 }
 
@@ -120,8 +124,9 @@ pub unsafe extern "C" fn da_pool_create_with(
         if options.trim_after_ms > 0 {
             builder = builder.trim_after(Duration::from_millis(options.trim_after_ms));
         }
-        let (issued, resizable, streams) = Default::default();
-        *result = create(da_pool { issued, resizable, streams, pool: builder.build()? });
+        let pool = builder.build()?;
+        let family = Arc::new(Family { root: pool.clone(), streams: Known::default() });
+        *result = create(da_pool { family, pool });
         Ok(())
     })
 }
@@ -194,7 +199,7 @@ pub unsafe extern "C" fn da_pool_on_out_of_memory(
 pub extern "C" fn da_pool_release_captured(pool: Option<&da_pool>) -> da_status {
     guarded(|| {
         let pool = &given(pool, "pool")?.pool;
-        pool.device().synchronize().map(|()| drop(pool.take_captured_of(None)))
+        pool.device().synchronize().map(|()| drop(pool.take_all_captured()))
     })
 }
 
@@ -202,9 +207,9 @@ pub extern "C" fn da_pool_release_captured(pool: Option<&da_pool>) -> da_status 
 #[unsafe(no_mangle)]
 pub extern "C" fn da_pool_trim(pool: Option<&da_pool>, keep: usize) -> da_status {
     guarded(|| {
-        let da_pool { pool, streams, .. } = given(pool, "pool")?;
+        let da_pool { pool, family } = given(pool, "pool")?;
         if pool.device().stream().is_some() {
-            streams.forget();
+            family.streams.forget();
         }
         pool.trim_to(keep)
     })
@@ -240,8 +245,8 @@ pub extern "C" fn da_pool_reset_peaks(pool: Option<&da_pool>) -> da_status {
     guarded(|| given(pool, "pool").map(|pool| pool.pool.reset_peaks()))
 }
 
-/// Destroys the pool and, if it is the last of its family, the family's blocks. The device goes once
-/// no cache, shape or sequence needs it.
+/// Destroys the pool and, if it is the last of its family, the family's blocks. Those of ONNX
+/// Runtime stay. The device goes once no cache, shape or sequence needs it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_destroy(pool: *mut da_pool) -> da_status {
     // SAFETY: the header's contract.

@@ -3,13 +3,14 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use super::boundary::{Growing, address, array, cleared, create, destroy, give, given, text};
+use device_arena::{KvCache, Pool, Prompt};
+
+use super::boundary::{Growing, address, array, cleared, give, given, text};
+use super::handles::{create, destroy};
 use super::pool::da_pool;
 use super::sequences::{DA_NO_BLOCK, da_sequence};
 use super::status::{da_status, guarded};
 use super::streams::Known;
-use crate::kv_cache::KvCache;
-use crate::pool::Pool;
 
 /// The keys and values of a language model's sequences, in shared blocks under a pool's limit. Any
 /// number of threads may use it at once.
@@ -90,7 +91,7 @@ pub unsafe extern "C" fn da_kv_cache_create(
 ) -> da_status {
     guarded(|| {
         let result = cleared(cache, "cache")?;
-        let da_pool { pool, streams, .. } = given(pool, "pool")?;
+        let da_pool { pool, family } = given(pool, "pool")?;
         // SAFETY: the header's contract.
         let options = unsafe { da_kv_options::read_options(options)? };
         let listed = if options.plane_token_bytes.is_null() { 0 } else { planes };
@@ -118,7 +119,7 @@ pub unsafe extern "C" fn da_kv_cache_create(
             builder = builder.max_blocks(options.max_blocks);
         }
         // SAFETY: the contract of that option.
-        if let Some(stream) = unsafe { streams.get(pool.device(), options.stream)? } {
+        if let Some(stream) = unsafe { family.streams.get(pool.device(), options.stream)? } {
             builder = builder.stream(&stream);
         }
         let (cache, streams, pool) = (builder.build()?, Known::default(), pool.clone());
@@ -144,8 +145,8 @@ pub unsafe extern "C" fn da_kv_cache_lookup(
         // SAFETY: the header's contract.
         let (name, prompt) =
             unsafe { (text(name_space, "name_space")?, array(prompt, len, "prompt")?) };
-        *result =
-            create(da_sequence(given(cache, "cache")?.cache.lookup_in(name.unwrap_or(""), prompt)));
+        let prompt = Prompt::new(prompt).name_space(name.unwrap_or(""));
+        *result = create(da_sequence(prompt.lookup(&given(cache, "cache")?.cache)));
         Ok(())
     })
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::error::{ErrorKind, Result};
+use device_arena::{ErrorKind, Result};
 
 /// What a call came to. Later versions may add codes.
 #[repr(C)]
@@ -32,6 +32,14 @@ pub enum da_status {
     DA_INTERNAL = 9,
 }
 
+/// `error!(Kind, "format", ..)` makes an `Error`.
+macro_rules! error {
+    ($kind:ident, $($message:tt)*) => {
+        device_arena::Error::new(device_arena::ErrorKind::$kind, format!($($message)*))
+    };
+}
+pub(super) use error;
+
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
 
 /// The message of this thread's last failed call, or "". Valid until its next failed call.
@@ -57,7 +65,8 @@ pub(super) fn guarded(body: impl FnOnce() -> Result<()>) -> da_status {
                 ErrorKind::System | ErrorKind::Io => DA_SYSTEM,
                 ErrorKind::CannotFit => DA_CANNOT_FIT,
                 ErrorKind::TimedOut => DA_TIMED_OUT,
-                ErrorKind::ScopeOpen => DA_INTERNAL,
+                // Such as `ScopeOpen`, which no C function can meet.
+                _ => DA_INTERNAL,
             };
             (status, error.to_string())
         }

@@ -4,9 +4,11 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::boundary::{address, array, cleared, create, destroy, give, given};
+use device_arena::Sequence;
+
+use super::boundary::{address, array, cleared, give, given};
+use super::handles::{create, destroy};
 use super::status::{da_status, guarded};
-use crate::kv_cache::Sequence;
 
 /// The keys and values of one request's tokens. Any number of threads may read it at once, through
 /// the functions that take it as const.

@@ -3,7 +3,7 @@
 // They are for the header. Older compilers do not count the assertion as a use.
 #![allow(dead_code)]
 
-use crate::shape::DType;
+use device_arena::DType;
 
 /// Element types, as a descriptor's flags. Add DA_UNSIGNED to an integer type.
 pub const DA_BF16: i64 = 2048;

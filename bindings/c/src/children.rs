@@ -3,7 +3,8 @@
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use super::boundary::{self, Growing, cleared, create, given};
+use super::boundary::{self, Growing, cleared, given};
+use super::handles::create;
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
 
@@ -49,7 +50,7 @@ pub unsafe extern "C" fn da_pool_create_child(
             .reserve(options.reserve)
             .wait(Duration::from_millis(options.wait_ms));
         let pool = if options.for_graphs != 0 { builder.for_graphs() } else { builder }.build()?;
-        *result = create(parent.relative(pool));
+        *result = create(da_pool { family: parent.family.clone(), pool });
         Ok(())
     })
 }

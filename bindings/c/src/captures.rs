@@ -2,16 +2,15 @@
 
 use std::mem::MaybeUninit;
 
-use super::boundary::{cleared, create, destroy, given};
+use device_arena::pool::Capture;
+
+use super::boundary::{cleared, given};
+use super::handles::{create, destroy};
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
-use crate::error::error;
-use crate::pool::Capture;
 
 /// A graph capture that is under way.
 pub struct da_capture {
-    #[cfg(feature = "cuda")]
-    _announced: Option<crate::device::cuda::Announcement>,
     _capture: Capture,
 }
 
@@ -27,14 +26,7 @@ pub extern "C" fn da_capture_begin(
 ) -> da_status {
     guarded(|| {
         let (result, memory) = (cleared(capture, "capture")?, &given(memory, "memory")?.pool);
-        let ordinary = || error!(InvalidInput, "a capture needs a child pool with `for_graphs`");
-        let _capture = memory.begin_capture().ok_or_else(ordinary)?;
-        *result = create(da_capture {
-            #[cfg(feature = "cuda")]
-            _announced: (memory.device().stream().and_then(crate::Stream::downcast_ref))
-                .map(crate::device::cuda::Queue::announce_capture),
-            _capture,
-        });
+        *result = create(da_capture { _capture: memory.begin_capture()? });
         Ok(())
     })
 }
@@ -50,6 +42,7 @@ pub unsafe extern "C" fn da_capture_end(capture: *mut da_capture) -> da_status {
 /// Promises that every capture which uses the family's blocks will have a da_capture_begin. Outside
 /// those, a free then makes no driver call, where it would otherwise ask about its stream.
 #[unsafe(no_mangle)]
-pub extern "C" fn da_pool_announce_all_captures(pool: Option<&da_pool>) -> da_status {
-    guarded(|| given(pool, "pool").map(|pool| pool.pool.announce_all_captures()))
+pub unsafe extern "C" fn da_pool_announce_all_captures(pool: Option<&da_pool>) -> da_status {
+    // SAFETY: the caller's promise.
+    guarded(|| given(pool, "pool").map(|pool| unsafe { pool.pool.announce_all_captures() }))
 }

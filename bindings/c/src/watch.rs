@@ -1,12 +1,12 @@
 //! Following a pool's pages, for callers that keep figures and snapshots of their own.
 
 use std::ffi::c_void;
-use std::ops::Range;
+
+use device_arena::pool::Change;
 
 use super::boundary::{address, given, pointer};
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
-use crate::pool::{Change, Watcher};
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -42,18 +42,18 @@ pub unsafe extern "C" fn da_pool_watch(
     guarded(|| {
         let pool = &given(pool, "pool")?.pool;
         let base = address(pool.device().data())?.expose_provenance();
-        pool.watch(watcher.map(|watcher| -> Watcher {
-            Box::new(move |change, range: Range<usize>| {
-                let event = match change {
-                    Change::Committed => da_event::DA_EVENT_COMMITTED,
-                    Change::Released => da_event::DA_EVENT_RELEASED,
-                    Change::FreeCompleted => da_event::DA_EVENT_FREE_COMPLETED,
-                };
-                let start = pointer((base + range.start) as u64);
-                // SAFETY: this function's contract.
-                unsafe { watcher(pointer(context), event, start, range.len()) }
-            })
-        }))
+        let Some(watcher) = watcher else { return pool.unwatch() };
+        pool.watch(move |change, range| {
+            let event = match change {
+                Change::Committed => da_event::DA_EVENT_COMMITTED,
+                Change::Released => da_event::DA_EVENT_RELEASED,
+                Change::FreeCompleted => da_event::DA_EVENT_FREE_COMPLETED,
+                _ => return,
+            };
+            let start = pointer((base + range.start) as u64);
+            // SAFETY: this function's contract.
+            unsafe { watcher(pointer(context), event, start, range.len()) }
+        })
     })
 }
 
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn da_pool_list_pages(
     guarded(|| {
         let (pool, visitor) = (&given(pool, "pool")?.pool, given(visitor, "visitor")?);
         let base = address(pool.device().data())?;
-        for pages in pool.held_pages().iter() {
+        for pages in pool.held_pages() {
             // SAFETY: the header's contract.
             unsafe { visitor(context, base.wrapping_byte_add(pages.start), pages.len()) };
         }

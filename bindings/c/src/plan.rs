@@ -3,11 +3,10 @@
 use std::ptr::NonNull;
 use std::time::Duration;
 
+use device_arena::{Lifetime, Planner, Result, Trace};
+
 use super::boundary::{Growing, alignment, given};
-use super::status::{da_status, guarded};
-use crate::error::{Result, error};
-use crate::plan::Planner;
-use crate::trace::{Lifetime, Trace};
+use super::status::{da_status, error, guarded};
 
 /// A block that is live from time `lower` until just before `upper`.
 #[repr(C)]
@@ -104,7 +103,10 @@ fn planner(options: da_plan_options) -> Result<Planner> {
 /// # Safety
 /// `blocks` is null, or an array of `count` structs of the size that the first gives.
 unsafe fn trace(blocks: *const da_lifetime, count: usize) -> Result<Trace> {
-    Trace::check_count(count)?;
+    if count > Trace::MAX_BLOCKS {
+        let most = Trace::MAX_BLOCKS;
+        return Err(error!(InvalidInput, "a plan can have at most {most} blocks, not {count}"));
+    }
     let lifetime = |at: usize| {
         // SAFETY: the caller's promise. A struct is read only once its size is known to be right.
         let block = unsafe {

@@ -5,11 +5,12 @@ use std::io;
 use std::mem::MaybeUninit;
 
 use bytesize::ByteSize;
+use device_arena::Result;
 
-use super::boundary::{self, cleared, give, given, register, unregister};
+use super::boundary::{self, cleared, give, given};
+use super::handles::{register, unregister};
 use super::pool::da_pool;
-use super::status::{da_status, guarded};
-use crate::error::{Result, error};
+use super::status::{da_status, error, guarded};
 
 fn create(bytes: impl Into<Vec<u8>>) -> Result<*mut c_char> {
     let text = CString::new(bytes).map_err(|cause| error!(InvalidInput, "{cause}"))?;
@@ -35,16 +36,11 @@ pub extern "C" fn da_pool_start_recording(pool: Option<&da_pool>) -> da_status {
     guarded(|| given(pool, "pool").map(|pool| pool.pool.start_recording()))
 }
 
-/// The same, but the recording starts with the blocks that are live already. Those of caches, of
-/// ONNX Runtime and with a `max_size` share one row, "already live", which lasts to the end.
+/// The same, but the recording starts with the blocks that are live already. Those of caches share
+/// one row, "already live", which lasts to the end.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_pool_start_recording_with_live(pool: Option<&da_pool>) -> da_status {
-    guarded(|| {
-        let da_pool { pool, issued, .. } = given(pool, "pool")?;
-        pool.start_recording();
-        pool.record_already_live(issued);
-        Ok(())
-    })
+    guarded(|| given(pool, "pool").map(|pool| pool.pool.start_recording_with_live()))
 }
 
 /// Ends the recording, and gives its trace as the CSV that the device-arena command reads. A block

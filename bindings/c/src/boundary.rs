@@ -1,19 +1,15 @@
-//! What crosses the boundary: pointers that may be null, handles, and structs that may grow.
+//! What crosses the boundary: pointers that may be null, and structs that may grow.
 //!
 //! Arguments are declared as `Option<&T>`, which is a nullable pointer to C, so that the rest of
-//! this folder is safe code.
+//! this crate is safe code.
 
-use std::any::TypeId;
-use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
-use std::sync::LazyLock;
 
-use crate::align::Alignment;
-use crate::device::Data;
-use crate::error::{Result, error};
-use crate::sync::Lock;
+use device_arena::{Alignment, Data, Result};
+
+use super::status::error;
 
 pub(super) fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
     argument.ok_or_else(|| error!(InvalidInput, "`{name}` is null"))
@@ -85,41 +81,6 @@ pub(super) fn pointer(address: u64) -> *mut c_void {
 
 pub(super) fn address(data: Data) -> Result<*mut c_void> {
     given(data.address(), "the address").map(pointer)
-}
-
-/// Every live handle, so that destroying one twice is an error. The addresses are inverted, or a
-/// leak checker would take this for a use of them.
-static HANDLES: LazyLock<Lock<BTreeMap<usize, TypeId>>> = LazyLock::new(Lock::default);
-
-pub(super) fn register<T: 'static>(handle: *mut T) -> *mut T {
-    HANDLES.lock().insert(!handle.addr(), TypeId::of::<T>());
-    handle
-}
-
-pub(super) fn unregister<T: 'static>(handle: *mut T, name: &str) -> Result<()> {
-    given(NonNull::new(handle), name)?;
-    let mut handles = HANDLES.lock();
-    if handles.get(&!handle.addr()) != Some(&TypeId::of::<T>()) {
-        return Err(error!(
-            InvalidInput,
-            "`{name}` is not a live handle of its type: was it destroyed already?"
-        ));
-    }
-    handles.remove(&!handle.addr());
-    Ok(())
-}
-
-pub(super) fn create<T: 'static>(value: T) -> *mut T {
-    register(Box::into_raw(Box::new(value)))
-}
-
-/// # Safety
-/// If `handle` is live, no other thread is using it.
-pub(super) unsafe fn destroy<T: 'static>(handle: *mut T, name: &str) -> Result<()> {
-    unregister(handle, name)?;
-    // SAFETY: `create` made it from a box of this type, and it has not been destroyed.
-    drop(unsafe { Box::from_raw(handle) });
-    Ok(())
 }
 
 /// A struct that starts with its own size, so that later versions can add fields at its end.

@@ -20,6 +20,8 @@ mod tests {
     #[test]
     fn the_header_has_the_crates_version() {
         let header = format!("{DA_VERSION_MAJOR}.{DA_VERSION_MINOR}.{DA_VERSION_PATCH}");
-        assert_eq!(header, env!("CARGO_PKG_VERSION"));
+        let manifest = include_str!("../../../Cargo.toml");
+        let version = manifest.lines().find(|line| line.starts_with("version = "));
+        assert_eq!(version, Some(&*format!("version = {header:?}")));
     }
 }

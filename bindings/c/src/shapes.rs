@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::boundary::{address, array, cleared, create, destroy, given};
+use device_arena::{CachedShape, DType, Result, Shape, ShapeCache};
+
+use super::boundary::{address, array, cleared, given};
+use super::handles::{create, destroy};
 use super::pool::da_pool;
-use super::status::{da_status, guarded};
-use crate::error::{Result, error};
-use crate::shape::{DType, Shape};
-use crate::shape_cache::{CachedShape, ShapeCache};
+use super::status::{da_status, error, guarded};
 
 /// Uploads each distinct shape's descriptor once. Any number of threads may use it at once.
 pub struct da_shape_cache(ShapeCache);
@@ -44,6 +44,17 @@ fn intern(
     })
 }
 
+/// # Safety
+/// As [`array`], unless `rank` is too high for any shape.
+unsafe fn dimensions<'a>(dims: *const usize, rank: usize) -> Result<&'a [usize]> {
+    if rank > Shape::MAX_RANK {
+        let most = Shape::MAX_RANK;
+        return Err(error!(InvalidInput, "rank {rank} is above the maximum of {most}"));
+    }
+    // SAFETY: the caller's promise.
+    unsafe { array(dims, rank, "dims") }
+}
+
 /// Interns the contiguous, row-major shape of `rank` dimensions. `dtype` is DA_F32 or the like.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_shape_intern(
@@ -56,9 +67,8 @@ pub unsafe extern "C" fn da_shape_intern(
     intern(shape, || {
         let dtype = DType::from_flags(dtype)
             .ok_or_else(|| error!(InvalidInput, "{dtype} is not an element type"))?;
-        Shape::check_rank(rank)?;
         // SAFETY: the header's contract.
-        given(cache, "cache")?.0.intern(&Shape::new(dtype, unsafe { array(dims, rank, "dims")? })?)
+        given(cache, "cache")?.0.intern(&Shape::new(dtype, unsafe { dimensions(dims, rank)? })?)
     })
 }
 
@@ -75,9 +85,8 @@ pub unsafe extern "C" fn da_shape_intern_quantized(
     shape: Option<&mut MaybeUninit<*mut da_shape>>,
 ) -> da_status {
     intern(shape, || {
-        Shape::check_rank(rank)?;
         // SAFETY: the header's contract.
-        let dims = unsafe { array(dims, rank, "dims")? };
+        let dims = unsafe { dimensions(dims, rank)? };
         given(cache, "cache")?.0.intern(&Shape::quantized(dims, group_len, group_bytes)?)
     })
 }

@@ -3,11 +3,11 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
+use device_arena::{Pool, Result};
+
 use super::boundary::given;
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
-use crate::error::{Result, error};
-use crate::pool::Pool;
 
 /// Makes the pool serve each ONNX Runtime session that is made from now on with the config entry
 /// "session.use_env_allocators" set to "1". Earlier sessions keep what they have. `api_base` is
@@ -31,22 +31,14 @@ pub unsafe extern "C" fn da_pool_register_onnxruntime(
 /// `api_base` is the `OrtApiBase` of a library that stays loaded.
 #[cfg(feature = "onnxruntime")]
 unsafe fn register(pool: &Pool, api_base: NonNull<c_void>) -> Result<()> {
-    use ort::sys::{ORT_API_VERSION, OrtApiBase, OrtLoggingLevel};
-
-    use crate::interop::onnxruntime::{Runtime, install, owned};
-
-    let too_old = || error!(Unavailable, "ONNX Runtime is older than 1.{ORT_API_VERSION}");
-    let (level, name) = (OrtLoggingLevel::ORT_LOGGING_LEVEL_WARNING, c"device-arena".as_ptr());
-    // SAFETY: the caller's promise. A process has one environment, and this is a reference to it.
-    unsafe {
-        let api = (api_base.cast::<OrtApiBase>().as_ref().GetApi)(ORT_API_VERSION);
-        let api = api.as_ref().ok_or_else(too_old)?;
-        let environment = owned(api, |out| (api.CreateEnv)(level, name, out), api.ReleaseEnv)?;
-        install(Runtime { api, environment: &**environment }, pool)
-    }
+    // SAFETY: the caller's promise.
+    unsafe { device_arena::interop::onnxruntime::register_raw(api_base, pool) }
 }
 
 #[cfg(not(feature = "onnxruntime"))]
 unsafe fn register(_: &Pool, _: NonNull<c_void>) -> Result<()> {
-    Err(error!(Unavailable, "this library was built without the feature `onnxruntime`"))
+    Err(super::status::error!(
+        Unavailable,
+        "this library was built without the feature `onnxruntime`"
+    ))
 }

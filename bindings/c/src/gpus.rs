@@ -34,9 +34,9 @@ pub unsafe extern "C" fn da_pool_add_transient_stream(
     stream: *mut c_void,
 ) -> da_status {
     guarded(|| {
-        let da_pool { pool, streams, .. } = given(pool, "pool")?;
+        let da_pool { pool, family } = given(pool, "pool")?;
         // SAFETY: this function's contract.
-        unsafe { streams.add_transient(pool.device(), stream) }
+        unsafe { family.streams.add_transient(pool.device(), stream) }
     })
 }
 

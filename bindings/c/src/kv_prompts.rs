@@ -5,12 +5,13 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
 
-use super::boundary::{Growing, array, create, give, given, room, text};
+use device_arena::{KvCache, Prompt, Result};
+
+use super::boundary::{Growing, array, give, given, room, text};
+use super::handles::create;
 use super::kv_cache::da_kv_cache;
 use super::sequences::da_sequence;
 use super::status::{da_status, guarded};
-use crate::error::Result;
-use crate::kv_cache::{KvCache, Prompt};
 
 /// What the tokens from `start` up to `end` stand for, such as an image by its hash. From the block
 /// in which they start, a prompt shares only with those that have the same key there.
