@@ -28,9 +28,6 @@ unsafe impl<T: Send> Send for Lock<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
-// As a `Box` of its value is.
-impl<T: std::panic::UnwindSafe> std::panic::UnwindSafe for Lock<T> {}
-
 impl<T> Lock<T> {
     pub fn new(value: T) -> Self {
         let inner = Inner {
