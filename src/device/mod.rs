@@ -12,6 +12,7 @@
 //! with memory and [`release`](Device::release) returns them, anywhere in the range. A device without
 //! pages, such as a [`WrappedDevice`], holds all its memory from the start.
 
+mod addresses;
 mod contract;
 mod cpu;
 #[cfg(feature = "cuda")]

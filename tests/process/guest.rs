@@ -4,7 +4,7 @@ use std::fs::read_to_string;
 
 use device_arena::{Arena, CpuDevice, Device, ErrorKind, Pool};
 
-use crate::{MIB, alone, resident, written};
+use crate::{MIB, alone, resident, status_bytes, written};
 
 fn small_device() -> CpuDevice {
     CpuDevice::builder().capacity(1 << 30).build().unwrap()
@@ -180,6 +180,25 @@ fn a_default_device_leaves_the_process_as_many_addresses_as_it_takes() {
 }
 
 #[test]
+fn opening_default_devices_makes_no_allocation_of_another_thread_fail() {
+    alone("ulimit -v 8000000", || {
+        let failures = std::thread::scope(|threads| {
+            let opener = threads.spawn(|| (0..2000).for_each(|_| drop(CpuDevice::new().unwrap())));
+            let mut failures = 0;
+            while !opener.is_finished() {
+                let mut bytes = Vec::<u8>::new();
+                failures += usize::from(bytes.try_reserve(1 << 30).is_err());
+                std::hint::black_box(bytes);
+            }
+            failures
+        });
+        // A device takes half of the 7.6 GiB. The peak shows more, however the threads took turns.
+        let peak = status_bytes("VmPeak:");
+        assert!(failures == 0 && peak < 6 << 30, "{failures} failed, and the peak was {peak}");
+    });
+}
+
+#[test]
 fn threads_that_open_default_devices_at_once_each_get_their_share_of_the_addresses() {
     alone("ulimit -v 40000000", || {
         let start = std::sync::Barrier::new(2);
@@ -189,7 +208,7 @@ fn threads_that_open_default_devices_at_once_each_get_their_share_of_the_address
             capacities.min().unwrap()
         };
         std::thread::scope(|threads| {
-            // Half of the half that the other thread leaves, less the steps of the search.
+            // Half of the half that the other thread leaves.
             for thread in [threads.spawn(least_capacity), threads.spawn(least_capacity)] {
                 assert!(thread.join().unwrap() > 8 << 30);
             }

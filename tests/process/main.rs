@@ -101,9 +101,12 @@ fn resident() -> usize {
 
 /// The most that has been resident, mapped files included.
 fn resident_peak() -> usize {
+    status_bytes("VmHWM:")
+}
+
+fn status_bytes(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let kib =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB"));
     kib.unwrap().parse::<usize>().unwrap() * 1024
 }
 

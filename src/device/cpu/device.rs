@@ -9,7 +9,8 @@ use super::layout::{Access, Apply, Layout};
 use super::memory::usable_memory;
 use super::system;
 use crate::align::Alignment;
-use crate::device::pages::{HUGE_PAGE, check_capacity, check_confinement, claim_share};
+use crate::device::addresses::claim_share;
+use crate::device::pages::{HUGE_PAGE, check_capacity, check_confinement};
 use crate::device::{Data, Device, DeviceId, poison};
 use crate::error::{Result, Size, error};
 use crate::range_set::RangeSet;
@@ -115,7 +116,7 @@ impl CpuBuilder {
             None => {
                 let wish = HUGE_PAGE.round_down(4 * system::machine_memory()).max(DEFAULT_CAPACITY);
                 let parts = 2 * DEFAULT_DEVICES.load(Relaxed).clamp(1, 32);
-                claim_share(wish.saturating_mul(parts), parts, HUGE_PAGE, claim)?
+                claim_share(wish, parts, HUGE_PAGE, claim)?
             }
         };
         let is_default = capacity.is_none();

@@ -15,3 +15,5 @@ mod memory;
 mod system;
 
 pub use device::{CpuBuilder, CpuDevice};
+#[cfg(windows)]
+pub(super) use system::free_addresses;

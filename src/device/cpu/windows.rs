@@ -21,12 +21,20 @@ pub fn page_size() -> usize {
     4096
 }
 
-pub fn machine_memory() -> usize {
+fn memory_status() -> MEMORYSTATUSEX {
     let mut status =
         MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..<_>::default() };
     // SAFETY: the structure has the length that it states.
     unsafe { GlobalMemoryStatusEx(&mut status) };
-    status.ullTotalPhys as usize
+    status
+}
+
+pub fn machine_memory() -> usize {
+    memory_status().ullTotalPhys as usize
+}
+
+pub fn free_addresses() -> usize {
+    memory_status().ullAvailVirtual as usize
 }
 
 pub fn claim(len: usize) -> Result<NonNull<u8>> {

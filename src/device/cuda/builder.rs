@@ -11,8 +11,8 @@ use super::device::Storage;
 use super::driver::{call, failure, total_memory};
 use super::physical::{Physical, Sharing};
 use crate::align::Alignment;
+use crate::device::addresses::claim_share;
 use crate::device::mapping::Mapping;
-use crate::device::pages::claim_share;
 use crate::device::virtual_memory::while_doing;
 use crate::device::{DeviceId, DeviceKind, Stream};
 use crate::error::{Result, Size, error};
@@ -148,7 +148,7 @@ impl CudaBuilder {
         let default = page.round_down(total.saturating_mul(ADDRESSES_PER_BYTE));
         let mapping = match capacity {
             Some(len) => claim(len)?,
-            None => claim(default).or_else(|_| claim_share(default, 2, page, claim))?,
+            None => claim_share(default, 2, page, claim)?,
         };
         let range = (mapping.address, mapping.len);
         Ok(CudaDevice::assemble(place, range, alignment, Storage::Mapped(Box::new(mapping))))
