@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use super::claim::Claim;
 use super::layout::{Access, Apply, Layout};
-use super::memory::usable_memory;
 use super::system;
 use crate::align::Alignment;
 use crate::device::addresses::claim_share;
@@ -298,7 +297,10 @@ unsafe impl Device for CpuDevice {
     }
 
     fn total_memory(&self) -> Option<usize> {
-        Some(usable_memory())
+        let memory = system::machine_memory();
+        #[cfg(target_os = "linux")]
+        let memory = memory.min(super::cgroup::memory_limit());
+        Some(memory)
     }
 
     unsafe fn confine(&self, end: usize) {

@@ -3,13 +3,14 @@
 //! ```text
 //! device ─┬─► claim    the range of addresses            ─► system: `unix.rs` or `windows.rs`
 //!         ├─► layout   which parts may be touched
-//!         └─► memory   how much the process may really use
+//!         └─► cgroup   a container's limit on memory
 //! ```
 
+#[cfg(target_os = "linux")]
+mod cgroup;
 mod claim;
 mod device;
 mod layout;
-mod memory;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
