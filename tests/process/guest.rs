@@ -35,7 +35,7 @@ fn total(device: &dyn Device, field: &str) -> usize {
     values.map(|kib| kib.trim().parse::<usize>().unwrap() * 1024).sum()
 }
 
-fn lock_all(flags: libc::c_int) {
+pub fn lock_all(flags: libc::c_int) {
     // SAFETY: locking changes no contents.
     assert_eq!(unsafe { libc::mlockall(flags) }, 0);
 }

@@ -8,6 +8,7 @@ mod checkpoint;
 mod fork;
 mod guest;
 mod recording;
+mod threads;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

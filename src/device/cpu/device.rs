@@ -1,29 +1,22 @@
 //! The host's memory, as a `Device`.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use super::claim::Claim;
-use super::layout::{Access, Apply, Layout};
+use super::pages::Pages;
 use super::system;
 use crate::align::Alignment;
 use crate::device::addresses::claim_share;
 use crate::device::pages::{HUGE_PAGE, check_capacity, check_confinement};
-use crate::device::{Data, Device, DeviceId, poison};
-use crate::error::{Result, Size, error};
-use crate::range_set::RangeSet;
-use crate::sync::Lock;
+use crate::device::{Data, Device, DeviceId};
+use crate::error::{Result, error};
 
 /// The least default capacity. A thousand of these fit a 47-bit address space.
 const DEFAULT_CAPACITY: usize = 128 << 30;
 /// The open devices that have the default capacity.
 static DEFAULT_DEVICES: AtomicUsize = AtomicUsize::new(0);
-/// Addresses are opened this many at a time, so that growth by single pages seldom makes a call.
-const OPENING: Alignment = Alignment::from_log2(16);
-/// The kernel keeps other threads from changing mappings while it frees or fills pages, so it is
-/// given this much at a time.
-const PIECE: Alignment = Alignment::from_log2(22);
 
 /// Host memory: one range of addresses, whose pages are taken and returned one by one.
 ///
@@ -42,11 +35,8 @@ const PIECE: Alignment = Alignment::from_log2(22);
 /// ```
 #[derive(Debug)]
 pub struct CpuDevice {
-    claim: Claim,
-    /// Never locked while pages are filled or freed.
-    pages: Lock<(RangeSet, Layout)>,
+    pages: Pages,
     confined_to: AtomicUsize,
-    page: Alignment,
     alignment: Alignment,
     prefault: bool,
     is_default: bool,
@@ -120,9 +110,9 @@ impl CpuBuilder {
         };
         let is_default = capacity.is_none();
         DEFAULT_DEVICES.fetch_add(usize::from(is_default), Relaxed);
-        let pages = Lock::new((RangeSet::default(), Layout::new(claim.len())));
+        let pages = Pages::new(claim, page);
         let confined_to = AtomicUsize::new(usize::MAX);
-        Ok(CpuDevice { claim, pages, confined_to, page, alignment, prefault, is_default })
+        Ok(CpuDevice { pages, confined_to, alignment, prefault, is_default })
     }
 }
 
@@ -130,124 +120,6 @@ impl Drop for CpuDevice {
     fn drop(&mut self) {
         DEFAULT_DEVICES.fetch_sub(usize::from(self.is_default), Relaxed);
     }
-}
-
-impl CpuDevice {
-    fn apply(&self) -> impl Apply {
-        |range: Range<usize>, from, to| {
-            let len = Size(range.len());
-            // SAFETY: the layout deals in whole pages, and closes only those that are not held.
-            unsafe { system::change(self.claim.at(range), from, to) }
-                .map_err(|cause| error!(OutOfMemory, "cpu: the system refused {len}: {cause}"))
-        }
-    }
-
-    /// The units that `range` touches, as far as the device reaches.
-    fn around(&self, unit: Alignment, range: Range<usize>) -> Range<usize> {
-        let Range { start, end } = unit.outward(range);
-        start..end.min(self.capacity())
-    }
-
-    /// Makes the pages held, and gives those that were not.
-    fn hold(&self, range: Range<usize>) -> Result<Vec<Range<usize>>> {
-        let ((held, layout), apply) = (&mut *self.pages.lock(), self.apply());
-        let missing = held.missing(&range);
-        let Some(last) = missing.last() else { return Ok(missing) };
-        let new = missing[0].start..last.end;
-
-        // With `range` held, these huge pages are held whole.
-        let below = new.start.checked_sub(1).and_then(|at| held.around(at));
-        let run = below.map_or(new.start, |run| run.start)
-            ..held.around(new.end).map_or(new.end, |run| run.end);
-        let touched = HUGE_PAGE.outward(new.clone());
-        let whole = HUGE_PAGE.inward(run.start.max(touched.start)..run.end.min(touched.end));
-
-        layout.prefer(whole.clone(), Access::Huge, &apply);
-        let opened = new.start..self.around(OPENING.max(self.page), new.clone()).end;
-        let backed = layout.replace(opened, Access::Closed, &apply).and_then(|()| {
-            // SAFETY: the pages are open, and in the claim.
-            unsafe { system::back(self.claim.at(new.clone())) }.map_err(|cause| {
-                error!(OutOfMemory, "cpu: the system refused {}: {cause}", Size(new.len()))
-            })
-        });
-        if let Err(error) = backed {
-            let _ = layout.replace(whole, Access::Huge, &apply);
-            missing.into_iter().for_each(|part| self.close(held, layout, part));
-            return Err(error);
-        }
-        held.insert(new);
-        Ok(missing)
-    }
-
-    /// Makes the pages resident.
-    fn touch(&self, range: Range<usize>) {
-        #[cfg(target_os = "linux")]
-        // SAFETY: they are whole pages of the claim.
-        if unsafe { system::populate(self.claim.at(range.clone())) } {
-            return;
-        }
-        let pages = self.pages.lock();
-        for part in pages.0.present(range) {
-            poison::allow(self.data(), part.clone());
-            for offset in part.step_by(self.page.get()) {
-                let byte = self.claim.at(offset..offset + 1).cast().as_ptr();
-                // SAFETY: the lock keeps the page held, and the exchange changes no value.
-                let _ =
-                    unsafe { AtomicU8::from_ptr(byte) }.compare_exchange(0, 0, Relaxed, Relaxed);
-            }
-        }
-    }
-
-    /// Returns held pages.
-    ///
-    /// # Safety
-    /// Nothing uses `range`, which is whole pages.
-    unsafe fn discard(&self, range: Range<usize>) -> Result<()> {
-        // Left eligible, a partly returned huge page is filled again in the background.
-        let (huge, apply) = (self.around(HUGE_PAGE, range.clone()), self.apply());
-        let mut pages = self.pages.lock();
-        pages.1.replace(huge.clone(), Access::Huge, &apply)?;
-        #[cfg(target_os = "linux")]
-        let run = HUGE_PAGE.inward(pages.0.around(range.start).unwrap_or_default());
-        drop(pages);
-
-        #[cfg(target_os = "linux")]
-        for edge in [range.start, range.end] {
-            let cut = HUGE_PAGE.round_down(edge);
-            if cut != edge && run.contains(&cut) {
-                let part = cut.max(range.start)..range.end.min(cut + HUGE_PAGE.get());
-                // SAFETY: they are whole pages of the claim.
-                unsafe { system::split(self.claim.at(part)) };
-            }
-        }
-        let mut done = range.start;
-        let result = pieces(range.clone()).try_for_each(|piece| {
-            // SAFETY: the caller's promise.
-            unsafe { system::discard(self.claim.at(piece.clone())) }.map(|()| done = piece.end)
-        });
-
-        let (held, layout) = &mut *self.pages.lock();
-        held.remove(range.start..done);
-        // Another thread may have completed one of these huge pages meanwhile.
-        layout.replace(huge, Access::Huge, &apply)?;
-        self.close(held, layout, range.start..done);
-        result.map_err(|cause| error!(System, "cpu: cannot return {}: {cause}", Size(range.len())))
-    }
-
-    /// Closes the hole that `range` lies in, unless it is too small to be worth two mappings.
-    fn close(&self, held: &RangeSet, layout: &mut Layout, range: Range<usize>) {
-        if !range.is_empty() {
-            let hole = held.hole_around(range, self.capacity());
-            if hole.len() >= HUGE_PAGE.get() || hole.end == self.capacity() {
-                layout.prefer(hole, Access::Closed, &self.apply());
-            }
-        }
-    }
-}
-
-fn pieces(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    let starts = PIECE.outward(range.clone()).step_by(PIECE.get());
-    starts.map(move |start| start.max(range.start)..range.end.min(start + PIECE.get()))
 }
 
 // SAFETY: the device owns the claim, which never moves and is aligned. Held pages are open,
@@ -258,15 +130,15 @@ unsafe impl Device for CpuDevice {
     }
 
     fn data(&self) -> Data {
-        self.claim.start()
+        self.pages.claim.start()
     }
 
     fn size(&self) -> usize {
-        self.pages.lock().0.prefix()
+        self.pages.prefix()
     }
 
     fn capacity(&self) -> usize {
-        self.claim.len()
+        self.pages.claim.len()
     }
 
     fn alignment(&self) -> Alignment {
@@ -274,7 +146,7 @@ unsafe impl Device for CpuDevice {
     }
 
     fn page_size(&self) -> Option<Alignment> {
-        Some(self.page)
+        Some(self.pages.page)
     }
 
     fn commit(&self, range: Range<usize>) -> Result<()> {
@@ -283,17 +155,18 @@ unsafe impl Device for CpuDevice {
         if range.is_empty() {
             return Ok(());
         }
-        let new = self.hold(self.page.outward(range))?;
+        let new = self.pages.hold(self.pages.page.outward(range))?;
         if self.prefault {
-            new.into_iter().flat_map(pieces).for_each(|piece| self.touch(piece));
+            for part in new {
+                self.pages.prefault(part);
+            }
         }
         Ok(())
     }
 
     unsafe fn release(&self, range: Range<usize>) -> Result<()> {
-        let parts: Vec<_> = self.pages.lock().0.present(self.page.inward(range)).collect();
         // SAFETY: the caller vouches that nothing uses these whole pages.
-        parts.into_iter().try_for_each(|part| unsafe { self.discard(part) })
+        unsafe { self.pages.release(self.pages.page.inward(range)) }
     }
 
     fn total_memory(&self) -> Option<usize> {
@@ -309,14 +182,14 @@ unsafe impl Device for CpuDevice {
 
     #[cfg(target_os = "linux")]
     unsafe fn zero_sparingly(&self, range: Range<usize>) -> bool {
-        let whole = self.page.inward(range.clone());
+        let whole = self.pages.page.inward(range.clone());
         // SAFETY: the caller's promise.
         unsafe {
-            if whole.is_empty() || !system::zero_sparingly(self.claim.at(whole.clone())) {
+            if whole.is_empty() || !system::zero_sparingly(self.pages.claim.at(whole.clone())) {
                 return false;
             }
             for edge in [range.start..whole.start, whole.end..range.end] {
-                self.claim.at(edge.clone()).cast::<u8>().write_bytes(0, edge.len());
+                self.pages.claim.at(edge.clone()).cast::<u8>().write_bytes(0, edge.len());
             }
         }
         true
@@ -328,7 +201,7 @@ unsafe impl Device for CpuDevice {
         if !range.is_empty() {
             // SAFETY: they are whole pages of the claim. Only held pages may be huge, and the
             // kernel refuses the others.
-            unsafe { system::collapse(self.claim.at(range)) };
+            unsafe { system::collapse(self.pages.claim.at(range)) };
         }
     }
 }

@@ -1,16 +1,19 @@
 //! Host memory that grows in place.
 //!
 //! ```text
-//! device ─┬─► claim    the range of addresses            ─► system: `unix.rs` or `windows.rs`
-//!         ├─► layout   which parts may be touched
+//! device ─┬─► pages    which are held ─┬─► claim    the range of addresses
+//!         │                            └─► layout   which parts may be touched
 //!         └─► cgroup   a container's limit on memory
 //! ```
+//!
+//! The calls to the system are in `unix.rs` and `windows.rs`.
 
 #[cfg(target_os = "linux")]
 mod cgroup;
 mod claim;
 mod device;
 mod layout;
+mod pages;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;

@@ -79,7 +79,7 @@ pub unsafe fn back(_: Pages) -> Result<()> {
 }
 
 #[cfg(target_os = "linux")]
-pub use linux::{collapse, discard, populate, split, zero_sparingly};
+pub use linux::{collapse, discard, is_locked, populate, split, zero_sparingly};
 
 /// Returns the pages, which nothing uses. Outside Linux `MADV_DONTNEED` promises nothing, but a
 /// fresh mapping in the same place does.
@@ -162,6 +162,12 @@ mod linux {
     pub unsafe fn collapse(pages: Pages) {
         // SAFETY: this advice changes no contents.
         let _ = unsafe { advise(pages, MADV_COLLAPSE) };
+    }
+
+    /// Whether `mlockall` covers the page, which is not held. A kernel before 5.4 always says so.
+    pub unsafe fn is_locked(page: Pages) -> bool {
+        // SAFETY: this advice changes no contents. It is refused where pages are locked.
+        unsafe { advise(page, libc::MADV_COLD) }.is_err()
     }
 
     /// Makes the pages resident. False if the kernel cannot.
