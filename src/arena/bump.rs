@@ -49,6 +49,9 @@ pub struct Arena<D: Device = CpuDevice> {
     pub(super) limit: Option<usize>,
     /// Whether this arena has told its device of the limit. A scope only inherits one.
     pub(super) confines: bool,
+    /// Whether `with_limit` could not return the pages beyond the limit. No request is served until
+    /// they are gone.
+    pub(super) is_over_limit: Cell<bool>,
     /// How many blocks belong to collections, such as a `Vec`, that have not freed them yet.
     #[cfg(feature = "allocator-api2")]
     pub(crate) collections: Cell<usize>,
@@ -114,6 +117,7 @@ impl<D: Device> Arena<D> {
             held: Cell::new(held),
             limit,
             confines: false,
+            is_over_limit: Cell::new(false),
             #[cfg(feature = "allocator-api2")]
             collections: Cell::new(0),
             marks: Vec::new(),
@@ -129,7 +133,8 @@ impl<D: Device> Arena<D> {
     /// # Errors
     /// `OutOfMemory` beyond the limit, the capacity or the system's memory. `Overflow` if the
     /// block's end cannot be represented. `ScopeOpen` while a scope of this arena is open.
-    /// `Capturing` or `System` if the driver cannot grow the device.
+    /// `Capturing` or `System` if the driver cannot grow the device. Whatever kept
+    /// [`with_limit`](Self::with_limit) from returning pages, for as long as it does.
     #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Block<'_>> {
         let mut position = self.cursor.get();
@@ -176,6 +181,9 @@ impl<D: Device> Arena<D> {
         self.cursor.set(position);
         self.state.set(if self.join() { State::Ready } else { State::Unjoined });
         self.update_end();
+        if self.is_over_limit.get() {
+            self.try_to_meet_limit();
+        }
     }
 
     /// Orders the own stream after the others that used this arena's blocks. False if that fails.
@@ -189,7 +197,8 @@ impl<D: Device> Arena<D> {
     /// Opens the fast path as far as memory and the limit allow, or shuts it.
     #[inline]
     pub(super) fn update_end(&self) {
-        let open = self.state.get() == State::Ready && !poison::ENABLED;
+        let open =
+            self.state.get() == State::Ready && !self.is_over_limit.get() && !poison::ENABLED;
         let usable = self.held.get().min(self.limit.unwrap_or(usize::MAX));
         let end = if open { self.memory.base + self.alignment.round_down(usable) } else { 0 };
         self.end.set(end);

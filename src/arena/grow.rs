@@ -17,6 +17,7 @@ impl<D: Device> Arena<D> {
     #[cold]
     #[inline(never)]
     pub(super) fn carve_slowly(&self, len: usize, alignment: Alignment) -> Result<usize> {
+        self.check_limit()?;
         self.while_shut(|| {
             self.carve(len, alignment)
                 .inspect_err(|error| tracing::warn!(%error, "arena allocation failed"))

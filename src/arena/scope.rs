@@ -42,7 +42,8 @@ impl<D: Device> Arena<D> {
     /// ```
     ///
     /// # Errors
-    /// What `work` returns, and `ScopeOpen` if a scope of this arena is open already.
+    /// What `work` returns, and `ScopeOpen` if a scope of this arena is open already. Whatever
+    /// kept [`with_limit`](Self::with_limit) from returning pages, for as long as it does.
     #[inline]
     pub fn scope<R>(&self, work: impl FnOnce(&Scope<'_>) -> Result<R>) -> Result<R> {
         self.try_scope(work)
@@ -58,6 +59,7 @@ impl<D: Device> Arena<D> {
         work: impl FnOnce(&Scope<'_>) -> Result<R, E>,
     ) -> Result<R, E> {
         self.check_ready()?;
+        self.check_limit()?;
         let DeviceInUse { data, base, streams, device } = &self.memory;
         let streams = streams.as_ref().map(|streams| Streams::new(&streams.own));
         let memory = DeviceInUse { data: *data, base: *base, streams, device: Lent(device) };

@@ -50,6 +50,25 @@ fn a_lowered_limit_returns_memory_or_says_what_is_live() {
 }
 
 #[test]
+fn an_arena_that_uses_more_than_its_new_limit_serves_nothing_until_that_is_freed() {
+    for rewinds in [false, true] {
+        let mut arena = Arena::new(cpu());
+        let start = arena.mark();
+        arena.alloc(90 * MIB).unwrap();
+        let mut arena = arena.with_limit(16 * MIB);
+        refused(arena.alloc(0), OutOfMemory, &["16.0 MiB", "uses 90.0 MiB", "reset"]);
+        refused(arena.scope(|_| Ok(())), OutOfMemory, &["16.0 MiB", "uses 90.0 MiB"]);
+        if rewinds {
+            arena.rewind(start).unwrap();
+        } else {
+            arena.reset();
+        }
+        assert_eq!(arena.held_bytes(), 16 * MIB);
+        arena.alloc(16 * MIB).unwrap();
+    }
+}
+
+#[test]
 fn the_error_says_whether_addresses_or_the_limit_ran_out() {
     let device = CpuDevice::builder().capacity(8 * MIB).build().unwrap();
     let pool = Pool::builder(device).limit(8 * MIB).build().unwrap();

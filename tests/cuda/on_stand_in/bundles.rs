@@ -1,5 +1,6 @@
 //! Large growth, which takes its pages in bundles.
 
+use cudarc::driver::sys::CUresult;
 use device_arena::{Arena, CudaDevice, Device, Pool};
 
 use crate::conformance::{MIB, pattern};
@@ -64,4 +65,36 @@ fn a_limit_is_exact_over_memory_that_was_reserved_in_bundles() {
     drop(large);
     let _rest = pool.alloc(198 * MIB).unwrap();
     assert_eq!((pool.stats().held_bytes(), driver.count("bytes")), (200 * MIB, 200 * MIB));
+}
+
+#[test]
+fn an_arena_serves_nothing_while_it_holds_pages_beyond_its_limit() {
+    let driver = StandIn::start();
+    // Without the first call no page goes back. Without the second, the bundle is not cut.
+    for call in ["cuMemUnmap", "cuMemCreate"] {
+        let mut device = CudaDevice::new(0).unwrap();
+        device.reserve(256 * MIB).unwrap();
+        driver.fail(Some(call), 1, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        let mut arena = Arena::new(device).with_limit(100 * MIB);
+        assert_eq!(driver.stop_failing().as_deref(), Some(call));
+
+        let error = arena.alloc(1).unwrap_err().to_string();
+        assert!(error.contains("100.0 MiB") && error.contains("holds 128.0 MiB"), "{error}");
+        assert!(arena.scope(|_| Ok(())).is_err());
+        arena.set_limit(100 * MIB).unwrap();
+        arena.alloc(100 * MIB).unwrap().zero().unwrap();
+        assert_eq!((arena.held_bytes(), driver.count("bytes")), (100 * MIB, 100 * MIB));
+    }
+}
+
+#[test]
+fn the_next_request_returns_the_pages_that_a_new_limit_could_not() {
+    let driver = StandIn::start();
+    let device = CudaDevice::new(0).unwrap();
+    device.commit(0..8 * MIB).unwrap();
+    driver.fail(Some("cuMemUnmap"), 1, CUresult::CUDA_ERROR_UNKNOWN);
+    let arena = Arena::new(device).with_limit(4 * MIB);
+    assert!(driver.stop_failing().is_some() && arena.held_bytes() > 4 * MIB);
+    arena.alloc(1).unwrap();
+    assert_eq!((arena.held_bytes(), driver.count("bytes")), (4 * MIB, 4 * MIB));
 }
