@@ -1,5 +1,7 @@
 //! Scopes: scratch memory that is freed when a closure returns.
 
+use std::mem;
+
 use super::Arena;
 use super::bump::State;
 use crate::block::DeviceInUse;
@@ -8,15 +10,18 @@ use crate::error::{Error, Result};
 
 /// The arena that [`Arena::scope`] lends to its closure. A function that takes
 /// `&Arena<impl Device>` accepts both.
-pub type Scope<'a> = Arena<Lent<'a>>;
+pub type Scope<'a> = Arena<Lent>;
 
 /// The parent's device, for as long as the parent allocates nothing.
+///
+/// The type hides that it borrows. An arena serves collections only over a `'static` device,
+/// because a leaked arena would hand a borrowed one back uncleared. A scope cannot be leaked.
 #[derive(Debug)]
-pub struct Lent<'a>(&'a dyn Device);
+pub struct Lent(&'static dyn Device);
 
 // SAFETY: only a scope has one, and only behind `&`. The parent leaves the memory after its cursor
 // alone while the scope is open, and the scope leaves the memory before it alone.
-unsafe impl Device for Lent<'_> {
+unsafe impl Device for Lent {
     forward_device!(self => self.0);
 }
 
@@ -62,6 +67,9 @@ impl<D: Device> Arena<D> {
         self.check_limit()?;
         let DeviceInUse { data, base, streams, device } = &self.memory;
         let streams = streams.as_ref().map(|streams| Streams::new(&streams.own));
+        // SAFETY: the scope is dropped before this function ends. Meanwhile `work` only borrows it,
+        // and all that it gives out is tied to that borrow.
+        let device = unsafe { mem::transmute::<&dyn Device, &'static dyn Device>(device) };
         let memory = DeviceInUse { data: *data, base: *base, streams, device: Lent(device) };
         let scope = Arena::starting_at(
             self.cursor.get(),

@@ -2,7 +2,13 @@
 //!
 //! Safe code may read a new block before writing it, so all memory must stay initialised. But a
 //! collection may write uninitialised bytes, such as a struct's padding. So what a collection frees
-//! is filled with zeros. If one is leaked and never frees, `reset` fills all that the arena has used.
+//! is filled with zeros. Safe code can also leak things, and then:
+//!
+//! | leaked | its bytes |
+//! | --- | --- |
+//! | a collection in an arena or a scope | are filled when that is reset or ends, with all that it has used |
+//! | the arena too | are out of reach, since the arena owns its device: hence `D: 'static` |
+//! | a collection in a pool | stay a live block for ever, which keeps the pool's device alive |
 
 use std::alloc::Layout;
 use std::ptr::{self, NonNull};
@@ -38,9 +44,27 @@ fn alignment(layout: Layout) -> Alignment {
 ///
 /// A request fails where [`Arena::alloc`] would, and on memory that the host cannot reach.
 /// `Vec::push` then aborts, as it does on any allocator; `try_reserve` gives an error.
+///
+/// An arena that only borrows its device or its buffer serves collections in a scope, and not by
+/// itself. If it were leaked, the owner could read the padding that a collection left.
+///
+/// ```compile_fail,E0597
+/// # use device_arena::{Arena, WrappedDevice};
+/// let mut buffer = [0; 1024];
+/// let arena = Arena::new(WrappedDevice::from_slice(&mut buffer));
+/// allocator_api2::boxed::Box::new_in((1u8, 2u64), &arena);
+/// ```
+///
+/// ```compile_fail,E0597
+/// # use device_arena::{Arena, CpuDevice, Pool};
+/// let pool = Pool::new(CpuDevice::new().unwrap()).unwrap();
+/// let mut block = pool.alloc(1024).unwrap().into_device().unwrap();
+/// let arena = Arena::new(&mut block);
+/// allocator_api2::boxed::Box::new_in((1u8, 2u64), &arena);
+/// ```
 // SAFETY: a block stays valid and apart from all others until the arena is reset or dropped, which
 // this borrow prevents.
-unsafe impl<D: Device> Allocator for &Arena<D> {
+unsafe impl<D: Device + 'static> Allocator for &Arena<D> {
     #[inline]
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
         self.device().data().host().ok_or(AllocError)?;

@@ -107,6 +107,18 @@ fn an_empty_box_neither_fails_nor_hides_a_leaked_one() {
 
 #[test]
 #[cfg(feature = "allocator-api2")]
+fn a_leaked_arena_leaves_no_collections_bytes_in_a_borrowed_buffer() {
+    use allocator_api2::boxed::Box;
+
+    let mut buffer = vec![0; 1024];
+    let arena = Arena::new(device_arena::WrappedDevice::from_slice(&mut buffer));
+    assert_eq!(arena.scope(|scope| Ok(Box::leak(Box::new_in([7u8; 64], scope))[0])), Ok(7));
+    std::mem::forget(arena);
+    assert_eq!(buffer, [0; 1024]);
+}
+
+#[test]
+#[cfg(feature = "allocator-api2")]
 fn a_vec_in_a_pool_keeps_to_its_limit_and_frees_its_blocks() {
     use allocator_api2::alloc::{Allocator, Layout};
 
@@ -126,4 +138,21 @@ fn a_vec_in_a_pool_keeps_to_its_limit_and_frees_its_blocks() {
     }
     assert_eq!(pool.stats().live_bytes(), 0);
     assert!(pool.alloc(8192).unwrap().as_slice().unwrap().iter().all(|&byte| byte == 0));
+}
+
+#[test]
+#[cfg(feature = "allocator-api2")]
+fn a_collection_that_is_leaked_in_a_pool_is_never_handed_out_again() {
+    use allocator_api2::boxed::Box;
+    use device_arena::Pool;
+
+    let pool = crate::cpu_pool(crate::MIB);
+    let child = pool.child().build().unwrap();
+    let nested = Pool::new(pool.alloc(64 << 10).unwrap().into_device().unwrap()).unwrap();
+    for inner in [child, nested] {
+        std::mem::forget(Box::new_in([0xAB_u8; 64], &inner));
+    }
+    let blocks: Vec<_> = std::iter::from_fn(|| pool.alloc(256).ok()).collect();
+    assert!(blocks.len() > 1000);
+    assert!(blocks.iter().all(|block| !block.as_slice().unwrap().contains(&0xAB)));
 }
