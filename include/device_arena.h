@@ -6,7 +6,7 @@
 // - Each handle is destroyed once, by its own function, and is not used afterwards. Destroying it
 //   again is an error, unless a new handle of its type has come to have the same address.
 // - Zero every struct, and set its struct_size to its sizeof. A field of 0 means the default, and
-//   so does an alignment of 0. Later versions add fields only at the end.
+//   so does an alignment of 0. Any other struct_size is an error.
 
 #ifndef DEVICE_ARENA_H
 #define DEVICE_ARENA_H
@@ -72,7 +72,7 @@ typedef enum {
   DA_OK = 0,
   // A null, malformed or foreign argument.
   DA_INVALID_INPUT = 1,
-  // A size is too large to represent.
+  // A size is too large to represent, or a recording too long.
   DA_OVERFLOW = 2,
   // The request does not fit the limit, the capacity or the system's memory.
   DA_OUT_OF_MEMORY = 3,
@@ -519,25 +519,7 @@ da_status da_kv_cache_blocks_needed(const da_kv_cache *cache,
                                     size_t *blocks);
 
 // Describes a batch for a paged-attention kernel, which will write each sequence's last `tokens`:
-// those that it has just grown by. The three arrays are on the host, and an error leaves them
-// alone.
-//
-// - `tables` has `count` rows of `width` block numbers. Padding and forgotten blocks are as in
-//   da_kv_tables.
-// - `lengths` has `count` entries.
-// - `slots` has as many as the sum of `tokens`. Each is a new token's block times the tokens in a
-//   block, plus its place there.
-da_status da_kv_cache_describe(const da_kv_cache *cache,
-                               da_sequence *const *sequences,
-                               const size_t *tokens,
-                               size_t count,
-                               int32_t *tables,
-                               size_t width,
-                               int32_t *lengths,
-                               int64_t *slots);
-
-// As da_kv_cache_describe, into arrays of fixed sizes and in FlashInfer's form too. An error leaves
-// them alone.
+// those that it has just grown by. An error leaves the arrays of `tables` alone.
 da_status da_kv_cache_write_tables(const da_kv_cache *cache,
                                    da_sequence *const *sequences,
                                    const size_t *tokens,
@@ -792,26 +774,22 @@ da_status da_pool_start_recording(const da_pool *pool);
 // one row, "already live", which lasts to the end.
 da_status da_pool_start_recording_with_live(const da_pool *pool);
 
-// Ends the recording, and gives its trace as the CSV that the device-arena command reads. A block
-// that is still live lasts to the end. Give the text to da_text_destroy.
-da_status da_pool_finish_recording(const da_pool *pool, char **text);
-
-// Ends the recording, and passes its CSV to `write` a few kilobytes at a time, which takes far less
-// memory than da_pool_finish_recording. `write` gets `context`, and returns 0 to fail the call;
-// it is then not called again. It must not throw. `is_complete` becomes 1, or 0 if the recording
-// stopped at its limit of 4,000,000 blocks.
+// Ends the recording, and passes its trace to `write` a few kilobytes at a time, as the CSV that the
+// device-arena command reads. A block that is still live lasts to the end. `write` gets `context`,
+// and returns 0 to fail the call; it is then not called again. It must not throw.
+//
+// A recording stops after 4,000,000 blocks. Those are written, and the status is DA_OVERFLOW.
 da_status da_pool_write_recording(const da_pool *pool,
                                   int (*write)(void *context, const char *text, size_t len),
-                                  void *context,
-                                  int *is_complete);
+                                  void *context);
 
-// Destroys a report or a trace, whose length must not have been changed.
+// Destroys a report, whose length must not have been changed.
 da_status da_text_destroy(char *text);
 
 // Reads a size as the device-arena command does: "4096", "1.5 GB" or "8GiB".
 da_status da_parse_size(const char *text, size_t *size);
 
-// The DA_VERSION of the library that is loaded. It serves programs built with that or less.
+// The DA_VERSION of the library that is loaded.
 uint32_t da_version(void);
 
 // Sets the one watcher of a family, through the pool that is no child; null removes it. It first

@@ -36,7 +36,7 @@ struct Details {
 pub enum ErrorKind {
     /// An argument, descriptor or file is malformed or out of range.
     InvalidInput,
-    /// A size, shape or offset is too large to represent.
+    /// A size, shape or offset is too large to represent, or a recording too long.
     Overflow,
     /// The request does not fit the limit, the capacity or the system's memory.
     OutOfMemory,

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::file::{Used, write_blocks};
 use super::{Lifetime, Trace};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::pool::{Pool, Recording};
 
 impl Pool {
@@ -40,24 +40,19 @@ impl Pool {
     /// Ends the recording. A block that is still live lasts to the end of the trace, and a growable
     /// one has the greatest length that it reached.
     ///
-    /// A recording stops after [`Trace::MAX_BLOCKS`] blocks. The trace's
-    /// [`warnings`](Trace::warnings) then say so, and so does `tracing`.
-    ///
     /// # Errors
-    /// `InvalidInput` if the pool is not recording; otherwise as [`Trace::new`].
+    /// `InvalidInput` if the pool is not recording. `Overflow` if the recording stopped after
+    /// [`Trace::MAX_BLOCKS`] blocks; it has ended then too. Otherwise as [`Trace::new`].
     pub fn finish_recording(&self) -> Result<Trace> {
         let recording = self.take_recording()?;
-        let warning = recording.truncated.then(stopped);
-        let mut trace = Trace::new(blocks(&recording))?;
-        trace.warnings.extend(warning);
-        Ok(trace)
+        if recording.truncated {
+            return Err(cut_short("record less, or save that many with write_recording"));
+        }
+        Trace::new(blocks(&recording))
     }
 
     /// Ends the recording and writes it as CSV, a block at a time. For a long recording that takes
     /// far less memory than [`finish_recording`](Self::finish_recording) and [`Trace::write`].
-    ///
-    /// Returns whether the recording is complete. It is not if it stopped after
-    /// [`Trace::MAX_BLOCKS`] blocks.
     ///
     /// ```
     /// use device_arena::{CpuDevice, Pool};
@@ -67,36 +62,35 @@ impl Pool {
     /// drop(pool.alloc(4096)?);
     ///
     /// let mut csv = Vec::new(); // or a file
-    /// let is_complete = pool.write_recording(&mut csv)?;
-    /// assert!(is_complete && csv == b"id,lower,upper,size\n0,0,1,4096\n");
+    /// pool.write_recording(&mut csv)?;
+    /// assert_eq!(csv, b"id,lower,upper,size\n0,0,1,4096\n");
     /// # Ok::<(), device_arena::Error>(())
     /// ```
     ///
     /// # Errors
-    /// `InvalidInput` if the pool is not recording. `Io` if `target` fails, and the recording has
-    /// ended then too.
-    pub fn write_recording(&self, target: impl Write) -> Result<bool> {
+    /// `InvalidInput` if the pool is not recording. `Io` if `target` fails. `Overflow` if the
+    /// recording stopped after [`Trace::MAX_BLOCKS`] blocks: those have been written, as a valid
+    /// trace. The recording has ended in each case.
+    pub fn write_recording(&self, target: impl Write) -> Result<()> {
         let recording = self.take_recording()?;
-        let is_complete = !recording.truncated;
         let alignment = recording.has_alignments();
         let used = Used { alignment, offset: recording.is_empty(), ..Used::default() };
         write_blocks(blocks(&recording), &used, target)?;
-        Ok(is_complete)
+        if recording.truncated {
+            return Err(cut_short("those are written, and later ones are left out"));
+        }
+        Ok(())
     }
 
     fn take_recording(&self) -> Result<Recording> {
-        let recording = self.swap_recording(None).ok_or_else(|| {
+        self.swap_recording(None).ok_or_else(|| {
             error!(InvalidInput, "the pool is not recording; call start_recording first")
-        })?;
-        if recording.truncated {
-            tracing::warn!("{}", stopped());
-        }
-        Ok(recording)
+        })
     }
 }
 
-fn stopped() -> String {
-    format!("the recording stopped after {} blocks; later ones are left out", Trace::MAX_BLOCKS)
+fn cut_short(sequel: &str) -> Error {
+    error!(Overflow, "the recording stopped after {} blocks; {sequel}", Trace::MAX_BLOCKS)
 }
 
 fn blocks(recording: &Recording) -> impl Iterator<Item = Lifetime> {

@@ -148,7 +148,7 @@ static void a_batch_grows_whole_or_not_at_all(void) {
     destroy(cache, pool);
 }
 
-static void a_kernel_finds_each_token_from_the_description(void) {
+static void a_kernel_finds_each_token_from_the_tables(void) {
     da_pool *pool;
     da_kv_cache *cache = new_cache(&pool);
     da_sequence *batch[2] = {prefilled(cache, NULL)};
@@ -158,12 +158,12 @@ static void a_kernel_finds_each_token_from_the_description(void) {
     size_t stride;
     void *base;
     OK(da_kv_cache_lookup(cache, NULL, NULL, 0, &batch[1]));
-    INVALID(da_kv_cache_describe(cache, batch, tokens, 2, *tables, 4, lengths, slots), "grow it");
-    OK(da_kv_cache_grow(cache, batch, tokens, 2));
-    INVALID(da_kv_cache_describe(cache, batch, tokens, 2, *tables, 2, lengths, slots), "`width`");
-    INVALID(da_kv_cache_describe(cache, batch, tokens, 2, *tables, 4, lengths, NULL), "`slots`");
+    da_kv_tables step = {.struct_size = sizeof step, .sequences = 2, .width = 4, .tokens = 3,
+                         .padded = *tables, .lengths = lengths, .slots = slots};
+    INVALID(da_kv_cache_write_tables(cache, batch, tokens, 2, &step), "grow it");
     EXPECT(lengths[0] == -1);
-    OK(da_kv_cache_describe(cache, batch, tokens, 2, *tables, 4, lengths, slots));
+    OK(da_kv_cache_grow(cache, batch, tokens, 2));
+    OK(da_kv_cache_write_tables(cache, batch, tokens, 2, &step));
     EXPECT(lengths[0] == 41 && lengths[1] == 2 && tables[1][3] == tables[0][0]);
 
     OK(da_kv_cache_plane(cache, PLANES - 1, &base));
@@ -283,9 +283,12 @@ static void mistakes_are_errors(void) {
     INVALID(da_kv_cache_grow(cache, (da_sequence *[]){sequence, NULL}, ones, 2), "null");
     INVALID(da_kv_cache_grow(cache, &sequence, NULL, 1), "`tokens` is null");
     OK(da_kv_cache_grow(cache, NULL, NULL, 0));
-    OK(da_kv_cache_describe(cache, NULL, NULL, 0, NULL, 0, NULL, NULL));
-    FAILS(da_kv_cache_describe(cache, &sequence, ones, 1, &word, SIZE_MAX, &word, NULL),
-          DA_OVERFLOW, "`tables`");
+    da_kv_tables tables = {.struct_size = sizeof tables};
+    OK(da_kv_cache_write_tables(cache, NULL, NULL, 0, &tables));
+    INVALID(da_kv_cache_write_tables(cache, NULL, NULL, 0, NULL), "`tables` is null");
+    tables.sequences = tables.tokens = 1;
+    tables.width = SIZE_MAX;
+    FAILS(da_kv_cache_write_tables(cache, &sequence, ones, 1, &tables), DA_OVERFLOW, "overflow");
     INVALID(da_kv_cache_lookup(cache, "\xff", NULL, 0, &second), "UTF-8");
     INVALID(da_kv_cache_lookup(cache, NULL, NULL, 1, &second), "`prompt` is null");
     INVALID(da_kv_cache_lookup(NULL, NULL, NULL, 0, &second), "`cache` is null");
@@ -306,7 +309,7 @@ int main(void) {
     prefixes_are_found_in_their_name_space_until_they_give_way();
     a_fork_is_copied_on_write_cut_and_moved();
     a_batch_grows_whole_or_not_at_all();
-    a_kernel_finds_each_token_from_the_description();
+    a_kernel_finds_each_token_from_the_tables();
     mixed_layers_with_a_key_come_back_from_lower_tiers();
     tables_fill_arrays_of_a_fixed_size();
     mistakes_are_errors();

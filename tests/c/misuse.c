@@ -183,31 +183,37 @@ static void shapes_are_shared_checked_and_outlive_their_cache(void) {
     OK(da_shape_destroy(b));
 }
 
-// As a program compiled against a later header would pass them.
-static void structs_can_grow(void) {
-    struct {
-        da_lifetime known;
-        uint64_t added;
-    } blocks[2] = {
-        {{.struct_size = sizeof blocks[0], .upper = 2, .size = 256, .is_fixed = 1, .fixed_offset = 256}, 0},
-        {{.struct_size = sizeof blocks[0], .lower = 1, .upper = 3, .size = 256}, 0},
+static void a_plan_keeps_fixed_offsets_and_its_capacity(void) {
+    const da_lifetime blocks[2] = {
+        {.struct_size = sizeof blocks[0], .upper = 2, .size = 256, .is_fixed = 1, .fixed_offset = 256},
+        {.struct_size = sizeof blocks[0], .lower = 1, .upper = 3, .size = 256},
     };
-    struct {
-        da_plan_result known;
-        uint64_t added, beyond;
-    } result = {{.struct_size = sizeof result - 8}, 7, 7};
-    da_plan_options options = {.struct_size = sizeof options, .capacity = 511};
+    const da_plan_options options = {.struct_size = sizeof options, .capacity = 511};
+    da_plan_result result = {.struct_size = sizeof result};
     size_t offsets[2];
 
-    OK(da_plan(&blocks[0].known, 2, NULL, offsets, &result.known));
-    EXPECT(offsets[0] == 256 && offsets[1] == 0 && result.known.height == 512);
-    EXPECT(result.known.optimal == 1 && result.added == 0 && result.beyond == 7);
-    FAILS(da_plan(&blocks[0].known, 2, &options, offsets, &result.known), DA_CANNOT_FIT, "511");
-    INVALID(da_plan(&blocks[0].known, SIZE_MAX, NULL, offsets, &result.known), "at most");
-    options.struct_size = 0;
-    INVALID(da_plan(&blocks[0].known, 2, &options, offsets, &result.known), "struct_size");
-    blocks[1].added = 1;
-    INVALID(da_plan(&blocks[0].known, 2, NULL, offsets, &result.known), "this version");
+    OK(da_plan(blocks, 2, NULL, offsets, &result));
+    EXPECT(offsets[0] == 256 && offsets[1] == 0 && result.height == 512 && result.optimal == 1);
+    FAILS(da_plan(blocks, 2, &options, offsets, &result), DA_CANNOT_FIT, "511");
+    INVALID(da_plan(blocks, SIZE_MAX, NULL, offsets, &result), "at most");
+}
+
+// As from a program that forgot the size, or was built with another version's header.
+static void a_struct_of_another_size_is_refused_and_left_alone(void) {
+    da_pool *pool = new_pool(0);
+    for (int change = -8; change <= 8; change += 16) {
+        da_pool_stats stats = {.struct_size = sizeof stats + change, .live_bytes = 7};
+        INVALID(da_pool_get_stats(pool, &stats), "struct_size");
+        EXPECT(stats.live_bytes == 7);
+        const da_block_options options = {.struct_size = sizeof options + change};
+        void *block;
+        INVALID(da_pool_alloc_with(pool, 1, &options, &block), "this library's header");
+    }
+    const da_lifetime blocks[2] = {{.struct_size = sizeof blocks[0], .upper = 1}, {.upper = 1}};
+    da_plan_result result = {.struct_size = sizeof result};
+    size_t offsets[2];
+    INVALID(da_plan(blocks, 2, NULL, offsets, &result), "struct_size of 0");
+    OK(da_pool_destroy(pool));
 }
 
 int main(void) {
@@ -217,7 +223,8 @@ int main(void) {
     stale_and_foreign_marks_are_errors();
     wrong_frees_change_nothing();
     shapes_are_shared_checked_and_outlive_their_cache();
-    structs_can_grow();
+    a_plan_keeps_fixed_offsets_and_its_capacity();
+    a_struct_of_another_size_is_refused_and_left_alone();
     puts("misuse: ok");
     return 0;
 }

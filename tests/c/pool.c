@@ -157,16 +157,34 @@ static int refuse(void *calls, const char *text, size_t len) {
 static void a_recording_is_written_through_a_function(void) {
     da_pool *pool = new_pool((da_pool_options){0});
     char csv[100] = "";
-    int is_complete = 0;
     void *block;
     OK(da_pool_start_recording(pool));
     OK(da_pool_alloc_with(pool, 300, NULL, &block));
-    INVALID(da_pool_write_recording(pool, NULL, csv, &is_complete), "write");
-    OK(da_pool_write_recording(pool, append, csv, &is_complete));
-    EXPECT(is_complete && !strcmp(csv, "id,lower,upper,size\n0,0,1,300\n"));
+    INVALID(da_pool_write_recording(pool, NULL, csv), "write");
+    OK(da_pool_write_recording(pool, append, csv));
+    EXPECT(!strcmp(csv, "id,lower,upper,size\n0,0,1,300\n"));
     OK(da_pool_start_recording(pool));
     int calls = 0;
-    EXPECT(da_pool_write_recording(pool, refuse, &calls, &is_complete) != DA_OK && calls == 1);
+    EXPECT(da_pool_write_recording(pool, refuse, &calls) != DA_OK && calls == 1);
+    OK(da_pool_destroy(pool));
+}
+
+static int count_lines(void *lines, const char *text, size_t len) {
+    for (size_t at = 0; at < len; at++) *(int *)lines += text[at] == '\n';
+    return 1;
+}
+
+static void a_recording_that_was_cut_short_is_written_and_is_an_error(void) {
+    da_pool *pool = new_pool((da_pool_options){0});
+    int lines = 0;
+    void *block;
+    OK(da_pool_start_recording(pool));
+    for (int at = 0; at <= 4000000; at++) {
+        OK(da_pool_alloc(pool, 1, 0, &block));
+        OK(da_pool_free(pool, block));
+    }
+    FAILS(da_pool_write_recording(pool, count_lines, &lines), DA_OVERFLOW, "stopped after");
+    EXPECT(lines == 1 + 4000000);
     OK(da_pool_destroy(pool));
 }
 
@@ -175,7 +193,7 @@ static void a_recording_can_start_with_what_is_live(void) {
     da_block_options growing = {.struct_size = sizeof growing, .max_size = 1000};
     void *early, *resizable, *late;
     size_t size;
-    char *text;
+    char csv[200] = "";
     OK(da_pool_alloc(pool, 300, 0, &early));
     OK(da_pool_alloc_with(pool, 50, &growing, &resizable));
     OK(da_pool_start_recording_with_live(pool));
@@ -186,11 +204,10 @@ static void a_recording_can_start_with_what_is_live(void) {
     OK(da_pool_free(pool, early));
     INVALID(da_pool_get_block_size(pool, early, &size), "freed already");
     OK(da_pool_alloc(pool, 100, 0, &late));
-    OK(da_pool_finish_recording(pool, &text));
+    OK(da_pool_write_recording(pool, append, csv));
     // The two that were live come in either order.
-    EXPECT(strstr(text, ",2,300\n") && strstr(text, ",4,50\n") && strstr(text, "\n2,3,4,100\n"));
+    EXPECT(strstr(csv, ",2,300\n") && strstr(csv, ",4,50\n") && strstr(csv, "\n2,3,4,100\n"));
     EXPECT(stats_of(pool).live_bytes == 150);
-    OK(da_text_destroy(text));
     OK(da_pool_destroy(pool));
 }
 
@@ -198,8 +215,8 @@ static void labels_reach_reports_and_recordings(void) {
     da_pool *pool = new_pool((da_pool_options){0});
     da_block_options options = {.struct_size = sizeof options, .label = "scores"};
     void *first, *second;
-    char *text;
-    INVALID(da_pool_finish_recording(pool, &text), "not recording");
+    char *text, csv[200] = "";
+    INVALID(da_pool_write_recording(pool, append, csv), "not recording");
     OK(da_pool_start_recording(pool));
     OK(da_pool_alloc_with(pool, 300, &options, &first));
     OK(da_pool_alloc_with(pool, 100, NULL, &second));
@@ -207,9 +224,8 @@ static void labels_reach_reports_and_recordings(void) {
     EXPECT(!strcmp(text, "300 bytes in 1 block: \"scores\"\n100 bytes in 1 block: no label\n"));
     OK(da_text_destroy(text));
     INVALID(da_text_destroy(text), "destroyed already");
-    OK(da_pool_finish_recording(pool, &text));
-    EXPECT(strstr(text, "id,lower,upper,size\n0 scores,0,") == text && strstr(text, ",100\n"));
-    OK(da_text_destroy(text));
+    OK(da_pool_write_recording(pool, append, csv));
+    EXPECT(strstr(csv, "id,lower,upper,size\n0 scores,0,") == csv && strstr(csv, ",100\n"));
     options.label = "\xff";
     INVALID(da_pool_alloc_with(pool, 1, &options, &first), "UTF-8");
     OK(da_pool_destroy(pool));
@@ -319,10 +335,11 @@ static void bad_arguments_are_errors(void) {
     OK(da_device_destroy(device));
 }
 
-// `--threads` runs the tests that start threads, which are too slow under valgrind.
+// `--slow` runs the tests that would take too long under valgrind.
 int main(int argc, char **argv) {
     EXPECT(da_version() == DA_VERSION);
-    if (argc > 1 && !strcmp(argv[1], "--threads")) {
+    if (argc > 1 && !strcmp(argv[1], "--slow")) {
+        a_recording_that_was_cut_short_is_written_and_is_an_error();
         idle_pages_go_back();
         a_child_finds_nothing_locked(churn);
         a_child_finds_nothing_locked(destroy_what_is_no_handle);

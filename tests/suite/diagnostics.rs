@@ -105,7 +105,7 @@ fn a_recording_is_written_as_its_trace_would_be() {
     for blocks in [0, 3] {
         let (mut direct, mut from_trace) = (Vec::new(), Vec::new());
         record(blocks);
-        assert_eq!(pool.write_recording(&mut direct), Ok(true));
+        assert_eq!(pool.write_recording(&mut direct), Ok(()));
         record(blocks);
         pool.finish_recording().unwrap().write(&mut from_trace).unwrap();
         assert_eq!(direct, from_trace);

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use device_arena::{Alignment, Arena, Device};
 
-use super::boundary::{self, Growing, address, cleared, given};
+use super::boundary::{self, SizedStruct, address, cleared, given};
 use super::device::da_device;
 use super::handles::{create, destroy};
 use super::status::{da_status, guarded};
@@ -28,10 +28,8 @@ pub struct da_arena_stats {
     pub held_bytes: usize,
 }
 
-// SAFETY: four `usize`s.
-unsafe impl Growing for da_arena_stats {
-    const FIRST_SIZE: usize = 32;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_arena_stats {}
 
 /// Takes the device out of its handle, which must still be destroyed. `limit` bounds the used
 /// bytes; 0 means none.

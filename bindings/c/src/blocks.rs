@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use device_arena::{Alignment, BlockView, Result, Stream};
 
-use super::boundary::{self, Growing, address, cleared, give, given};
+use super::boundary::{self, SizedStruct, address, cleared, give, given};
 use super::pool::da_pool;
 use super::status::{da_status, error, guarded};
 
@@ -30,10 +30,8 @@ pub struct da_block_options {
     pub address: *mut c_void,
 }
 
-// SAFETY: seven 64-bit integers and pointers.
-unsafe impl Growing for da_block_options {
-    const FIRST_SIZE: usize = 48;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_block_options {}
 
 impl da_pool {
     /// # Safety

@@ -1,4 +1,4 @@
-//! What crosses the boundary: pointers that may be null, and structs that may grow.
+//! What crosses the boundary: pointers that may be null, and structs that give their size.
 //!
 //! Arguments are declared as `Option<&T>`, which is a nullable pointer to C, so that the rest of
 //! this crate is safe code.
@@ -83,70 +83,57 @@ pub(super) fn address(data: Data) -> Result<*mut c_void> {
     given(data.address(), "the address").map(pointer)
 }
 
-/// A struct that starts with its own size, so that later versions can add fields at its end.
+/// A struct that starts with its own size. That shows a caller who was built with another version's
+/// header, before any of its other fields is touched.
 ///
 /// # Safety
-/// The type is `repr(C)` and all integers or raw pointers, the first a `usize`, with no padding.
-pub(super) unsafe trait Growing: Copy + Default {
-    /// The size at its first release, which every caller knows. It never changes.
-    const FIRST_SIZE: usize;
+/// The type is `repr(C)`, and its first field is a `usize`.
+pub(super) unsafe trait SizedStruct: Copy + Default {
+    /// # Safety
+    /// `start` is null, or points to a `usize`.
+    unsafe fn check_size(start: *const Self, name: &str) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let size = *given(unsafe { start.cast::<usize>().as_ref() }, name)?;
+        let expected = size_of::<Self>();
+        if size != expected {
+            return Err(error!(
+                InvalidInput,
+                "`{name}` has a struct_size of {size}, and this library's is {expected}: set it to \
+                 sizeof the struct, and build with this library's header"
+            ));
+        }
+        Ok(())
+    }
 
     /// # Safety
     /// `start` is null, or points to as many bytes as its first field says.
-    unsafe fn size(start: *const Self, name: &str) -> Result<usize> {
-        // SAFETY: the caller's promise.
-        let size = *given(unsafe { start.cast::<usize>().as_ref() }, name)?;
-        if !(Self::FIRST_SIZE..=4096).contains(&size) || !size.is_multiple_of(size_of::<usize>()) {
-            return Err(error!(
-                InvalidInput,
-                "`{name}` has a struct_size of {size}; set it to sizeof the struct"
-            ));
-        }
-        Ok(size)
-    }
-
-    /// Fields that the caller does not know are 0. Those that we do not know must be.
-    ///
-    /// # Safety
-    /// As [`Growing::size`].
     unsafe fn read(start: *const Self, name: &str) -> Result<Self> {
-        let mut value = Self::default();
-        // SAFETY: the caller's promise; and any bytes make a `Self`.
+        // SAFETY: the caller's promise, and the size is that of `Self`.
         unsafe {
-            let bytes = array(start.cast::<u8>(), Self::size(start, name)?, name)?;
-            let (known, unknown) = bytes.split_at(bytes.len().min(size_of::<Self>()));
-            if unknown.iter().any(|&byte| byte != 0) {
-                return Err(error!(
-                    InvalidInput,
-                    "`{name}` sets a field that this version of the library does not have"
-                ));
-            }
-            ptr::from_mut(&mut value).cast::<u8>().copy_from(known.as_ptr(), known.len());
+            Self::check_size(start, name)?;
+            Ok(start.read())
         }
-        Ok(value)
     }
 
     /// The same for options, where null means the defaults.
     ///
     /// # Safety
-    /// As [`Growing::size`].
+    /// As [`SizedStruct::read`].
     unsafe fn read_options(start: *const Self) -> Result<Self> {
         // SAFETY: the caller's promise.
         if start.is_null() { Ok(Self::default()) } else { unsafe { Self::read(start, "options") } }
     }
 
-    /// Fills the fields after the first, as far as the caller knows them. Those that we do not
-    /// know become 0.
+    /// Fills the fields after the first.
     ///
     /// # Safety
-    /// As [`Growing::size`], and the bytes are writable.
+    /// As [`SizedStruct::read`], and the bytes are writable.
     unsafe fn write(self, start: *mut Self, name: &str) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise, and the size is that of `Self`.
         unsafe {
-            let size = Self::size(start, name)?;
-            start.cast::<u8>().write_bytes(0, size);
-            start.cast::<u8>().copy_from(ptr::from_ref(&self).cast(), size.min(size_of::<Self>()));
-            start.cast::<usize>().write(size);
+            Self::check_size(start, name)?;
+            start.write(self);
+            start.cast::<usize>().write(size_of::<Self>());
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use super::boundary::{self, Growing, cleared, given};
+use super::boundary::{self, SizedStruct, cleared, given};
 use super::handles::create;
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
@@ -25,10 +25,8 @@ pub struct da_child_options {
     pub for_graphs: u64,
 }
 
-// SAFETY: five 64-bit integers.
-unsafe impl Growing for da_child_options {
-    const FIRST_SIZE: usize = 40;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_child_options {}
 
 /// A pool that takes its pages from `parent` as it needs them. It has a limit and figures of its
 /// own, and counts in its parent's. `options` may be null.

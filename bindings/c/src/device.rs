@@ -8,7 +8,7 @@ use device_arena::{
     Alignment, CpuDevice, Device, DeviceId, DeviceKind, Result, WrappedDevice, open,
 };
 
-use super::boundary::{Growing, address, alignment, cleared, give, given};
+use super::boundary::{SizedStruct, address, alignment, cleared, give, given};
 use super::handles::{create, destroy};
 use super::status::{da_status, error, guarded};
 
@@ -38,10 +38,8 @@ pub struct da_device_options {
     pub alignment: usize,
 }
 
-// SAFETY: three `usize`s.
-unsafe impl Growing for da_device_options {
-    const FIRST_SIZE: usize = 24;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_device_options {}
 
 /// The device's id, capacity and alignment.
 ///

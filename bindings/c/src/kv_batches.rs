@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use device_arena::{Result, Sequence};
 
-use super::boundary::{Growing, array, give, given, room};
+use super::boundary::{SizedStruct, array, give, given, room};
 use super::kv_cache::da_kv_cache;
 use super::sequences::da_sequence;
 use super::status::{da_status, error, guarded};
@@ -39,10 +39,8 @@ pub struct da_kv_tables {
     pub query_indptr: *mut i32,
 }
 
-// SAFETY: eleven 64-bit integers and pointers.
-unsafe impl Growing for da_kv_tables {
-    const FIRST_SIZE: usize = 88;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_kv_tables {}
 
 /// Pairs distinct sequences with their numbers of tokens, and has `borrow` make the references.
 ///
@@ -125,47 +123,7 @@ pub unsafe extern "C" fn da_kv_cache_blocks_needed(
 }
 
 /// Describes a batch for a paged-attention kernel, which will write each sequence's last `tokens`:
-/// those that it has just grown by. The three arrays are on the host, and an error leaves them
-/// alone.
-///
-/// - `tables` has `count` rows of `width` block numbers. Padding and forgotten blocks are as in
-///   da_kv_tables.
-/// - `lengths` has `count` entries.
-/// - `slots` has as many as the sum of `tokens`. Each is a new token's block times the tokens in a
-///   block, plus its place there.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn da_kv_cache_describe(
-    cache: Option<&da_kv_cache>,
-    sequences: *const *mut da_sequence,
-    tokens: *const usize,
-    count: usize,
-    tables: *mut i32,
-    width: usize,
-    lengths: *mut i32,
-    slots: *mut i64,
-) -> da_status {
-    guarded(|| {
-        let cache = &given(cache, "cache")?.cache;
-        // SAFETY: the header's contract.
-        let batch = unsafe { shared_batch(sequences, tokens, count)? };
-        // SAFETY: the header's contract.
-        let (tables, lengths) = unsafe {
-            (room(tables, count.saturating_mul(width), "tables")?, room(lengths, count, "lengths")?)
-        };
-        let made = cache.tables(&batch)?;
-        let new = made.slots.len();
-        // SAFETY: the header's contract.
-        let (made, slots) =
-            (made.pad_to(count, width, new)?, unsafe { room(slots, new, "slots")? });
-        fill(tables, &made.padded);
-        fill(lengths, &made.lengths);
-        fill(slots, &made.slots);
-        Ok(())
-    })
-}
-
-/// As da_kv_cache_describe, into arrays of fixed sizes and in FlashInfer's form too. An error leaves
-/// them alone.
+/// those that it has just grown by. An error leaves the arrays of `tables` alone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_kv_cache_write_tables(
     cache: Option<&da_kv_cache>,
@@ -194,18 +152,15 @@ pub unsafe extern "C" fn da_kv_cache_write_tables(
     })
 }
 
-fn fill<T: Copy>(places: &mut [MaybeUninit<T>], values: &[T]) {
-    for (place, &value) in places.iter_mut().zip(values) {
-        place.write(value);
-    }
-}
-
 /// # Safety
 /// `start` is null, or has room for `values`.
 unsafe fn fill_if_given<T: Copy>(start: *mut T, values: &[T]) -> Result<()> {
     if !start.is_null() {
         // SAFETY: the caller's promise.
-        fill(unsafe { room(start, values.len(), "tables")? }, values);
+        let places = unsafe { room(start, values.len(), "tables")? };
+        for (place, &value) in places.iter_mut().zip(values) {
+            place.write(value);
+        }
     }
     Ok(())
 }

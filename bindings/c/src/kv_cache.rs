@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use device_arena::{KvCache, Pool, Prompt};
 
-use super::boundary::{Growing, address, array, cleared, give, given, text};
+use super::boundary::{SizedStruct, address, array, cleared, give, given, text};
 use super::handles::{create, destroy};
 use super::pool::da_pool;
 use super::sequences::{DA_NO_BLOCK, da_sequence};
@@ -69,15 +69,11 @@ pub struct da_kv_stats {
     pub spills: u64,
 }
 
-// SAFETY: ten 64-bit integers and pointers.
-unsafe impl Growing for da_kv_options {
-    const FIRST_SIZE: usize = 40;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_kv_options {}
 
-// SAFETY: nine 64-bit integers.
-unsafe impl Growing for da_kv_stats {
-    const FIRST_SIZE: usize = 56;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_kv_stats {}
 
 /// A cache in which each token has `token_bytes` in each of `planes`. A plane is one layer's keys,
 /// or its values. `options` may be null.

@@ -7,7 +7,7 @@ use std::ptr;
 
 use device_arena::{KvCache, Prompt, Result};
 
-use super::boundary::{Growing, array, give, given, room, text};
+use super::boundary::{SizedStruct, array, give, given, room, text};
 use super::handles::create;
 use super::kv_cache::da_kv_cache;
 use super::sequences::da_sequence;
@@ -37,10 +37,8 @@ pub struct da_prompt {
     pub key_count: usize,
 }
 
-// SAFETY: six 64-bit integers and pointers.
-unsafe impl Growing for da_prompt {
-    const FIRST_SIZE: usize = 48;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_prompt {}
 
 impl da_prompt_key {
     /// # Safety

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use device_arena::{Lifetime, Planner, Result, Trace};
 
-use super::boundary::{Growing, alignment, given};
+use super::boundary::{SizedStruct, alignment, given};
 use super::status::{da_status, error, guarded};
 
 /// A block that is live from time `lower` until just before `upper`.
@@ -47,20 +47,14 @@ pub struct da_plan_result {
     pub optimal: u64,
 }
 
-// SAFETY: seven 64-bit integers.
-unsafe impl Growing for da_lifetime {
-    const FIRST_SIZE: usize = 56;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_lifetime {}
 
-// SAFETY: four 64-bit integers.
-unsafe impl Growing for da_plan_options {
-    const FIRST_SIZE: usize = 32;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_plan_options {}
 
-// SAFETY: four 64-bit integers.
-unsafe impl Growing for da_plan_result {
-    const FIRST_SIZE: usize = 32;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_plan_result {}
 
 /// Writes to `offsets` a place for each of up to 4,000,000 blocks, so that no two that are live
 /// together overlap. Errors name a block by its index. `options` may be null.
@@ -74,7 +68,7 @@ pub unsafe extern "C" fn da_plan(
 ) -> da_status {
     // SAFETY: the header's contract.
     guarded(|| unsafe {
-        da_plan_result::size(result, "result")?;
+        da_plan_result::check_size(result, "result")?;
         if count > 0 {
             given(NonNull::new(offsets), "offsets")?;
         }
@@ -101,25 +95,15 @@ fn planner(options: da_plan_options) -> Result<Planner> {
 }
 
 /// # Safety
-/// `blocks` is null, or an array of `count` structs of the size that the first gives.
+/// `blocks` is null, or an array of `count` structs, each of the size that it gives.
 unsafe fn trace(blocks: *const da_lifetime, count: usize) -> Result<Trace> {
     if count > Trace::MAX_BLOCKS {
         let most = Trace::MAX_BLOCKS;
         return Err(error!(InvalidInput, "a plan can have at most {most} blocks, not {count}"));
     }
     let lifetime = |at: usize| {
-        // SAFETY: the caller's promise. A struct is read only once its size is known to be right.
-        let block = unsafe {
-            let size = da_lifetime::size(blocks, "blocks")?;
-            let block = blocks.byte_add(at * size);
-            if da_lifetime::size(block, "blocks")? != size {
-                return Err(error!(
-                    InvalidInput,
-                    "block {at} has another struct_size than block 0"
-                ));
-            }
-            da_lifetime::read(block, "blocks")?
-        };
+        // SAFETY: the caller's promise. The earlier blocks had our size, so this one starts here.
+        let block = unsafe { da_lifetime::read(blocks.wrapping_add(at), "blocks")? };
         let mut lifetime = Lifetime::new(at.to_string(), block.lower..block.upper, block.size);
         if let Some(alignment) = alignment(block.alignment)? {
             lifetime = lifetime.with_alignment(alignment);

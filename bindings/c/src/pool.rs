@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use device_arena::Pool;
 
-use super::boundary::{self, Growing, cleared, give, given, pointer};
+use super::boundary::{self, SizedStruct, cleared, give, given, pointer};
 use super::device::da_device;
 use super::handles::{create, destroy};
 use super::status::{da_status, guarded};
@@ -62,10 +62,8 @@ pub struct da_pool_options {
     pub limit_share: f64,
 }
 
-// SAFETY: five 64-bit numbers.
-unsafe impl Growing for da_pool_options {
-    const FIRST_SIZE: usize = 32;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_pool_options {}
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -85,10 +83,8 @@ pub struct da_pool_stats {
     pub failures: u64,
 }
 
-// SAFETY: nine 64-bit integers.
-unsafe impl Growing for da_pool_stats {
-    const FIRST_SIZE: usize = 72;
-}
+// SAFETY: it is `repr(C)`, and starts with `struct_size`.
+unsafe impl SizedStruct for da_pool_stats {}
 
 /// Takes the device out of its handle, which must still be destroyed. `limit` bounds the held
 /// bytes; 0 means none.

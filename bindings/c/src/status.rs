@@ -14,7 +14,7 @@ pub enum da_status {
     DA_OK = 0,
     /// A null, malformed or foreign argument.
     DA_INVALID_INPUT = 1,
-    /// A size is too large to represent.
+    /// A size is too large to represent, or a recording too long.
     DA_OVERFLOW = 2,
     /// The request does not fit the limit, the capacity or the system's memory.
     DA_OUT_OF_MEMORY = 3,

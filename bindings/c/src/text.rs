@@ -5,17 +5,11 @@ use std::io;
 use std::mem::MaybeUninit;
 
 use bytesize::ByteSize;
-use device_arena::Result;
 
 use super::boundary::{self, cleared, give, given};
 use super::handles::{register, unregister};
 use super::pool::da_pool;
 use super::status::{da_status, error, guarded};
-
-fn create(bytes: impl Into<Vec<u8>>) -> Result<*mut c_char> {
-    let text = CString::new(bytes).map_err(|cause| error!(InvalidInput, "{cause}"))?;
-    Ok(register(text.into_raw()))
-}
 
 /// The live blocks, a line for each label, largest first. Give the text to da_text_destroy.
 #[unsafe(no_mangle)]
@@ -25,7 +19,8 @@ pub extern "C" fn da_pool_report(
 ) -> da_status {
     guarded(|| {
         let result = cleared(text, "text")?;
-        *result = create(given(pool, "pool")?.pool.report().to_string())?;
+        let report = CString::new(given(pool, "pool")?.pool.report().to_string());
+        *result = register(report.map_err(|cause| error!(InvalidInput, "{cause}"))?.into_raw());
         Ok(())
     })
 }
@@ -43,25 +38,11 @@ pub extern "C" fn da_pool_start_recording_with_live(pool: Option<&da_pool>) -> d
     guarded(|| given(pool, "pool").map(|pool| pool.pool.start_recording_with_live()))
 }
 
-/// Ends the recording, and gives its trace as the CSV that the device-arena command reads. A block
-/// that is still live lasts to the end. Give the text to da_text_destroy.
-#[unsafe(no_mangle)]
-pub extern "C" fn da_pool_finish_recording(
-    pool: Option<&da_pool>,
-    text: Option<&mut MaybeUninit<*mut c_char>>,
-) -> da_status {
-    guarded(|| {
-        let (result, mut csv) = (cleared(text, "text")?, Vec::new());
-        given(pool, "pool")?.pool.write_recording(&mut csv)?;
-        *result = create(csv)?;
-        Ok(())
-    })
-}
-
-/// Ends the recording, and passes its CSV to `write` a few kilobytes at a time, which takes far less
-/// memory than da_pool_finish_recording. `write` gets `context`, and returns 0 to fail the call;
-/// it is then not called again. It must not throw. `is_complete` becomes 1, or 0 if the recording
-/// stopped at its limit of 4,000,000 blocks.
+/// Ends the recording, and passes its trace to `write` a few kilobytes at a time, as the CSV that the
+/// device-arena command reads. A block that is still live lasts to the end. `write` gets `context`,
+/// and returns 0 to fail the call; it is then not called again. It must not throw.
+///
+/// A recording stops after 4,000,000 blocks. Those are written, and the status is DA_OVERFLOW.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_write_recording(
     pool: Option<&da_pool>,
@@ -69,17 +50,14 @@ pub unsafe extern "C" fn da_pool_write_recording(
         unsafe extern "C" fn(context: *mut c_void, text: *const c_char, len: usize) -> c_int,
     >,
     context: *mut c_void,
-    is_complete: Option<&mut MaybeUninit<c_int>>,
 ) -> da_status {
     guarded(|| {
         let (pool, write) = (given(pool, "pool")?, given(write, "write")?);
-        let is_complete = given(is_complete, "is_complete")?;
         // SAFETY: the header's contract.
         let target = Callback(Some(|text: &[u8]| unsafe {
             write(context, text.as_ptr().cast(), text.len()) != 0
         }));
-        is_complete.write(pool.pool.write_recording(target)?.into());
-        Ok(())
+        pool.pool.write_recording(target)
     })
 }
 
@@ -98,12 +76,12 @@ impl<F: Fn(&[u8]) -> bool> io::Write for Callback<F> {
     }
 }
 
-/// Destroys a report or a trace, whose length must not have been changed.
+/// Destroys a report, whose length must not have been changed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_text_destroy(text: *mut c_char) -> da_status {
     guarded(|| {
         unregister(text, "text")?;
-        // SAFETY: `create` made it, it has not been destroyed, and its length is as it was.
+        // SAFETY: `da_pool_report` made it, it has not been destroyed, and its length is as it was.
         drop(unsafe { CString::from_raw(text) });
         Ok(())
     })

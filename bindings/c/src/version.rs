@@ -7,7 +7,7 @@ pub const DA_VERSION_PATCH: u32 = 0;
 /// This header's version as one number that only grows: 1.2.3 is 1002003.
 pub const DA_VERSION: u32 = (DA_VERSION_MAJOR * 1000 + DA_VERSION_MINOR) * 1000 + DA_VERSION_PATCH;
 
-/// The DA_VERSION of the library that is loaded. It serves programs built with that or less.
+/// The DA_VERSION of the library that is loaded.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_version() -> u32 {
     DA_VERSION

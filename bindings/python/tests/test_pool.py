@@ -83,6 +83,19 @@ def test_a_recording_that_cannot_be_written_says_why() -> None:
         [free(pool, alloc(pool, 1)) for _ in range(20_000)]
 
 
+def test_a_recording_that_was_cut_short_is_written_and_is_an_error(tmp_path: Path) -> None:
+    pool, path = Pool(), tmp_path / "trace.csv"
+
+    def record() -> None:
+        with pool.record(path):
+            for _ in range(4_000_001):
+                free(pool, alloc(pool, 1))
+
+    with pytest.raises(device_arena.Error, match=r"trace\.csv: the recording stopped after"):
+        record()
+    assert path.read_bytes().count(b"\n") == 1 + 4_000_000
+
+
 @pytest.mark.parametrize("idle", [0.01, "10ms", datetime.timedelta(milliseconds=10)])
 def test_idle_pages_go_back(idle: float | str | datetime.timedelta) -> None:
     pool = Pool(trim_after=idle)

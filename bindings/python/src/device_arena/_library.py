@@ -33,6 +33,7 @@ class PoolOptions(_Struct):
         ("limit", c_size_t),
         ("trim_after_ms", c_uint64),
         ("tracking", c_uint64),
+        ("limit_share", ctypes.c_double),
     )
 
 
@@ -130,7 +131,7 @@ _declare("da_pool_get_stats", c_void_p, POINTER(PoolStats))
 _declare("da_pool_report", c_void_p, POINTER(c_void_p))
 _declare("da_pool_start_recording", c_void_p)
 _declare("da_pool_start_recording_with_live", c_void_p)
-_declare("da_pool_write_recording", c_void_p, Write, c_void_p, POINTER(c_int))
+_declare("da_pool_write_recording", c_void_p, Write, c_void_p)
 _declare("da_pool_create_child", c_void_p, POINTER(ChildOptions), POINTER(c_void_p))
 _declare("da_pool_release_reservation", c_void_p)
 _declare("da_pool_reset_peaks", c_void_p)

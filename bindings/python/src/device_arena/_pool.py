@@ -5,10 +5,9 @@ import ctypes
 import dataclasses
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from ctypes import c_int, c_size_t, c_void_p
+from ctypes import c_size_t, c_void_p
 from typing import BinaryIO, NoReturn
 
 from . import _arguments, _garbage, _interpreter, _process
@@ -263,13 +262,14 @@ class Pool:
 
         The trace is written when the block ends, by an exception too. It is the CSV that
         `device-arena replay` and `device-arena plan` read. A recording takes 16 bytes for each
-        block. It stops after 4,000,000, and a `RuntimeWarning` then says so.
+        block. It stops after 4,000,000.
 
         Args:
             live: Whether the trace starts with the blocks that are live already.
 
         Raises:
-            Error: The pool is being recorded already.
+            Error: The pool is being recorded already. Or, when the block ends, the recording had
+                stopped; the file then has its first 4,000,000 blocks.
             OSError: The file cannot be written. It is opened before the block runs.
         """
         if not self._recording.acquire(blocking=False):
@@ -283,13 +283,11 @@ class Pool:
                 try:
                     yield
                 finally:
-                    if not self._write_recording(file):
-                        warning = f"{path} is incomplete: a recording stops after 4,000,000 blocks"
-                        warnings.warn(warning, RuntimeWarning, stacklevel=3)
+                    self._write_recording(file)
         finally:
             self._recording.release()
 
-    def _write_recording(self, file: BinaryIO) -> bool:
+    def _write_recording(self, file: BinaryIO) -> None:
         failures: list[BaseException] = []
 
         def write(_context: int, text: int, length: int) -> bool:
@@ -299,15 +297,10 @@ class Pool:
                 failures.append(failure)
             return not failures
 
-        is_complete = c_int()
         try:
-            library.da_pool_write_recording(self._handle, Write(write), None, is_complete)
-        except (Error, ValueError):
-            if not failures:
-                raise
-        if failures:
-            raise failures[0]
-        return bool(is_complete)
+            library.da_pool_write_recording(self._handle, Write(write), None)
+        except (Error, ValueError) as cause:
+            raise (failures[0] if failures else Error(f"{file.name}: {cause}")) from None
 
     def _lend(self) -> c_void_p:
         """The handle, for an engine that will use it for as long as the process lives."""
