@@ -90,6 +90,14 @@ typedef enum {
   DA_INTERNAL = 9,
 } da_status;
 
+// Later versions may add levels.
+typedef enum {
+  // The library was misused where it has no status to give, as by a wrong free of ONNX Runtime's.
+  DA_LOG_ERROR = 0,
+  // A request was refused, memory was kept or leaked, or a slower way was taken.
+  DA_LOG_WARNING = 1,
+} da_log_level;
+
 typedef enum {
   // These pages have been taken from the system.
   DA_EVENT_COMMITTED = 0,
@@ -271,6 +279,9 @@ typedef struct {
   const da_prompt_key *keys;
   size_t key_count;
 } da_prompt;
+
+// `message` is UTF-8, may have several lines, and is valid until the callback returns.
+typedef void (*da_log_callback)(void *context, da_log_level level, const char *message);
 
 // A block that is live from time `lower` until just before `upper`.
 typedef struct {
@@ -602,13 +613,26 @@ da_status da_prompt_peek(const da_prompt *prompt,
 // Adds a key for tokens that come after the prompt, before they are published.
 da_status da_sequence_add_key(da_sequence *sequence, const da_prompt_key *key);
 
+// Sets the process's one callback for warnings; null removes it. Without one, nothing is printed.
+//
+// It runs on any thread, on several at once, and in the middle of a call of this library. So it must
+// not call the library, throw, or wait for a thread that may be in such a call. `context` may be
+// null; it must last until the callback is replaced, and the calls that had begun by then have ended.
+//
+// The status is DA_UNAVAILABLE if a Rust program shares the crate `tracing` with this library, and
+// has given it a subscriber. That subscriber gets the warnings.
+da_status da_set_log_callback(da_log_callback callback,
+                              void *context);
+
 // Makes the pool serve each ONNX Runtime session that is made from now on with the config entry
 // "session.use_env_allocators" set to "1". Earlier sessions keep what they have. `api_base` is
 // what OrtGetApiBase gives, of version 1.23 or later; the caller's OrtEnv must exist already.
 //
 // The pool's memory then lasts as long as the process. A request that it refuses fails the run.
-// Without the library's feature `onnxruntime`, the status is DA_UNAVAILABLE.
-da_status da_pool_register_onnxruntime(const da_pool *pool, const void *api_base);
+// The status is DA_UNAVAILABLE without the library's feature `onnxruntime`, and where a refusal would
+// crash the runtime; see docs/onnxruntime.md.
+da_status da_pool_register_onnxruntime(const da_pool *pool,
+                                       const void *api_base);
 
 // Writes to `offsets` a place for each of up to 4,000,000 blocks, so that no two that are live
 // together overlap. Errors name a block by its index. `options` may be null.

@@ -2,11 +2,19 @@
 
 #![cfg(feature = "onnxruntime")]
 
-use device_arena::interop::onnxruntime::register;
-use device_arena::{CpuDevice, Pool};
+use std::ffi::c_char;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use device_arena::interop::onnxruntime::{register, register_raw};
+use device_arena::{CpuDevice, ErrorKind, Pool};
 use ort::environment::Environment;
 use ort::memory::{Allocator, MemoryInfo};
 use ort::session::Session;
+use ort::sys::{
+    OrtAllocator, OrtApi, OrtApiBase, OrtCustomOpDomain, OrtEnv, OrtErrorCode, OrtStatusPtr,
+};
 use ort::value::Tensor;
 
 const LIMIT: usize = 16 << 20;
@@ -59,6 +67,12 @@ fn model() -> Vec<u8> {
         .concat()
 }
 
+/// A process has one.
+fn environment() -> &'static Environment {
+    static ENVIRONMENT: OnceLock<Environment> = OnceLock::new();
+    ENVIRONMENT.get_or_init(|| ort::init().with_telemetry(false).build().unwrap())
+}
+
 fn open(environment: &Environment, block_base: &str) -> ort::Result<Session> {
     Session::builder(environment)?
         .with_intra_threads(4)?
@@ -84,12 +98,12 @@ fn attend(session: &mut Session) -> ort::Result<Vec<f32>> {
 #[test]
 #[ignore = "needs ONNX Runtime"]
 fn a_request_at_the_limit_gives_the_right_result_or_an_error() {
-    let environment = ort::init().with_telemetry(false).build().unwrap();
+    let environment = environment();
     let pool = Pool::builder(CpuDevice::new().unwrap()).limit(LIMIT).build().unwrap();
-    register(&environment, &pool).unwrap();
+    register(environment, &pool).unwrap();
     // The runtime has two ways to share a loop between threads.
     for block_base in ["0", "4"] {
-        let mut session = open(&environment, block_base).unwrap();
+        let mut session = open(environment, block_base).unwrap();
         let (expected, live) = (attend(&mut session).unwrap(), pool.stats().live_bytes());
         // The runtime's blocks share a table with the user's raw ones, and are not among those.
         let allocator = Allocator::new(&session, MemoryInfo::default()).unwrap();
@@ -126,4 +140,44 @@ fn a_request_at_the_limit_gives_the_right_result_or_an_error() {
     println!("the limit was passed by {excess} bytes at most");
     let page = pool.device().page_size().unwrap().get();
     assert!(excess <= 4 * (2 * TOKENS * HEAD_SIZE * 4 + 2 * page), "{excess}");
+}
+
+#[test]
+#[ignore = "needs ONNX Runtime"]
+fn a_runtime_that_cannot_run_the_probe_is_not_given_the_pool() {
+    static API: OnceLock<OrtApi> = OnceLock::new();
+    static WAS_GIVEN: AtomicBool = AtomicBool::new(false);
+
+    extern "system" fn no_operators(
+        _: *const c_char,
+        _: *mut *mut OrtCustomOpDomain,
+    ) -> OrtStatusPtr {
+        let code = OrtErrorCode::ORT_NOT_IMPLEMENTED;
+        // SAFETY: the message is a C string.
+        unsafe { (ort::api().CreateStatus)(code, c"no custom operators".as_ptr()) }
+    }
+    extern "system" fn note_allocator(_: *mut OrtEnv, _: *mut OrtAllocator) -> OrtStatusPtr {
+        WAS_GIVEN.store(true, Relaxed);
+        OrtStatusPtr(std::ptr::null_mut())
+    }
+    extern "system" fn get_api(_version: u32) -> *const OrtApi {
+        API.get_or_init(|| OrtApi {
+            CreateCustomOpDomain: no_operators,
+            RegisterAllocator: note_allocator,
+            ..ort::api().clone()
+        })
+    }
+    extern "system" fn version() -> *const c_char {
+        c"minimal".as_ptr()
+    }
+    static BASE: OrtApiBase = OrtApiBase { GetApi: get_api, GetVersionString: version };
+
+    environment();
+    let pool = Pool::new(CpuDevice::new().unwrap()).unwrap();
+    // SAFETY: these are the loaded runtime's functions, but for two that keep their contracts.
+    let error = unsafe { register_raw(NonNull::from(&BASE).cast(), &pool) }.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    let text = error.to_string();
+    assert!(text.contains("parallel loop") && text.contains("no custom operators"), "{text}");
+    assert!(!WAS_GIVEN.load(Relaxed));
 }

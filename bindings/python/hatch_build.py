@@ -50,7 +50,11 @@ def build_library_and_command() -> tuple[Path, Path]:
 def copy_crates(scratch: Path, version: str) -> Path:
     """Makes a workspace of the Rust crate and the C interface, laid out as in the repository."""
     cargo(
-        "package", "--package=device-arena", "--no-verify", "--allow-dirty", f"--target-dir={scratch}"
+        "package",
+        "--package=device-arena",
+        "--no-verify",
+        "--allow-dirty",
+        f"--target-dir={scratch}",
     )
     crate = scratch / f"device-arena-{version}"
     shutil.unpack_archive(scratch / "package" / f"{crate.name}.crate", scratch, "gztar")
@@ -101,7 +105,8 @@ class Build(BuildHookInterface):
         probe = compile_c(scratch / "libonnxruntime_probe.so", HERE / "src/onnxruntime_probe.c")
         glue = compile_c(
             scratch / "libdevice_arena_python.so",
-            *(HERE / "src/dlpack.c", HERE / "src/numpy_handler.c", f"-I{CRATE / 'include'}"),
+            *(HERE / "src" / name for name in ("dlpack.c", "log_queue.c", "numpy_handler.c")),
+            *(f"-I{CRATE / 'include'}", "-pthread"),
             *(f"-L{library.parent}", "-ldevice_arena", "-Wl,-rpath,$ORIGIN"),
         )
         build_data["shared_scripts"][str(command)] = command.name

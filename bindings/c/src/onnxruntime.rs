@@ -14,7 +14,8 @@ use super::status::{da_status, guarded};
 /// what OrtGetApiBase gives, of version 1.23 or later; the caller's OrtEnv must exist already.
 ///
 /// The pool's memory then lasts as long as the process. A request that it refuses fails the run.
-/// Without the library's feature `onnxruntime`, the status is DA_UNAVAILABLE.
+/// The status is DA_UNAVAILABLE without the library's feature `onnxruntime`, and where a refusal would
+/// crash the runtime; see docs/onnxruntime.md.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_register_onnxruntime(
     pool: Option<&da_pool>,

@@ -17,8 +17,14 @@ use crate::tensor::{Element, TensorOf};
 /// Contiguous GPU memory that cudarc may read on one stream: a `DevicePtr<T>`.
 ///
 /// Given to another stream of the context it is still safe, but the host waits for that stream.
-/// Another context gets a null pointer, and cudarc reports an error. cudarc's `memcpy_dtoh` copies
-/// as much as its destination holds, so give it one of the operand's length.
+///
+/// It is refused to another context, and to another stream during a capture. A copy then fails.
+/// cudarc's `unsafe` library calls, such as cuBLAS's, cannot be stopped: they get a null pointer, and
+/// the next call on their stream fails. So make an operand for the stream that will use it, where
+/// either fault is an error at once.
+///
+/// cudarc's `memcpy_dtoh` copies as much as its destination holds, so give it one of the operand's
+/// length.
 ///
 /// ```no_run
 /// use device_arena::{Arena, CudaDevice};
@@ -136,7 +142,8 @@ impl<T: Element> DevicePtr<T> for CudaOperand<'_, T> {
             // Nothing can keep a borrowed stream, to be waited for when the memory is reused.
             Ok(is_other) => (self.address, SyncOnDrop::Sync(is_other.then_some(stream))),
             Err(error) => {
-                tracing::warn!(%error, "an operand was refused");
+                // cudarc's error has only a code.
+                tracing::error!(%error, "an operand was refused");
                 let code = match error.kind() {
                     ErrorKind::Capturing => CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
                     ErrorKind::InvalidInput => CUresult::CUDA_ERROR_INVALID_CONTEXT,

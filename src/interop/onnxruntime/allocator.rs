@@ -51,10 +51,20 @@ pub(super) fn install(runtime: Runtime<'_>, pool: &Pool) -> Result<()> {
             device.alignment()
         ));
     }
-    let loops = Loops::find(runtime).unwrap_or_else(|error| {
-        tracing::warn!(%error, "a refusal inside a parallel loop will crash ONNX Runtime");
-        Loops::default()
-    });
+    if cfg!(panic = "abort") {
+        return Err(error!(
+            Unavailable,
+            "a refusal reaches ONNX Runtime as an exception, which would abort this program; \
+             build it with `panic = \"unwind\"`"
+        ));
+    }
+    let loops = Loops::find(runtime).map_err(|cause| {
+        error!(
+            Unavailable,
+            "cannot tell when this ONNX Runtime is in a parallel loop, where a refusal would crash \
+             it; leave it on its own allocator: {cause}"
+        )
+    })?;
     // The runtime keeps the `Arena` type for allocators of its own.
     let (kind, memory) = (OrtAllocatorType::OrtDeviceAllocator, OrtMemType::OrtMemTypeDefault);
     let mut heap = ptr::null_mut();

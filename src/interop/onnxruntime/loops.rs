@@ -26,7 +26,7 @@ use super::stack::frames;
 use crate::error::{Result, error};
 
 /// The frames that mark a parallel loop.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Loops(Vec<usize>);
 
 impl Loops {

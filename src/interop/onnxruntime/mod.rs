@@ -20,8 +20,7 @@ use crate::pool::Pool;
 /// Makes `pool` serve the weights and tensors of every session of `environment` that is built
 /// `with_env_allocators()`. The pool then lives as long as the process.
 ///
-/// A request that the pool refuses fails as an `ort` error, and the session stays usable. (That
-/// takes a C++ exception through this crate, so a program built with `panic = "abort"` aborts.)
+/// A request that the pool refuses fails as an `ort` error, and the session stays usable.
 ///
 /// The runtime cannot survive a failure inside a parallel loop, so the scratch memory that an
 /// operator takes there is served even past the limit. The excess shows in the pool's held bytes.
@@ -45,6 +44,10 @@ use crate::pool::Pool;
 /// # Errors
 /// `NotHostMemory` unless the pool is over host memory. `InvalidInput` if its device is aligned to
 /// less than 64 bytes. `System` if the runtime refuses the allocator.
+///
+/// `Unavailable` where a refused request would end the process: if the program is built with
+/// `panic = "abort"`, since a refusal is a C++ exception that passes through this crate; or if the
+/// runtime's parallel loops cannot be recognised. After an error the runtime is as it was.
 pub fn register(environment: &Environment, pool: &Pool) -> Result<()> {
     install(Runtime::of(environment), pool)
 }

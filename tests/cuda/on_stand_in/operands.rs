@@ -1,6 +1,7 @@
 //! What safe code can and cannot pass to cudarc's copies.
 
-use cudarc::driver::{CudaContext, DeviceSlice};
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{CudaContext, DevicePtr, DeviceSlice};
 use device_arena::{Arena, CpuDevice, CudaDevice, ErrorKind};
 
 use crate::support::StandIn;
@@ -77,4 +78,25 @@ fn an_operand_made_before_a_capture_serves_inside_it() {
     let copy = || stream.memcpy_dtod(&weight, &mut x.cuda_operand_mut(stream).unwrap()).unwrap();
     capture(stream, copy).0.launch().unwrap();
     assert_eq!(x.to_vec().unwrap(), [3, 3]);
+}
+
+/// cuBLAS's wrappers take the address as this does, and ask the context for no error.
+#[test]
+fn an_operand_refused_to_a_library_fails_the_streams_next_call() {
+    let _driver = StandIn::start();
+    let arena = Arena::new(CudaDevice::new(0).unwrap());
+    let own = arena.device().cuda_stream();
+    let second = arena.device().context().new_stream().unwrap();
+    let foreign = CudaContext::new(1).unwrap().default_stream();
+    let x = arena.zeros::<u8>(&[2]).unwrap();
+    let operand = x.cuda_operand(own).unwrap();
+
+    assert_eq!(operand.device_ptr(&foreign).0, 0);
+    assert_eq!(foreign.synchronize().unwrap_err().0, CUresult::CUDA_ERROR_INVALID_CONTEXT);
+
+    capture(own, || {
+        assert_eq!(operand.device_ptr(&second).0, 0);
+        let error = second.synchronize().unwrap_err();
+        assert_eq!(error.0, CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    });
 }

@@ -2,9 +2,10 @@
 
 Make a `Pool`, and give it to the `use` of `device_arena.torch`, `device_arena.numpy` or
 `device_arena.onnxruntime`. `device_arena.transformers` keeps the prefixes of prompts in it. No
-engine is imported until its module is.
+engine is imported until its module is. Warnings go to the logger "device_arena".
 """
 
+from . import _logging
 from ._kv_cache import KvCache, KvStats, Sequence
 from ._library import Error, OutOfMemoryError, version
 from ._pool import Pool, Stats
@@ -21,3 +22,4 @@ __all__ = [
 ]
 __version__: str = version()
 del version
+_logging.start()

@@ -31,7 +31,7 @@ def use(pool: Pool, options: onnxruntime.SessionOptions) -> None:
 
     Raises:
         ValueError: The pool is not over host memory.
-        Error: The runtime is older than 1.23.
+        Error: The runtime is older than 1.23, or a refusal would crash it.
     """
     if not isinstance(options, onnxruntime.SessionOptions):
         raise TypeError(f"expected onnxruntime.SessionOptions, not {type(options).__name__}")
