@@ -88,6 +88,8 @@ mod tensor;
 
 mod arena;
 
+mod lender;
+
 pub mod pool;
 
 pub mod kv_cache;

@@ -13,9 +13,9 @@ fn request(pool: &Pool, blocks: usize) {
 }
 
 pub fn one_for_each_request() {
-    let columns = ["no block", "1 block", "100 blocks", "KiB for each"];
+    let columns = ["no block", "1 block", "100 blocks", "available()", "KiB for each"];
     let mut table = Table::new("µs to make, use and drop a child", &columns, 2);
-    for count in [1, 10_000] {
+    for count in [1, 100_000] {
         let (pool, before) = (new_pool(), resident());
         let open = |_| {
             let child = pool.child().build().unwrap();
@@ -26,7 +26,8 @@ pub fn one_for_each_request() {
         request(&pool, 8);
         let pool = &pool;
         let run = |blocks| Box::new(move || (0..REQUESTS).for_each(|_| request(pool, blocks))) as _;
-        let times = race(9, &mut [0, 1, 100].map(run));
+        let ask = move || (0..REQUESTS).for_each(|_| _ = std::hint::black_box(pool.available()));
+        let times = race(9, &mut [run(0), run(1), run(100), Box::new(ask)]);
         let micros = times.iter().map(|time| time.median * 1e6 / REQUESTS as f64);
         table.row(&format!("beside {count} open"), micros.chain([each]).collect());
     }

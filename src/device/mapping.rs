@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Condvar;
 use scopeguard::ScopeGuard;
 
 use super::virtual_memory::{VirtualMemory, while_doing};
@@ -23,6 +23,7 @@ use super::{Device, DeviceId};
 use crate::align::Alignment;
 use crate::error::{Result, Size, error};
 use crate::range_set::RangeSet;
+use crate::sync::{Mutex, Rank};
 
 /// The bytes in a bundle. Larger ones would save little more time, and be slower to cut.
 const BUNDLE: usize = 64 << 20;
@@ -78,7 +79,7 @@ impl<D: VirtualMemory> Mapping<D> {
             error!(OutOfMemory, "{cause}; ask for a smaller capacity")
         })?;
         let (held, allocations, turns, turn_ended) = Default::default();
-        let state = Mutex::new(State { held, allocations, turns });
+        let state = Mutex::new(Rank::DevicePages, State { held, allocations, turns });
         Ok(Self { address, len, page, state, turn_ended, driver })
     }
 
@@ -205,7 +206,7 @@ impl<D: VirtualMemory> Mapping<D> {
         range: Range<usize>,
     ) -> ScopeGuard<Range<usize>, impl FnOnce(Range<usize>)> {
         let mut state = self.state.lock();
-        self.turn_ended.wait_while(&mut state, |state| {
+        state.wait_while(&self.turn_ended, |state| {
             state.turns.iter().any(|other| other.start < range.end && range.start < other.end)
         });
         state.turns.push(range.clone());

@@ -4,9 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use crate::error::{Result, error};
+use crate::sync::{Mutex, Rank};
 
 /// A CUDA stream or an OpenCL command queue. It lives as long as any clone of this handle, and a
 /// block keeps one for every stream that it is used on.
@@ -162,7 +161,7 @@ pub struct Streams {
 
 impl Streams {
     pub(crate) fn new(own: &Stream) -> Self {
-        Self { own: own.clone(), others: Mutex::default() }
+        Self { own: own.clone(), others: Mutex::new(Rank::Streams, Vec::new()) }
     }
 
     /// Orders `stream` after all the work on the memory so far, and remembers it.

@@ -61,5 +61,6 @@ fn upload<'a, T: Element, A: Allocator>(
     values: &[T],
 ) -> Result<TensorOf<T, A::Owner<'a>>> {
     let mut tensor = memory.empty(dims)?;
-    tensor.copy_from_host(values).map(|()| tensor)
+    tensor.copy_from_host(values)?;
+    Ok(tensor)
 }

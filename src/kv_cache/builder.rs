@@ -5,13 +5,9 @@
 use std::sync::OnceLock;
 
 use super::cache::KvCache;
-use super::footprint::Footprint;
-use super::index::Tier;
+use super::index::{Blocks, Tier, Window};
 use super::layout::Layout;
-use super::owner::Owner;
-use super::slab::Slab;
-use super::store::Store;
-use super::table::Window;
+use super::storage::{Owner, Slab, Store};
 use crate::device::{Stream, Streams};
 use crate::error::{Result, error};
 use crate::pool::Pool;
@@ -152,15 +148,24 @@ impl KvCacheBuilder {
             last: window.map_or(usize::MAX, |tokens| tokens.div_ceil(layout.block_tokens)),
         };
         let lower = lower.map(|cache| cache.0);
-        let blocks = lower.as_ref().map_or_else(|| Ok(Tier::lowest()), |it| above(it, &layout))?;
-        let (slab, null_block) =
-            (Slab::new(pool.account(), stride, max_blocks, stream)?, OnceLock::new());
+        let slab = Slab::new(pool.state(), stride, max_blocks)?;
+        let blocks = Blocks::new(slab.geometry, streams.is_some());
+        let blocks = match &lower {
+            Some(lower) => above(lower, &layout, blocks)?,
+            None => Tier::lowest(blocks),
+        };
         blocks.lock().index.windowed |= self.window.is_some();
-        blocks.lock().footprint = Footprint::new(stride, pool.account().lender.page);
-        let below = lower.as_ref().map(|lower| lower.store());
-        let store =
-            Store { layout, window, zeroed, null_block, blocks, streams, slab, lower: below };
-        let store = Owner::new(store, lower, pool);
+        let store = Owner::new(pool, lower.clone(), |ticket| Store {
+            slab,
+            ticket,
+            layout,
+            window,
+            zeroed,
+            null_block: OnceLock::new(),
+            blocks,
+            streams,
+            lower: lower.map(|lower| lower.store()),
+        });
         if self.null_block {
             store.make_null_block()?;
         }
@@ -169,11 +174,11 @@ impl KvCacheBuilder {
 }
 
 /// The tier of a cache with this `layout` that spills to `lower`.
-fn above(lower: &Store, layout: &Layout) -> Result<Tier> {
+fn above(lower: &Store, layout: &Layout, blocks: Blocks) -> Result<Tier> {
     if lower.layout != *layout {
         return Err(error!(InvalidInput, "cannot spill from {layout:?} to {:?}", lower.layout));
     }
-    lower.blocks.add_upper().ok_or_else(|| {
+    lower.blocks.add_upper(blocks).ok_or_else(|| {
         error!(
             InvalidInput,
             "another KV cache spills to that one; build a lower tier for each, in one pool if need be"

@@ -3,12 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::growth::{demand, grow};
-use super::lookup::Prompt;
-use super::owner::Owner;
-use super::prefixes::NodeId;
-use super::sequence::Sequence;
+use super::index::NodeId;
+use super::sequence::{Prompt, Sequence, demand, grow};
 use super::stats::KvStats;
+use super::storage::Owner;
 use crate::device::{Data, Stream};
 use crate::error::{Result, error};
 use crate::sync::{ForkDelay, Pace};
@@ -49,15 +47,16 @@ impl KvCache {
     /// A sequence with the longest cached prefix of `prompt`: whole blocks, and never the last
     /// token, which is left to compute. An empty prompt gives an empty sequence.
     ///
-    /// Blocks that are in a lower tier are copied back, as far as there is room.
+    /// The hit is shorter if the pool's limit has no room for its blocks to be live. Those that are
+    /// in a lower tier are copied back.
     /// [`Prompt::lookup`] takes a name space and keys too.
     pub fn lookup(&self, prompt: &[u32]) -> Sequence {
         Prompt::new(prompt).lookup(self)
     }
 
-    /// The length that [`lookup`](Self::lookup) would find, given room for what has to come back
-    /// from a lower tier. It changes no figure and no order of eviction, so a scheduler can ask
-    /// about its waiting requests at every step. [`Prompt::peek`] takes a name space and keys too.
+    /// The length that [`lookup`](Self::lookup) would find, given room for its blocks. It changes
+    /// no figure and no order of eviction, so a scheduler can ask about its waiting requests at every
+    /// step. [`Prompt::peek`] takes a name space and keys too.
     pub fn peek(&self, prompt: &[u32]) -> usize {
         Prompt::new(prompt).peek(self)
     }
@@ -86,7 +85,7 @@ impl KvCache {
     /// limit leaves memory for, if the system has it. On a device without pages, it leaves out what
     /// other caches could give up.
     ///
-    /// This takes time for each of the pool's free ranges of a page or more.
+    /// Where blocks share pages, this takes time for each run of pages that live blocks keep.
     pub fn available_blocks(&self) -> usize {
         self.0.available()
     }
@@ -124,6 +123,10 @@ impl KvCache {
                 pace.between_turns();
             }
         }
+        // Each tier has spare blocks to tell its pool of.
+        for tier in self.0.tiers() {
+            tier.change(|_| ());
+        }
     }
 
     /// Where a kernel finds `plane` of block 0. Token `t` of block `n` is
@@ -146,7 +149,7 @@ impl KvCache {
     /// The count of blocks that a kernel is told: every block has a lower number. It never changes,
     /// and only the blocks that are in a table need have memory.
     pub fn block_count(&self) -> usize {
-        self.0.block_count()
+        self.0.slab.geometry.blocks
     }
 
     /// The number of the [block of zeros](super::KvCacheBuilder::null_block), if there is one.
@@ -180,7 +183,8 @@ impl KvCache {
         self.0.blocks.lock().stats()
     }
 
-    /// Panics unless the cache's invariants hold. For this crate's model tests, and no promise.
+    /// Panics unless the cache's invariants hold. No other thread may be using it.
+    #[cfg(any(test, feature = "invariants"))]
     #[doc(hidden)]
     pub fn check(&self) {
         self.0.blocks.lock().index.check();

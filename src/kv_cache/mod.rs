@@ -21,8 +21,9 @@
 //! lies before a window. A lookup walks the tree along the prompt, and then picks the longest
 //! length for which the nodes that it needs have replicas.
 //!
-//! Idle blocks are copied in two places, with no lock held: `tiers.rs` spills and restores them, and
-//! `packing.rs` moves them out of pages that the pool wants back.
+//! The source has three layers. `index` is the state under the cache's lock, in integers only.
+//! `storage` borrows pages from the pool, gives them back, and copies blocks. `sequence` is what a
+//! request does with them.
 //!
 //! | word | meaning |
 //! | --- | --- |
@@ -32,52 +33,25 @@
 //! | *replica* | A block that a node of the tree lists. Nobody writes it. |
 //! | *idle* | A replica that is not live, and so is there to be evicted. |
 //! | *spare* | Backed by memory, but with no contents. |
+//! | *bare* | With no memory. |
 //! | *name space* | A tree of its own. |
 //! | *returning* | A sequence that continues one published earlier, as a chat's next turn does. |
 
-// In order: each imports only from those before it. Up to `paths` they are integers only.
-mod eviction;
-mod footprint;
-mod keys;
-mod layout;
-mod prefixes;
-mod stats;
-mod table;
-
-mod blocks;
-
-mod index;
-mod paths;
-
-mod slab;
-
-mod store;
-
-mod owner;
-
-mod copy;
-mod packing;
-mod tiers;
-
-mod sequence;
-
-mod growth;
-mod lookup;
-mod publish;
-mod tokens;
-
-mod cache;
-
-mod builder;
-mod swap;
-mod tables;
-
 mod batch;
+mod builder;
+mod cache;
+mod index;
+mod layout;
+#[cfg(all(test, loom))]
+mod loom_tests;
+mod sequence;
+mod stats;
+mod storage;
+mod tables;
 
 pub use batch::Batch;
 pub use builder::KvCacheBuilder;
 pub use cache::KvCache;
-pub use lookup::Prompt;
-pub use sequence::Sequence;
+pub use sequence::{Prompt, Sequence};
 pub use stats::KvStats;
 pub use tables::Tables;

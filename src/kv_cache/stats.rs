@@ -42,10 +42,6 @@ impl KvStats {
         self.spare
     }
 
-    pub(super) fn unused_blocks(&self) -> usize {
-        self.idle + self.spare
-    }
-
     /// The tokens of all prompts that were looked up. A lower tier counts those that the tiers
     /// above it lacked.
     pub fn prompt_tokens(&self) -> u64 {

@@ -5,8 +5,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::cache::KvCache;
-use super::sequence::Sequence;
-use super::table::NO_BLOCK;
+use super::sequence::{NO_BLOCK, Sequence};
 use crate::error::{Result, error};
 
 /// A batch's tables in both forms that kernels take: padded rows, and FlashInfer's compressed ones.

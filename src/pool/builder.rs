@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::account::Account;
 use super::core::{Core, Family};
 use super::handle::Pool;
 use super::idle::Timer;
-use super::lender::Lender;
+use super::serving::PoolState;
 use crate::device::Device;
 use crate::error::{Result, error};
+use crate::lender::Lender;
 
 /// Options for a [`Pool`].
 #[derive(Debug)]
@@ -53,7 +53,7 @@ impl Pool {
     /// The memory that the process may really use: its cgroup's limit or else the machine's memory,
     /// or the GPU's. For memory that is wrapped, its size.
     pub fn device_memory(&self) -> usize {
-        memory_of(self.account().lender.device())
+        memory_of(self.state().lender.device())
     }
 }
 
@@ -118,13 +118,12 @@ impl PoolBuilder {
                 ));
             }
         };
-        let account = Account::root(Lender::new(device, limit)?, limit);
-        account.note_limit(limit);
-        let mut family = Family::default();
-        let idle = trim_after.filter(|_| account.lender.paged);
-        family.timer = idle.map(|idle| Timer::start(&account.lender, idle)).transpose()?;
-        let core = Arc::new(Core::new(account, family.into(), None, tracking));
-        core.heaps.open(&core.account, core.stream.as_ref())?;
+        let state = Arc::new(PoolState::root(Lender::new(device, limit)?, limit));
+        state.note_limit(limit);
+        let idle = trim_after.filter(|_| state.lender.paging.can_release());
+        let timer = idle.map(|idle| Timer::start(&state.lender, idle)).transpose()?;
+        let core = Arc::new(Core::new(state, Arc::new(Family::new(timer)), None, tracking));
+        core.heaps.open(&core.state, core.stream.as_ref())?;
         Ok(Pool { core })
     }
 }

@@ -2,17 +2,14 @@
 
 #![forbid(unsafe_code)]
 
-use std::cell::LazyCell;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::account::Account;
 use super::core::Core;
 use super::handle::Pool;
-use crate::error::{Error, ErrorKind, Result, Size, error};
-
-/// A freed block tells nobody, so the first child in line looks for room this often.
-const LOOK_AGAIN: Duration = Duration::from_millis(1);
+use super::serving::{Hooks, PoolState, Refused, Waiter};
+use crate::error::{Result, Size, error};
+use crate::lender::{Arrival, Claim, Loan, Need};
 
 /// Options for a child pool: a [`Pool`] with a limit and figures of its own, which takes its pages
 /// from its parent's as it needs them.
@@ -50,7 +47,7 @@ impl Pool {
     /// Gives up what this child has [reserved](ChildBuilder::reserve), as dropping it would. It goes
     /// on as a child without a reservation.
     pub fn release_reservation(&self) {
-        self.core.account.lender.unreserve(self.core.account.id, 0);
+        self.state().lender.with(|state| state.unreserve(self.state().id, 0));
     }
 }
 
@@ -72,8 +69,8 @@ impl ChildBuilder {
         self
     }
 
-    /// How long [`build`](Self::build) may wait for the room to reserve. The children of one parent
-    /// get it in the order in which they asked.
+    /// How long [`build`](Self::build) may wait for the room to reserve. Those that wait at one
+    /// pool's limit get it in the order in which they asked, whichever pools below it are their parents.
     pub fn wait(mut self, most: Duration) -> Self {
         self.wait = most;
         self
@@ -94,61 +91,47 @@ impl ChildBuilder {
     /// limit. `Capturing` or `System` if the device fails while pages are asked back.
     pub fn build(self) -> Result<Pool> {
         let parent = self.parent.core.clone();
-        let account = Account::child(&parent.account, self.limit, self.for_graphs);
+        let child = Arc::new(PoolState::child(&parent.state, self.limit, self.for_graphs));
         if self.reserve > 0 {
-            self.reserve_for(&account).inspect_err(|error| parent.account.note_failure(error))?;
+            let attempt = |arrival, hooks| self.try_reserve(&child, arrival, hooks);
+            if let Err(error) = Waiter::new(&parent.state).wait(self.wait, attempt) {
+                parent.state.note_failure(&error);
+                return Err(error);
+            }
         }
         let (family, tracking) = (parent.family.clone(), parent.tracking);
-        Ok(Pool { core: Arc::new(Core::new(account, family, Some(parent), tracking)) })
+        Ok(Pool { core: Arc::new(Core::new(child, family, Some(parent), tracking)) })
     }
 
-    fn reserve_for(&self, child: &Account) -> Result<()> {
-        let Core { account: parent, waiting, .. } = &*self.parent.core;
-        let (lender, id, wanted) =
-            (&parent.lender, parent.lender.device().id(), Size(self.reserve));
-        let whole = lender.page.outward(0..self.reserve).end;
-        let bytes = whole.min(lender.budget_for(self.limit)).max(self.reserve);
-        let check_possible = || match lender.budget_for(child.tightest_limit()) {
-            most if bytes > most => {
-                let why = format!("no more than {} could ever be had", Size(most));
-                let error = error!(OutOfMemory, "{id}: cannot reserve {wanted}: {why}");
-                Err(error.with_sizes(self.reserve, Some(parent.stats().live_bytes), Some(most)))
-            }
-            _ => Ok(()),
-        };
-        check_possible()?;
-
-        // A request that finds room does not read the clock, which can be a system call.
-        let deadline = LazyCell::new(|| Instant::now().checked_add(self.wait));
-        let attempt = || lender.reserve(parent.id, child.id, bytes);
-        let should_wait = |result: &Result<()>| {
-            result.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
-                && deadline.is_none_or(|deadline| Instant::now() < deadline)
-        };
-        // Only those that have to wait get in line, so a slow attempt holds up nobody.
-        let with_hooks = || parent.with_hooks("reserve", self.reserve, attempt);
-        let tried = match waiting.is_empty().then(with_hooks) {
-            Some(result) if !should_wait(&result) => return result,
-            tried => tried,
-        };
-        let _first = waiting.join(*deadline).ok_or_else(|| self.behind_others(parent))?;
-        let mut result = tried.unwrap_or_else(with_hooks);
-        while should_wait(&result) {
-            std::thread::sleep(LOOK_AGAIN);
-            check_possible()?;
-            result = attempt().map_err(|refusal| parent.explain("reserve", refusal, self.reserve));
+    fn try_reserve(
+        &self,
+        child: &PoolState,
+        arrival: Arrival,
+        hooks: Hooks,
+    ) -> Result<(), Refused> {
+        let (parent, lender) = (self.parent.state(), &child.lender);
+        let whole = lender.page().outward(0..self.reserve).end;
+        let bytes = whole.min(lender.paging.budget_for(self.limit)).max(self.reserve);
+        let most = lender.paging.budget_for(child.tightest_limit());
+        if bytes > most {
+            let (id, wanted) = (lender.device().id(), Size(self.reserve));
+            let why = format!("no more than {} could ever be had", Size(most));
+            let error = error!(OutOfMemory, "{id}: cannot reserve {wanted}: {why}");
+            let live = parent.stats().live_bytes();
+            return Err(error.with_sizes(self.reserve, Some(live), Some(most)).into());
         }
-        result
-    }
-
-    fn behind_others(&self, parent: &Account) -> Error {
-        let (id, wanted) = (parent.lender.device().id(), Size(self.reserve));
-        let ((live_text, live), limit) = (parent.describe_live(), parent.tightest_limit());
-        let error = error!(
-            OutOfMemory,
-            "{id}: cannot reserve {wanted}: earlier reservations are still waiting, {live_text}, and the limit is {}",
-            Size(limit)
-        );
-        error.with_sizes(self.reserve, Some(live), Some(limit))
+        let claim = [Claim::reserved(child.id, bytes as isize)];
+        let mut reserve = |need: &Need<'_>, terms| {
+            lender.offer(need, terms, |offer| {
+                offer.state.try_claim(&claim, arrival)?;
+                Ok(Loan::default())
+            })
+        };
+        parent.try_serve(
+            "reserve",
+            &Need::new(parent.id, arrival, self.reserve),
+            &mut reserve,
+            hooks,
+        )
     }
 }

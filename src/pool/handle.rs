@@ -4,17 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::account::Account;
-use super::block::{PoolBlock, PoolTensor, Pooled};
+use super::blocks::{GrowableBlock, PoolBlock, PoolTensor, Pooled};
 use super::core::Core;
-use super::growable::GrowableBlock;
-use super::ledger::Recording;
-use super::lender::Refusal;
-use super::report::Report;
+use super::diagnostics::{PoolStats, Recording, Report};
 use super::request::Request;
-use super::stats::PoolStats;
+use super::serving::PoolState;
 use crate::device::Device;
 use crate::error::{Error, Result, Size, error};
+use crate::lender::{Arrival, Refusal};
 use crate::tensor::{Allocator, Element};
 
 /// Serves owned blocks that are freed in any order, from any thread, in constant time.
@@ -100,14 +97,14 @@ impl Pool {
     /// # Errors
     /// As [`Device::release`].
     pub fn trim_to(&self, keep: usize) -> Result<()> {
-        let trimmed = self.account().lender.turn()?.trim(self.account().id, keep);
+        let trimmed = self.state().lender.trim(self.state().id, keep);
         self.core.heaps.drop_empty();
         trimmed
     }
 
     /// The [limit](super::PoolBuilder::limit), if there is one.
     pub fn limit(&self) -> Option<usize> {
-        Some(self.account().limit()).filter(|&bytes| bytes < usize::MAX)
+        Some(self.state().limit()).filter(|&bytes| bytes < usize::MAX)
     }
 
     /// Moves the limit, and returns free pages until the pool is within it. `usize::MAX` lifts it.
@@ -128,22 +125,18 @@ impl Pool {
     /// `OutOfMemory` if live blocks need more, or as [`Device::release`]. The limit is then as it
     /// was.
     pub fn set_limit(&self, bytes: usize) -> Result<()> {
-        let account = self.account();
-        let (turn, stats) = (account.lender.turn()?, account.meter.stats());
-        let why = match stats.live_bytes > bytes {
-            true => "",
-            false => match turn.set_limit(account.id, bytes, stats.high_water) {
-                Ok(()) => {
-                    account.note_limit(bytes);
-                    return Ok(());
-                }
+        let pool = self.state();
+        let (lender, stats) = (&pool.lender, pool.counters.stats());
+        let mut why = "";
+        if stats.live_bytes() <= bytes {
+            match lender.set_limit(pool.id, bytes, stats.high_water(), || pool.note_limit(bytes)) {
+                Ok(()) => return Ok(()),
                 Err(Refusal::Other(error)) => return Err(error),
-                Err(_) if turn.paged => ", and each page that a block touches counts whole",
-                Err(_) => ", of which some lie beyond it on a device without pages",
-            },
-        };
+                Err(_) => why = lender.paging.why_a_limit_is_too_low(),
+            }
+        }
         let (id, limit, (live_text, live)) =
-            (self.device().id(), Size(bytes), account.describe_live());
+            (self.device().id(), Size(bytes), pool.describe_live());
         let error =
             error!(OutOfMemory, "{id}: cannot lower the limit to {limit}: {live_text}{why}");
         Err(error.with_sizes(bytes, Some(live), Some(bytes)))
@@ -152,10 +145,11 @@ impl Pool {
     /// A length that [`alloc`](Self::alloc) would serve now, if the system has the memory: what the
     /// limit leaves, in whole pages, or the longest free range if that is less.
     ///
-    /// This takes time for each free range of a page or more, and waits for requests that are
-    /// moving pages.
+    /// This takes time for the blocks that were freed since it was last asked, and not for the number
+    /// of children or caches.
     pub fn available(&self) -> usize {
-        self.account().lender.turn().map_or(0, |turn| turn.available(self.account().id))
+        let pool = self.state();
+        pool.lender.available(pool.id, Arrival::RUNNING).min(pool.room_for_live_bytes())
     }
 
     /// Sets the one hook that is called before a request fails for lack of memory. If it returns
@@ -184,20 +178,20 @@ impl Pool {
     /// # Ok::<(), device_arena::Error>(())
     /// ```
     pub fn on_out_of_memory(&self, hook: impl Fn(&Error) -> bool + Send + Sync + 'static) {
-        let _replaced = self.account().hook.lock().replace(Arc::new(hook));
+        let _replaced = self.state().hook.lock().replace(Arc::new(hook));
     }
 
     /// The current figures.
     pub fn stats(&self) -> PoolStats {
         self.core.follow_fork();
-        self.account().stats()
+        self.state().stats()
     }
 
     /// Lowers the peaks of the live and the held bytes to what those are now. A parent's and a
     /// child's peaks are their own.
     pub fn reset_peaks(&self) {
-        self.account().meter.reset_peak();
-        self.account().lender.reset_held_peak(self.account().id);
+        self.state().counters.reset_peak();
+        self.state().lender.reset_held_peak(self.state().id);
     }
 
     /// The live blocks, grouped by [label](Request::label) and, with
@@ -211,21 +205,31 @@ impl Pool {
         &self.core.device
     }
 
-    /// Panics unless the pool's invariants hold. For this crate's model tests, and no promise.
-    #[doc(hidden)]
-    pub fn check(&self) {
-        self.account().lender.turn().expect("the pool is not busy").check();
+    /// Lets kernels and copies on GPU `index` use all memory of this pool and its family, now and
+    /// as it grows. Returning pages then waits for that GPU too.
+    ///
+    /// # Errors
+    /// `Unavailable` if that GPU is missing, or cannot reach this memory; `System`.
+    pub fn allow_peer(&self, index: usize) -> Result<()> {
+        self.state().lender.device().allow_peer(index)
     }
 
-    pub(crate) fn account(&self) -> &Arc<Account> {
-        &self.core.account
+    /// Panics unless the pool's invariants hold. For this crate's model tests.
+    #[cfg(any(test, feature = "invariants"))]
+    #[doc(hidden)]
+    pub fn check(&self) {
+        self.state().lender.check();
+    }
+
+    pub(crate) fn state(&self) -> &Arc<PoolState> {
+        &self.core.state
     }
 
     /// Starts `next`, if there is one, and gives the recording that was running.
     pub(crate) fn swap_recording(&self, next: Option<Recording>) -> Option<Recording> {
-        let Account { lender, ledger, .. } = &**self.account();
+        let PoolState { lender, log, .. } = &**self.state();
         lender.detours.fetch_add(usize::from(next.is_some()), Relaxed);
-        let last = std::mem::replace(&mut ledger.lock().recording, next);
+        let last = std::mem::replace(&mut log.lock().recording, next);
         lender.detours.fetch_sub(usize::from(last.is_some()), Relaxed);
         last
     }

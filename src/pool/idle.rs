@@ -1,6 +1,6 @@
 //! `trim_after`: a thread that returns the pages which have stayed free.
 //!
-//! At each tick the borrowers give back their free pages, and take them again as they need them.
+//! At each tick the borrowers give back their empty pages, and take them again as they need them.
 //! What nobody has taken two ticks later has been free all that time, and is released. The fast
 //! path thus keeps no clock.
 
@@ -10,12 +10,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::lender::Lender;
 use crate::error::{Result, error};
-use crate::sync::{Lock, forks};
-
-/// While it waits for its turn, the thread looks this often whether it should end.
-const PATIENCE: Duration = Duration::from_millis(50);
+use crate::lender::Lender;
+use crate::sync::{Lock, Rank, defer, forks};
 
 /// Dropping this ends the thread, and waits for that.
 pub(super) struct Timer {
@@ -29,8 +26,13 @@ pub(super) struct Timer {
 
 impl Timer {
     pub fn start(lender: &Arc<Lender>, idle: Duration) -> Result<Self> {
-        let (tick, (stop, thread)) = ((idle / 2).max(Duration::from_millis(1)), <_>::default());
-        let timer = Self { lender: lender.clone(), tick, stop, thread, process: forks().into() };
+        let timer = Self {
+            lender: lender.clone(),
+            tick: (idle / 2).max(Duration::from_millis(1)),
+            stop: Arc::default(),
+            thread: Lock::new(Rank::Leaf, None),
+            process: forks().into(),
+        };
         timer
             .spawn()
             .map_err(|cause| error!(System, "cannot start trim_after's thread: {cause}"))?;
@@ -40,15 +42,21 @@ impl Timer {
     /// A fork leaves the thread behind, so the child starts its own when it first uses the pool.
     #[inline]
     pub fn follow_fork(&self) {
-        if self.process.load(Relaxed) != forks()
-            && self.process.swap(forks(), Relaxed) != forks()
-            && let Err(error) = self.spawn()
-        {
-            tracing::warn!(%error, "a forked child's pool trims only when it is asked to");
+        if self.process.load(Relaxed) != forks() {
+            self.start_again();
         }
     }
 
     #[cold]
+    fn start_again(&self) {
+        if self.process.swap(forks(), Relaxed) != forks()
+            && let Err(error) = self.spawn()
+        {
+            let effect = "a forked child's pool trims only when it is asked to";
+            defer(move || tracing::warn!(%error, "{effect}"));
+        }
+    }
+
     fn spawn(&self) -> std::io::Result<()> {
         // A handle that is still here is that of a parent's thread, and must not be touched.
         std::mem::forget(self.thread.lock().take());
@@ -65,11 +73,9 @@ fn run(lender: &Lender, stop: &AtomicBool, tick: Duration) {
     while !stop.load(Acquire) {
         if last.elapsed() < tick {
             thread::park_timeout(tick.saturating_sub(last.elapsed()));
-        } else if let Some(turn) = lender.turn_by(Some(Instant::now() + PATIENCE)) {
-            let result = turn.tick();
-            drop(turn);
-            if let Err(error) = result {
-                tracing::debug!(%error, "idle pages stay until the next tick");
+        } else {
+            if let Err(error) = lender.tick() {
+                defer(move || tracing::debug!(%error, "idle pages stay until the next tick"));
             }
             last = Instant::now();
         }
@@ -84,7 +90,7 @@ impl Drop for Timer {
             Some(thread) if self.process.load(Relaxed) != forks() => std::mem::forget(thread),
             Some(thread) if thread.thread().id() != thread::current().id() => {
                 thread.thread().unpark();
-                // A panic there, in a device or a subscriber, has been reported already.
+                // A panic there, in a device, has been reported already.
                 let _ = thread.join();
             }
             _ => {}

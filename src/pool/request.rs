@@ -2,20 +2,16 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Weak};
 
-use super::backtraces;
-use super::block::{PoolBlock, PoolTensor, Pooled};
+use super::blocks::{Growable, GrowableBlock, PoolBlock, PoolTensor, Pooled};
 use super::core::Core;
-use super::growable::{Growable, GrowableBlock};
-use super::heap::{Extra, Heap, Order};
-use super::ledger::EntryId;
-use super::lender::{Ask, Need, Refusal};
-use super::ranges::{Grid, NodeId};
+use super::diagnostics::backtraces;
+use super::heap::{HeapRef, NodeId, Search};
 use crate::align::Alignment;
 use crate::block::BlockOf;
-use crate::device::{Stream, Streams, poison};
-use crate::error::{Result, error};
+use crate::device::{Stream, poison};
+use crate::error::{Error, Result, error};
+use crate::lender::{Borrower, Grid, Loan, Need, Priority, Urge};
 use crate::shape::Shape;
 use crate::sync::Quiet;
 use crate::tensor::{Dyn, Element, TensorOf, check_nested};
@@ -145,20 +141,19 @@ impl<'a> Request<'a> {
     /// # Errors
     /// As [`alloc`](Self::alloc). `OutOfMemory` here means that addresses ran out.
     pub fn growable(self, max_len: usize) -> Result<GrowableBlock> {
-        let (account, lender) = (&self.core.account, &self.core.account.lender);
-        let order = self.order(max_len, lender.page.max(self.alignment), lender.page)?;
-        let (heap, node, range) = match lender.paged && max_len > 0 {
-            true => {
-                let ask = Ask::new(account.id, max_len);
-                let heap = self.core.heaps.open(account, order.stream)?;
-                let range =
-                    account.persist(max_len, || lender.turn()?.set_aside(ask, order.need))?;
-                (heap, NodeId::NONE, range)
-            }
-            false => self.serve(order)?,
+        let (pool, lender) = (&self.core.state, &self.core.state.lender);
+        let need = self.check(max_len, lender.page().max(self.alignment), lender.page())?;
+        let _quiet = Quiet::new();
+        let (heap, node, range) = if lender.paging.has_spare_addresses() && max_len > 0 {
+            let heap = self.core.heaps.open(pool, need.stream)?;
+            // The pages of a growable block that was dropped are the warmest start for the next.
+            heap.give_back(Urge::Share)?;
+            (heap, NodeId::NONE, self.set_aside(&need)?)
+        } else {
+            self.take_range(&need)?
         };
         let position = heap.base + range.start;
-        let pooled = self.admit((heap, node, range.clone()), order, 0);
+        let pooled = self.make_owner(heap, node, range.clone(), &need, 0);
         let owner = Growable::new(pooled, max_len, range, self.zeroed);
         // SAFETY: the block is empty.
         Ok(unsafe { BlockOf::new(position, 0, owner) })
@@ -173,15 +168,16 @@ impl<'a> Request<'a> {
     /// are not the pool's or not free. `Capturing` or `System` if their last stream cannot be
     /// waited for.
     pub fn alloc_at(self, offset: usize, len: usize) -> Result<PoolBlock> {
-        let (Core { account, heaps, .. }, id) = (self.core, self.core.account.lender.device().id());
-        let order = self.order(len, self.alignment, self.core.alignment)?;
-        let range = offset..offset.saturating_add(order.need.size);
-        let is_possible = account.for_graphs
+        let Core { state: pool, heaps, .. } = self.core;
+        let (id, need) =
+            (pool.lender.device().id(), self.check(len, self.alignment, self.core.alignment)?);
+        let range = offset..offset.saturating_add(need.size);
+        let is_possible = pool.for_graphs
             && len > 0
-            && order.need.grid.next(offset) == Some(offset)
-            && offset.saturating_add(len) <= account.lender.ceiling();
-        let heap = heaps.open(account, order.stream)?;
-        let node = if is_possible { heap.take_at(&heaps.all(), range.clone())? } else { None };
+            && need.grid.and_then(|grid| grid.next(offset)) == Some(offset)
+            && offset.saturating_add(len) <= pool.lender.ceiling();
+        let heap = heaps.open(pool, need.stream)?;
+        let node = if is_possible { heap.take_at(heaps, range.clone())? } else { None };
         let node = node.ok_or_else(|| {
             error!(
                 InvalidInput,
@@ -190,7 +186,7 @@ impl<'a> Request<'a> {
         })?;
         // SAFETY: the range is held, and stays taken until the owner is dropped.
         let mut block = unsafe {
-            BlockOf::new(heap.base + offset, len, self.admit((heap, node, range), order, len))
+            BlockOf::new(heap.base + offset, len, self.make_owner(heap, node, range, &need, len))
         };
         if self.zeroed {
             block.zero_sparingly_if_large()?;
@@ -201,136 +197,95 @@ impl<'a> Request<'a> {
     #[cold]
     #[inline(never)]
     fn alloc_slowly(self, len: usize) -> Result<PoolBlock> {
-        let order = self.order(len, self.alignment, self.core.alignment)?;
-        let quiet = Quiet::new();
-        let served = self.serve(order)?;
-        let position = served.0.base + served.2.start;
+        let need = self.check(len, self.alignment, self.core.alignment)?;
+        // A subscriber is told at the end, and so finds the block counted.
+        let _quiet = Quiet::new();
+        let (heap, node, range) = self.take_range(&need)?;
+        let position = heap.base + range.start;
         // SAFETY: the range is held, and stays taken until the owner is dropped.
-        let block = unsafe { BlockOf::new(position, len, self.admit(served, order, len)) };
-        // A subscriber now finds the block counted, and leaks nothing if it panics.
-        drop(quiet);
-        Ok(block)
+        Ok(unsafe { BlockOf::new(position, len, self.make_owner(heap, node, range, &need, len)) })
     }
 
     /// Checks the request. The block starts at `alignment`, and takes a multiple of `unit`.
-    fn order(self, len: usize, alignment: Alignment, unit: Alignment) -> Result<Order<'a>> {
-        let (core, device) = (self.core, self.core.account.lender.device());
+    fn check(self, len: usize, alignment: Alignment, unit: Alignment) -> Result<Need<'a>> {
+        let (pool, device) = (&self.core.state, self.core.state.lender.device());
+        let refuse = |error: Error| {
+            pool.note_failure(&error);
+            error
+        };
+        if let Some(stream) = self.stream {
+            Stream::check(device.stream(), stream).map_err(refuse)?;
+            device.note_stream(stream);
+        }
         let base = device.data().position();
-        let check = || {
-            if let Some(stream) = self.stream {
-                Stream::check(device.stream(), stream)?;
-                device.note_stream(stream);
-            }
-            let size = unit.round_up(len.saturating_add(core.gap));
-            size.filter(|_| alignment.round_up(base).is_some()).ok_or_else(|| {
-                let id = device.id();
-                error!(
-                    Overflow,
-                    "{id}: cannot allocate {len} bytes at alignment {alignment}: the size overflows"
-                )
+        let size = unit.round_up(len.saturating_add(self.core.gap));
+        let Some(size) = size.filter(|_| alignment.round_up(base).is_some()) else {
+            let id = device.id();
+            return Err(refuse(error!(
+                Overflow,
+                "{id}: cannot allocate {len} bytes at alignment {alignment}: the size overflows"
+            )));
+        };
+        self.core.follow_fork();
+        Ok(Need {
+            size,
+            grid: Some(Grid::aligned(base, alignment)),
+            stream: self.stream.or(self.core.stream.as_ref()),
+            priority: if self.exceed { Priority::BeyondLimit } else { Priority::Ordinary },
+            ..pool.need(len)
+        })
+    }
+
+    /// Takes a range in one of the pool's heaps. An empty block has only an offset.
+    fn take_range(self, need: &Need<'_>) -> Result<(HeapRef, NodeId, Range<usize>)> {
+        let Core { state: pool, heaps, .. } = self.core;
+        let heap = heaps.open(pool, need.stream)?;
+        if need.len == 0 {
+            let offset = self.alignment.padding(heap.base);
+            return Ok((heap, NodeId::NONE, offset..offset));
+        }
+        if pool.for_graphs {
+            heap.gather(heaps, need)?;
+        }
+        let need = Need { asker: Some(heap.ticket), ..*need };
+        let mut search = Search::new(&need, heaps, heap);
+        pool.serve(&need, &mut search)?;
+        Ok(search.found())
+    }
+
+    /// Takes addresses and no pages.
+    fn set_aside(self, need: &Need<'_>) -> Result<Range<usize>> {
+        let (pool, mut addresses) = (&self.core.state, 0..0);
+        let mut take = |need: &Need<'_>, terms| {
+            pool.lender.offer(need, terms, |offer| {
+                addresses = offer.set_aside()?;
+                Ok(Loan::default())
             })
         };
-        let size = check().inspect_err(|error| core.account.note_failure(error))?;
-        core.follow_fork();
-        let need = Need { len, size, grid: Grid::aligned(base, alignment) };
-        Ok(Order { need, stream: self.stream.or(core.stream.as_ref()), exceed: self.exceed })
+        pool.serve(need, &mut take)?;
+        Ok(addresses)
     }
 
-    /// Takes a range in the request's own heap or, where the limit is in the way, in another: that
-    /// may have room in a page which it cannot give back.
-    fn serve(self, order: Order<'_>) -> Result<Served> {
-        let (Core { account, heaps, .. }, len) = (self.core, order.need.len);
-        let own = heaps.open(account, order.stream)?;
-        if len == 0 {
-            let offset = self.alignment.padding(own.base);
-            return Ok((own, NodeId::NONE, offset..offset));
-        }
-        if account.for_graphs {
-            own.gather(&heaps.all(), order.need)?;
-        }
-        let (heap, node) = account.persist(len, || {
-            if !order.exceed {
-                account.check_limit(len)?;
-            }
-            own.serve(order).map(|node| (own.clone(), node)).or_else(|refusal| {
-                let others = heaps.all().into_iter().filter(|heap| !Arc::ptr_eq(heap, &own));
-                let mut others = others.filter(|_| matches!(refusal, Refusal::Limit { .. }));
-                others
-                    .find_map(|heap| heap.serve_guest(order).map(|node| (heap, node)))
-                    .ok_or(refusal)
-            })
-        })?;
-        let range = heap.state.lock().index.range(node);
-        Ok((heap, node, range))
-    }
-
-    /// Counts a block of `len` bytes as live, and makes its owner.
-    fn admit(self, (heap, node, range): Served, order: Order<'_>, len: usize) -> Pooled {
-        let Core { account, alignment, tracking, .. } = self.core;
-        let end = if range.is_empty() { 0 } else { range.start + order.need.len };
-        heap.count_allocation(heap.state.lock(), len, end);
-        account.lender.poison(range.clone(), 0, len);
-        let greater = Some(self.alignment).filter(|own| own > alignment);
-        let entry =
-            account.open_entry(len, greater, self.label, tracking.then(backtraces::capture));
-        let is_plain = len > 0 && entry.is_none() && order.stream.is_none() && !poison::ENABLED;
-        match u32::try_from(range.len() - len).ok().filter(|_| is_plain) {
-            // SAFETY: it is that heap's state.
-            Some(padding) => unsafe { Pooled::plain(&heap, &mut heap.state.lock(), node, padding) },
-            None => self.core.owner_with_extra((heap, node), len, order.stream, entry),
-        }
-    }
-}
-
-/// A heap, and the range that is taken in it, if any.
-type Served = (Arc<Heap>, NodeId, Range<usize>);
-
-impl Core {
-    /// The fast path: a free range in the request's own heap, at the device's alignment.
-    #[inline(always)]
-    fn alloc_quickly(&self, len: usize, stream: Option<&Stream>) -> Option<PoolBlock> {
-        let size = self.fast_size(len)?;
-        let last_start = self.account.lender.ceiling().checked_sub(len)?;
-        let (offset, owner) = match stream.or(self.stream.as_ref()) {
-            None => {
-                let padding = u32::try_from(size - len).ok()?;
-                let (heap, mut state) = self.heaps.lock_own()?;
-                let (node, offset) = state.index.take(size, last_start)?;
-                // SAFETY: it is that heap's state.
-                let owner = unsafe { Pooled::plain(heap, &mut state, node, padding) };
-                heap.count_allocation(state, len, offset + len);
-                (offset, owner)
-            }
-            Some(stream) => self.take_on(stream, [len, size, last_start])?,
-        };
-        // SAFETY: the range is held, and stays taken until the owner is dropped.
-        Some(unsafe { BlockOf::new(owner.heap().base + offset, len, owner) })
-    }
-
-    /// Only a stream that the slow path has checked has a heap.
-    #[inline(never)]
-    fn take_on(
-        &self,
-        stream: &Stream,
-        [len, size, last_start]: [usize; 3],
-    ) -> Option<(usize, Pooled)> {
-        let heap = self.heaps.of_stream(stream)?;
-        let mut state = Some(heap.state.lock()).filter(|it| it.waiting.len() < it.crowded_at)?;
-        let (node, offset) = state.index.take(size, last_start)?;
-        heap.count_allocation(state, len, offset + len);
-        Some((offset, self.owner_with_extra((heap, node), len, Some(stream), None)))
-    }
-
-    fn owner_with_extra(
-        &self,
-        (heap, node): (Arc<Heap>, NodeId),
+    /// Counts `len` bytes at the start of `range` as a live block, and makes its owner.
+    fn make_owner(
+        self,
+        heap: HeapRef,
+        node: NodeId,
+        range: Range<usize>,
+        need: &Need<'_>,
         len: usize,
-        stream: Option<&Stream>,
-        entry: Option<EntryId>,
     ) -> Pooled {
-        let parking = stream.map_or_else(Weak::new, |_| Arc::downgrade(&self.family.parking));
-        let extra = Extra { len, streams: stream.map(Streams::new), entry, parking, parked: false };
-        Pooled::with_extra(heap, node, extra)
+        let Core { state: pool, alignment, tracking, .. } = self.core;
+        let end = if range.is_empty() { 0 } else { range.start + need.len };
+        heap.count_allocation(heap.state.lock(), len, end);
+        pool.lender.poison(range.clone(), 0, len);
+        let greater = Some(self.alignment).filter(|own| own > alignment);
+        let entry = pool.open_entry(len, greater, self.label, tracking.then(backtraces::capture));
+        let is_plain = len > 0 && entry.is_none() && need.stream.is_none() && !poison::ENABLED;
+        match u32::try_from(range.len() - len) {
+            Ok(padding) if is_plain => Pooled::plain(heap, node, padding),
+            _ => Pooled::with_extra(heap, node, self.core.extra(len, need.stream, entry)),
+        }
     }
 }
 

@@ -5,8 +5,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use parking_lot::Mutex;
-
 use super::CachedShape;
 use super::entry::{Candidates, Entry};
 use super::table::Table;
@@ -15,7 +13,7 @@ use crate::device::Device;
 use crate::error::{ErrorKind, Result, error};
 use crate::pool::{Pool, PoolBlock, Report, Sighting};
 use crate::shape::Shape;
-use crate::sync::ForkDelay;
+use crate::sync::{ForkDelay, Lock, Mutex, Rank};
 
 /// 1 MiB of device memory at usual ranks.
 const DEFAULT_BOUND: usize = 4096;
@@ -91,8 +89,8 @@ impl ShapeCacheBuilder {
             misses: AtomicU64::new(0),
             entries: AtomicUsize::new(0),
             evictions: AtomicU64::new(0),
-            writer: Mutex::default(),
-            candidates: Arc::default(),
+            writer: Mutex::new(Rank::ShapeWriter, Writer::default()),
+            candidates: Arc::new(Lock::new(Rank::ShapeCandidates, Vec::new())),
             bound: self.bound,
             tracking: self.tracking,
             pool: self.pool,

@@ -14,12 +14,17 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::entry::Entry;
-use crate::sync::Lock;
+use crate::sync::{Lock, Rank};
 
 const SEATS: usize = 16;
 
-#[derive(Default)]
 pub(super) struct Table<S = foldhash::fast::RandomState>([Lock<Seat<S>>; SEATS]);
+
+impl<S: Default> Default for Table<S> {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Lock::new(Rank::ShapeTable, Seat::default())))
+    }
+}
 
 #[derive(Default)]
 struct Seat<S> {
@@ -158,7 +163,7 @@ mod tests {
                     backtrace: None,
                     used: 0.into(),
                     is_candidate: false.into(),
-                    candidates: Arc::default(),
+                    candidates: Arc::new(Lock::new(Rank::ShapeCandidates, Vec::new())),
                     unread: false.into(),
                 }));
             }

@@ -17,7 +17,7 @@ mod with {
     use std::sync::atomic::Ordering::{Relaxed, SeqCst};
     use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-    use crate::sync::events::Quiet;
+    use crate::sync::defer::Quiet;
     use crate::sync::word::{Backoff, Word};
 
     /// About a millisecond. A lock that stays taken for longer may be waiting for one that the
@@ -68,7 +68,7 @@ mod with {
         FORKS.load(Relaxed)
     }
 
-    /// Makes a fork wait for as long as it lives, and its thread's events too.
+    /// Makes a fork wait for as long as it lives, and what its thread defers too.
     pub(crate) struct ForkDelay {
         _quiet: Quiet,
     }
@@ -145,7 +145,7 @@ mod with {
 /// Where nothing forks.
 #[cfg(not(all(unix, not(all(test, loom)))))]
 mod without {
-    use crate::sync::events::Quiet;
+    use crate::sync::defer::Quiet;
     use crate::sync::word::Word;
 
     pub(in crate::sync) unsafe fn register(_: &Word) {}

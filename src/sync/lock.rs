@@ -7,6 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 use super::fork;
+use super::rank::{Rank, Taken};
 use super::word::Word;
 
 /// A mutex that takes one atomic operation, and that a forked child finds unlocked.
@@ -17,6 +18,7 @@ pub(crate) struct Lock<T>(NonNull<Inner<T>>);
 #[repr(C, align(128))]
 struct Inner<T> {
     word: Word,
+    rank: Rank,
     value: UnsafeCell<T>,
     /// Stands for the value, so that `loom` sees whether the word orders its uses.
     #[cfg(all(test, loom))]
@@ -29,9 +31,10 @@ unsafe impl<T: Send> Send for Lock<T> {}
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
-    pub fn new(value: T) -> Self {
+    pub fn new(rank: Rank, value: T) -> Self {
         let inner = Inner {
             word: Word::default(),
+            rank,
             value: UnsafeCell::new(value),
             #[cfg(all(test, loom))]
             uses: Default::default(),
@@ -49,16 +52,20 @@ impl<T> Lock<T> {
     }
 
     #[inline(always)]
+    #[cfg_attr(debug_assertions, track_caller)]
     pub fn lock(&self) -> Guard<'_, T> {
         let inner = self.inner();
+        let taken = Taken::new(inner.rank);
         inner.word.lock();
-        Guard(self.0, PhantomData)
+        Guard { inner: self.0, _taken: taken, _borrow: PhantomData }
     }
 
     #[inline(always)]
+    #[cfg_attr(debug_assertions, track_caller)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let inner = self.inner();
-        inner.word.try_lock().then(|| Guard(self.0, PhantomData))
+        let taken = Taken::new(inner.rank);
+        inner.word.try_lock().then(|| Guard { inner: self.0, _taken: taken, _borrow: PhantomData })
     }
 }
 
@@ -67,12 +74,6 @@ impl<T> Drop for Lock<T> {
         fork::unregister(&self.inner().word);
         // SAFETY: `new` leaked this box, and nothing refers to it any more.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
-}
-
-impl<T: Default> Default for Lock<T> {
-    fn default() -> Self {
-        Self::new(T::default())
     }
 }
 
@@ -86,13 +87,17 @@ impl<T> fmt::Debug for Lock<T> {
 ///
 /// It has a pointer and not a reference, since another thread may free the lock from the moment it
 /// is unlocked.
-pub(crate) struct Guard<'a, T>(NonNull<Inner<T>>, PhantomData<&'a mut T>);
+pub(crate) struct Guard<'a, T> {
+    inner: NonNull<Inner<T>>,
+    _taken: Taken,
+    _borrow: PhantomData<&'a mut T>,
+}
 
 impl<T> Guard<'_, T> {
     #[inline(always)]
     fn inner(&self) -> &Inner<T> {
         // SAFETY: the lock outlives its guard.
-        unsafe { self.0.as_ref() }
+        unsafe { self.inner.as_ref() }
     }
 }
 

@@ -4,81 +4,72 @@
 
 use std::collections::VecDeque;
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
 
-use super::fork::forks;
+use super::fork::ForkDelay;
 use super::lock::Lock;
-use super::word::{Backoff, thread_id};
+use super::rank::{Rank, Taken};
+use super::word::Backoff;
 
 /// Most waits end within microseconds, so a thread looks this often before it sleeps.
 const SPINS: usize = if cfg!(all(test, loom)) { 1 << 30 } else { 50 };
 
 /// First come, first served.
-#[derive(Default)]
-pub(crate) struct Queue(Lock<VecDeque<Waiter>>);
+pub(crate) struct Queue(Lock<Waiters>);
 
-struct Waiter {
-    thread_id: usize,
-    /// To be woken when it is first.
-    sleeper: Option<Thread>,
-    /// A forked child has the waiters of its parent, but not their threads.
-    forks: usize,
+#[derive(Default)]
+struct Waiters {
+    /// How many threads have come and gone. That is the number of the first one.
+    served: usize,
+    /// For each thread in the queue, its handle if it has gone to sleep.
+    sleepers: VecDeque<Option<Thread>>,
 }
 
-/// A thread's place in a queue, which it leaves when this is dropped.
-pub(crate) struct Place<'a>(&'a Queue, usize);
+/// The first place in a queue, which goes to the next thread when this is dropped.
+pub(crate) struct First<'a> {
+    queue: &'a Queue,
+    /// A forked child would have this place, but not its thread.
+    _no_fork: ForkDelay,
+}
 
 impl Queue {
-    pub fn is_empty(&self) -> bool {
-        self.0.lock().iter().all(|waiter| waiter.forks != forks())
+    pub fn new() -> Self {
+        Self(Lock::new(Rank::Queue, Waiters::default()))
     }
 
-    /// Whether the calling thread is first.
-    pub fn is_first(&self) -> bool {
-        self.0.lock().front().is_some_and(|first| first.thread_id == thread_id())
-    }
-
-    /// Waits until the thread is first. `None` after `deadline`, or if it is in the queue already.
-    pub fn join(&self, deadline: Option<Instant>) -> Option<Place<'_>> {
-        let (me, forks) = (thread_id(), forks());
+    /// Waits until the thread is first. It has no lock, and is not in the queue yet.
+    pub fn join(&self) -> First<'_> {
+        Taken::assert_none();
+        let no_fork = ForkDelay::new();
         let mut waiters = self.0.lock();
-        waiters.retain(|waiter| waiter.forks == forks);
-        if waiters.iter().any(|waiter| waiter.thread_id == me) {
-            return None;
-        }
-        waiters.push_back(Waiter { thread_id: me, sleeper: None, forks });
-        let mut is_first = waiters.len() == 1;
-        drop(waiters);
+        let number = waiters.served + waiters.sleepers.len();
+        waiters.sleepers.push_back(None);
 
-        let (place, mut backoff, mut spins) = (Place(self, me), Backoff::default(), 0);
-        while !is_first {
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let sleeper = (spins == SPINS).then(thread::current);
-            match left {
-                Some(Duration::ZERO) => return None,
-                _ if spins <= SPINS => backoff.pause(),
-                Some(left) => thread::park_timeout(left),
-                None => thread::park(),
+        let (mut backoff, mut spins) = (Backoff::default(), 0);
+        while let place @ 1.. = number - waiters.served {
+            if spins < SPINS {
+                drop(waiters);
+                backoff.pause();
+                spins += 1;
+            } else {
+                waiters.sleepers[place] = Some(thread::current());
+                drop(waiters);
+                thread::park();
             }
-            let mut waiters = self.0.lock();
-            if sleeper.is_some()
-                && let Some(own) = waiters.iter_mut().find(|waiter| waiter.thread_id == me)
-            {
-                own.sleeper = sleeper;
-            }
-            is_first = waiters.front().is_some_and(|first| first.thread_id == me);
-            spins += 1;
+            waiters = self.0.lock();
         }
-        Some(place)
+        First { queue: self, _no_fork: no_fork }
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for First<'_> {
     fn drop(&mut self) {
-        let mut waiters = self.0.0.lock();
-        waiters.retain(|waiter| waiter.thread_id != self.1);
-        let next = waiters.front_mut().and_then(|first| first.sleeper.take());
+        let mut waiters = self.queue.0.lock();
+        waiters.sleepers.pop_front();
+        waiters.served += 1;
+        let next = waiters.sleepers.front_mut().and_then(Option::take);
         drop(waiters);
-        next.inspect(Thread::unpark);
+        if let Some(next) = next {
+            next.unpark();
+        }
     }
 }

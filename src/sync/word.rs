@@ -97,6 +97,11 @@ fn reentered() -> ! {
 pub(crate) struct Backoff(u32);
 
 impl Backoff {
+    /// For work that another thread is known to take a while over, such as a copy.
+    pub fn long() -> Self {
+        Self(52)
+    }
+
     pub fn pause(&mut self) {
         #[cfg(all(test, loom))]
         loom::thread::yield_now();

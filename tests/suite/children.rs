@@ -57,7 +57,7 @@ fn a_reservation_is_the_childs_alone_and_its_free_pages_are_anyones() {
 }
 
 #[test]
-fn a_reservation_evicts_only_caches_that_stand_in_its_way() {
+fn a_reservation_evicts_nothing_until_it_is_used() {
     let pool = cpu_pool(64 * MIB);
     let kept = pool.child().reserve(16 * MIB).build().unwrap();
     let prompt: Vec<u32> = (0..16 * 16 + 1).collect();
@@ -68,8 +68,10 @@ fn a_reservation_evicts_only_caches_that_stand_in_its_way() {
     }
     assert!(pool.child().reserve(49 * MIB).build().is_err());
     assert_eq!(caches.each_ref().map(|cache| cache.peek(&prompt)), [256, 256]);
-    let _all = pool.child().reserve(48 * MIB).build().unwrap();
-    assert_eq!(caches.each_ref().map(|cache| cache.peek(&prompt)), [256, 0]);
+    let all = pool.child().reserve(48 * MIB).build().unwrap();
+    assert_eq!(caches.each_ref().map(|cache| cache.peek(&prompt)), [256, 256]);
+    let _block = all.alloc(48 * MIB).unwrap();
+    assert_eq!(caches.each_ref().map(|cache| cache.peek(&prompt)), [0, 256], "the older goes");
 }
 
 #[test]
@@ -89,6 +91,27 @@ fn reservations_are_served_in_the_order_in_which_they_wait() {
         drop(block);
     });
     assert_eq!(*served.lock().unwrap(), [64, 1]);
+}
+
+#[test]
+fn the_requests_of_all_tenants_wait_in_one_line_at_the_limit_that_is_in_the_way() {
+    for pool in pools() {
+        let [large, small] = [(); 2].map(|()| pool.child().build().unwrap());
+        let running = small.child().reserve(16 * MIB).build().unwrap();
+        std::thread::scope(|threads| {
+            let waiter = threads.spawn(|| large.child().reserve(56 * MIB).wait(LONG).build());
+            while small.child().reserve(MIB).build().is_ok() {}
+            refused(small.child().reserve(MIB).build(), OutOfMemory, &["earlier reservations"]);
+            // Work that is running goes on, also beyond its reservation.
+            let block = running.alloc(20 * MIB).unwrap();
+            drop(running);
+            assert!(!waiter.is_finished());
+            // Only a free tells the waiter now.
+            drop(block);
+            waiter.join().unwrap().unwrap();
+        });
+        small.child().reserve(64 * MIB).build().unwrap();
+    }
 }
 
 #[test]

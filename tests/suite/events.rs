@@ -98,3 +98,22 @@ fn a_subscriber_can_read_the_statistics() {
     listening(read, || drop(cache.intern_descriptor(&[0, 0, 1, 8192, 1, 99]).unwrap()));
     assert_eq!(*seen.lock().unwrap(), [(48, 0)]);
 }
+
+#[test]
+fn a_subscriber_that_panics_loses_no_memory() {
+    let pool = cpu_pool(8 * MIB);
+    let cache = device_arena::KvCache::builder(&pool, 2, 512).build().unwrap();
+    let panic = |_| std::panic::resume_unwind(Box::new(()));
+    listening(panic, || {
+        pool.growable(4 * MIB).unwrap().resize(4 * MIB).unwrap();
+        pool.trim().unwrap();
+        cache.lookup(&[]).grow(4096).unwrap();
+        pool.child().build().unwrap().alloc(8 * MIB).unwrap();
+        pool.alloc(9 * MIB).unwrap_err();
+        pool.set_limit(MIB).unwrap();
+    });
+    drop(cache);
+    pool.trim().unwrap();
+    assert_eq!((pool.stats().live_bytes(), pool.stats().held_bytes()), (0, 0));
+    pool.check();
+}

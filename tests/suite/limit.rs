@@ -190,6 +190,58 @@ fn requests_that_find_memory_go_on_while_another_thread_is_in_the_device() {
 }
 
 #[test]
+fn a_small_request_is_lent_new_pages_while_another_thread_commits_or_trims_many() {
+    let ((arrived, has_arrived), (go_on, told)) = (channel(), channel());
+    let device = Stalling(cpu(), Mutex::new((arrived, told)));
+    let pool = Pool::builder(device).limit(64 * MIB).build().unwrap();
+    let mut kept = vec![pool.alloc(256).unwrap()];
+    let large: [&(dyn Fn() + Sync); 3] =
+        [&|| drop(pool.alloc(16 * MIB).unwrap()), &|| pool.trim().unwrap(), &|| {
+            pool.device().commit(40 * MIB..48 * MIB).unwrap();
+        }];
+    for work in large {
+        std::thread::scope(|threads| {
+            threads.spawn(work);
+            has_arrived.recv_timeout(Duration::from_secs(60)).unwrap();
+            let small = [256, MIB].map(|len| pool.alloc(len));
+            let available = pool.available();
+            go_on.send(()).unwrap();
+            kept.extend(small.map(Result::unwrap));
+            assert!(available > 32 * MIB);
+        });
+    }
+    pool.check();
+}
+
+#[test]
+fn what_is_available_is_served_whatever_the_limits_are_multiples_of() {
+    let mut random = fastrand::Rng::with_seed(29);
+    for round in 0..400 {
+        let limit = random.usize(1..MIB);
+        let pool = if round % 2 == 0 {
+            Pool::builder(cpu())
+        } else {
+            Pool::builder(WrappedDevice::from_vec(vec![0; random.usize(1..2 * MIB)]))
+        };
+        let pool = pool.limit(limit).build().unwrap();
+        let child = pool.child().limit(random.usize(1..MIB)).build().unwrap();
+        let _reserved = pool.child().reserve(random.usize(..limit.div_ceil(4))).build();
+        let mut blocks = Vec::new();
+        for _ in 0..12 {
+            let asked = if random.bool() { &pool } else { &child };
+            let len = asked.available();
+            let context = format!("round {round}: {len} bytes of {asked:?}");
+            drop(asked.alloc(len).expect(&context));
+            blocks.push(asked.alloc(random.usize(..=len / 2)).expect(&context));
+            if random.u8(..3) == 0 {
+                blocks.swap_remove(random.usize(..blocks.len()));
+            }
+        }
+        pool.check();
+    }
+}
+
+#[test]
 fn threads_that_fit_together_are_never_refused_and_the_peak_is_exact() {
     let (pool, turn) = (cpu_pool(4 * (MIB + (128 << 10))), Barrier::new(4));
     let work = |seed| {

@@ -7,6 +7,7 @@ mod children;
 mod devices;
 mod diagnostics;
 mod events;
+mod kv_budget;
 mod kv_cache;
 mod kv_neighbours;
 mod kv_sharing;

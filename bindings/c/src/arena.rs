@@ -41,8 +41,11 @@ pub extern "C" fn da_arena_create(
 ) -> da_status {
     guarded(|| {
         let result = cleared(arena, "arena")?;
-        let arena = Arena::new(given(device, "device")?.take()?);
-        *result = create(da_arena(if limit > 0 { arena.with_limit(limit) } else { arena }));
+        let mut arena = Arena::new(given(device, "device")?.take()?);
+        if limit > 0 {
+            arena.set_limit(limit)?;
+        }
+        *result = create(da_arena(arena));
         Ok(())
     })
 }

@@ -16,7 +16,7 @@ use crate::device::pages::HUGE_PAGE;
 use crate::device::poison;
 use crate::error::{Result, Size, error};
 use crate::range_set::RangeSet;
-use crate::sync::{Guard, Lock};
+use crate::sync::{Guard, Lock, Rank};
 
 /// Addresses are opened this many at a time, so that growth by single pages seldom makes a call.
 const OPENING: Alignment = Alignment::from_log2(16);
@@ -42,8 +42,9 @@ struct State {
 impl Pages {
     pub fn new(claim: Claim, page: Alignment) -> Self {
         let layout = Layout::new(claim.len());
-        let state = Lock::new(State { held: RangeSet::default(), layout, opening: Vec::new() });
-        Self { claim, page, next_in_line: Lock::new(()), state }
+        let state = State { held: RangeSet::default(), layout, opening: Vec::new() };
+        let state = Lock::new(Rank::DevicePages, state);
+        Self { claim, page, next_in_line: Lock::new(Rank::DeviceLine, ()), state }
     }
 
     /// Locks the state, after the thread that is waiting for it. A `Lock` alone would go back to

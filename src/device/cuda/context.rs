@@ -7,19 +7,19 @@ use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
 use cudarc::driver::{CudaContext, CudaStream};
-use parking_lot::Mutex;
 
 use super::driver::{self, call, failure};
 use super::waits::Waits;
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Result, error};
+use crate::sync::{Mutex, Rank};
 
 /// Every stream that this crate has been shown, by context. Waiting for a context ruins the
 /// captures in it, and the driver cannot list them, so these are asked first.
-static STREAMS: Mutex<Vec<(usize, Weak<CudaStream>)>> = Mutex::new(Vec::new());
+static STREAMS: Mutex<Vec<(usize, Weak<CudaStream>)>> = Mutex::new(Rank::Leaf, Vec::new());
 
 /// Memory that was dropped when its context could not be waited for, by context.
-static RETIRED: Mutex<Vec<(usize, Box<dyn Send>)>> = Mutex::new(Vec::new());
+static RETIRED: Mutex<Vec<(usize, Box<dyn Send>)>> = Mutex::new(Rank::Leaf, Vec::new());
 
 /// A share of cudarc's context. cudarc makes a context current whenever it drops something, and
 /// leaves it so; this does not.

@@ -9,14 +9,13 @@ use cudarc::driver::sys::{
     CUmemAllocationHandleType, CUmemAllocationType, CUmemLocationType,
 };
 
-use parking_lot::Mutex;
-
 use super::context::{Context, Entered};
 use super::driver::call;
 use crate::align::Alignment;
 use crate::device::virtual_memory::VirtualMemory;
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Result, Size, error};
+use crate::sync::Mutex;
 
 /// Who besides its own GPU is to reach a device's memory, as the builder was told.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
 use cudarc::driver::{CudaContext, CudaStream};
-use parking_lot::Mutex;
 
 use super::context::{Context, Entered};
 use super::driver::{call, check};
@@ -15,6 +14,7 @@ use super::nodes::{self, Passed};
 use super::waits::Announcement;
 use crate::device::{CapturePoint, DeviceId, DeviceKind, Event, RawStream, Stream};
 use crate::error::{Result, error};
+use crate::sync::Mutex;
 
 /// `CU_STREAM_LEGACY`. The driver functions that this crate calls take null to mean the same.
 const LEGACY: usize = 1;

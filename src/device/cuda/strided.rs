@@ -7,7 +7,6 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys;
-use parking_lot::Mutex;
 
 use super::context::{Context, Entered};
 use super::driver::call;
@@ -16,6 +15,7 @@ use crate::device::strided::{Ends, Loops, StridedCopy};
 use crate::device::{Device, DeviceId};
 use crate::error::{Error, Result};
 use crate::shape::Walk;
+use crate::sync::Mutex;
 
 const PTX: &str = concat!(include_str!("strided.ptx"), "\0");
 const THREADS_PER_BLOCK: u32 = 256;

@@ -11,9 +11,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
 use crate::error::Result;
+use crate::sync::{Mutex, Rank};
 
 #[derive(Debug, Default)]
 pub(super) struct Waits {
@@ -32,7 +33,7 @@ pub(crate) struct Announcement(Arc<Waits>);
 impl Waits {
     /// The one record of the context with this handle.
     pub fn of(context: usize) -> Arc<Self> {
-        static ALL: Mutex<Vec<(usize, Weak<Waits>)>> = Mutex::new(Vec::new());
+        static ALL: Mutex<Vec<(usize, Weak<Waits>)>> = Mutex::new(Rank::Leaf, Vec::new());
         let mut all = ALL.lock();
         all.retain(|(_, waits)| waits.strong_count() > 0);
         let known = all.iter().filter(|(it, _)| *it == context).find_map(|(_, it)| it.upgrade());

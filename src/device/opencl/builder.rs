@@ -10,7 +10,6 @@ use opencl3::memory::{
     Buffer, CL_MEM_OBJECT_BUFFER, CL_MEM_READ_WRITE, ClMem, create_buffer, retain_mem_object,
 };
 use opencl3::types::cl_mem;
-use parking_lot::Mutex;
 
 use super::driver::{find, identify};
 use super::place::Place;
@@ -19,11 +18,13 @@ use super::{Counted, OpenClDevice, failure};
 use crate::align::Alignment;
 use crate::device::{DeviceId, Stream};
 use crate::error::{Result, Size, error};
+use crate::sync::{Mutex, Rank};
 
 const DEFAULT_CAPACITY: usize = 256 << 20;
 
 /// Devices opened by the same index share a context, so that one kernel can use them all.
-static CONTEXTS: Mutex<Vec<(DeviceId, Weak<Counted<Context>>)>> = Mutex::new(Vec::new());
+static CONTEXTS: Mutex<Vec<(DeviceId, Weak<Counted<Context>>)>> =
+    Mutex::new(Rank::Contexts, Vec::new());
 
 /// Options for an [`OpenClDevice`]. Of `index` and `queue`, the last one given counts.
 ///

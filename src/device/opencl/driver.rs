@@ -9,10 +9,10 @@ use opencl3::error_codes::{
     DLOPEN_RUNTIME_LOAD_FAILED,
 };
 use opencl3::platform::get_platforms;
-use parking_lot::Mutex;
 
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::sync::{Mutex, Rank};
 
 /// For `map_err`: names the device, or the back end, and the call that failed.
 pub(crate) fn failure<E: Into<ClError>>(
@@ -48,7 +48,7 @@ fn id(index: usize) -> DeviceId {
 fn devices(asking: DeviceId) -> Result<Vec<Device>> {
     // Some drivers start up in their first call, and report no devices to a second caller
     // meanwhile.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(Rank::Leaf, ());
     let _turn = ONE_AT_A_TIME.lock();
     let platforms = get_platforms().map_err(failure(asking, "clGetPlatformIDs"))?;
     let lists =

@@ -5,16 +5,17 @@ use std::sync::{Arc, Weak};
 
 use opencl3::command_queue::{self as cl, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CommandQueue};
 use opencl3::event::{CL_COMPLETE, Event as ClEvent};
-use parking_lot::Mutex;
 
 use super::{Counted, failure};
 use crate::device::{Event, RawStream, Stream};
 use crate::error::{Result, error};
+use crate::sync::{Mutex, Rank};
 
 const BACK_END: &str = "opencl";
 
 /// Every queue that is a [`Stream`], by context. OpenCL cannot wait for a whole context.
-static QUEUES: Mutex<Vec<(usize, Weak<Counted<CommandQueue>>)>> = Mutex::new(Vec::new());
+static QUEUES: Mutex<Vec<(usize, Weak<Counted<CommandQueue>>)>> =
+    Mutex::new(Rank::Leaf, Vec::new());
 
 struct Queue {
     queue: Arc<Counted<CommandQueue>>,

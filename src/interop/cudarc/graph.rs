@@ -46,7 +46,7 @@ impl Pool {
     ) -> Result<(Graph, T), E> {
         Stream::check(self.device().stream(), stream)?;
         let queue = Queue::of(stream)?;
-        let memory = match self.account().for_graphs {
+        let memory = match self.state().for_graphs {
             true => self.clone(),
             false => self.child().for_graphs().build()?,
         };

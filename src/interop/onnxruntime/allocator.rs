@@ -7,7 +7,6 @@ use std::ptr::{self, NonNull};
 
 use foldhash::HashSet;
 use ort::sys::{OrtAllocator, OrtAllocatorType, OrtMemType, OrtMemoryInfo};
-use parking_lot::Mutex;
 use scopeguard::ScopeGuard;
 
 use super::loops::Loops;
@@ -15,6 +14,7 @@ use super::runtime::{Runtime, check, owned};
 use crate::align::Alignment;
 use crate::error::{Result, error};
 use crate::pool::{Pool, Request};
+use crate::sync::Mutex;
 
 /// What the runtime's kernels assume of every buffer.
 const ALIGNMENT: Alignment = Alignment::from_log2(6);

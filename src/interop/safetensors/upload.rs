@@ -1,12 +1,11 @@
 //! Uploads to a CUDA device through pinned memory.
 
-use parking_lot::Mutex;
-
 use super::stored::{PIECE_BYTES, Stored};
 use crate::block::Block;
 use crate::device::PinnedDevice;
 use crate::error::{ErrorKind, Result};
 use crate::interop::Staging;
+use crate::sync::Mutex;
 
 /// Two pinned buffers, made on first use. The host fills one from the file while the GPU reads the
 /// other.

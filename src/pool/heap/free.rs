@@ -2,14 +2,15 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 
-use super::shell::Heap;
+use super::ranges::NodeId;
+use super::reference::HeapRef;
+use super::shared::Heap;
+use super::state::Waiting;
 use crate::device::Streams;
-use crate::pool::fence::Fence;
-use crate::pool::heap_state::{HeapState, Waiting};
-use crate::pool::ledger::EntryId;
-use crate::pool::ranges::NodeId;
+use crate::lender::Fence;
+use crate::pool::diagnostics::EntryId;
 use crate::sync::Lock;
 
 /// What a block has if freeing it is more than giving its range back.
@@ -26,19 +27,21 @@ pub struct Extra {
 
 /// A dropped block that its heap has yet to take back.
 pub struct Freed {
-    pub heap: Arc<Heap>,
+    pub heap: HeapRef,
     /// `NONE` if the block has no range.
     pub node: NodeId,
     pub extra: Box<Extra>,
 }
 
-impl Heap {
+impl HeapRef {
     /// Frees a block that has nothing but its range, which is `padding` longer than it.
-    #[inline(always)]
-    pub fn free_plain(&self, state: &mut HeapState, node: NodeId, padding: usize) {
-        let len = state.index.size(node) - padding;
-        state.index.free_lazily(node);
-        self.count_free(state, len);
+    #[inline]
+    pub fn free_plain(self, node: NodeId, padding: u32) {
+        self.end_with(|heap, state| {
+            let len = state.index.size(node) - padding as usize;
+            state.index.free_lazily(node);
+            heap.count_free(state, len);
+        });
     }
 }
 
@@ -52,8 +55,8 @@ impl Freed {
 
     /// Frees the block, or parks it if a graph that is being captured uses it.
     pub fn free(mut self) {
-        let account = &self.heap.account;
-        let may_park = !account.has_graphs() && !account.lender.announced.rules_out_captures();
+        let pool = &self.heap.pool;
+        let may_park = !pool.has_graphs() && !pool.announced.rules_out_captures();
         let is_captured = may_park && self.is_being_captured();
         if std::mem::take(&mut self.extra.parked) || is_captured {
             // Once the root pool is gone, nobody can get the range anyway.
@@ -64,22 +67,27 @@ impl Freed {
         }
 
         let Self { heap, node, mut extra } = self;
-        extra.entry.inspect(|&entry| heap.account.each_ledger(|ledger| ledger.close(entry)));
+        if let Some(entry) = extra.entry {
+            heap.pool.each_log(|log| log.close(entry));
+        }
         let streams = extra.streams.take();
-        let (fences, was_on_heaps) = streams.map(|it| fences(it, &heap)).unwrap_or_default();
-        let state = &mut *heap.state.lock();
-        heap.count_free(state, extra.len);
-        if node != NodeId::NONE {
-            heap.account.lender.poison(state.index.range(node), extra.len, 0);
+        let (mut fences, was_on_heaps) = streams.map(|it| fences(it, &heap)).unwrap_or_default();
+        heap.end_with(|heap, state| {
+            heap.count_free(state, extra.len);
+            if node == NodeId::NONE {
+                return;
+            }
+            heap.pool.lender.poison(state.index.range(node), extra.len, 0);
             state.queued += u64::from(was_on_heaps);
-            if heap.account.has_graphs() {
+            if heap.pool.has_graphs() {
                 heap.note_capture_point(state);
             }
-            match fences.is_empty() {
-                true => state.index.free(node),
-                false => state.waiting.push(Waiting { node, fences }),
+            if fences.is_empty() {
+                state.index.free(node);
+            } else {
+                state.waiting.push(Waiting { node, fences: std::mem::take(&mut fences) });
             }
-        }
+        });
     }
 }
 

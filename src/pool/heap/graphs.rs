@@ -13,24 +13,26 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::shell::Heap;
+use super::ranges::{Index, NodeId};
+use super::reference::HeapRef;
+use super::set::Heaps;
+use super::shared::Heap;
+use super::state::HeapState;
 use crate::device::CapturePoint;
 use crate::error::Result;
-use crate::pool::heap_state::HeapState;
-use crate::pool::lender::Need;
-use crate::pool::ranges::{Grid, Index, NodeId};
+use crate::lender::{Grid, Need};
+use crate::sync::Quiet;
 
 impl Heap {
     /// If the heap's stream is being captured, finds it room for `need` within the pool: among its
     /// ranges that wait for other streams, or else in the free pages of the pool's other `heaps`.
-    pub fn gather(&self, heaps: &[Arc<Self>], need: Need) -> Result<()> {
+    pub fn gather(&self, heaps: &Heaps, need: &Need<'_>) -> Result<()> {
         let Some(stream) = self.stream.as_ref().map(|stream| stream.raw()) else { return Ok(()) };
         let Some(now) = stream.capture_point() else { return Ok(()) };
-        let (lender, is_current) =
-            (&self.account.lender, |it: &CapturePoint| it.capture == now.capture);
-        let _turn = lender.turn()?;
+        let is_current = |point: &CapturePoint| point.capture == now.capture;
+        let (lender, all, _quiet) = (&self.pool.lender, heaps.all(), Quiet::new());
+        let _moving = heaps.moving.lock();
 
         // Graphs that share a pool are replayed one at a time, so another's points are all past.
         let is_past = |point: &CapturePoint| !is_current(point) || stream.has_passed(point);
@@ -40,13 +42,13 @@ impl Heap {
         }
         self.note_capture_point(&mut state);
         drop(state);
-        self.settle(false)?;
+        self.settle(&self.visit.lock(), false)?;
         if self.has_room_for(need) {
             return Ok(());
         }
 
-        let Some(size) = lender.page.round_up(need.size) else { return Ok(()) };
-        for other in self.others(heaps) {
+        let Some(size) = lender.page().round_up(need.size) else { return Ok(()) };
+        for other in self.others(&all) {
             // Its stream may have work outside any graph. That can be waited for, unless the stream
             // is being captured too.
             let is_in_capture = other.state.lock().freed_until.as_ref().is_some_and(is_current);
@@ -58,7 +60,7 @@ impl Heap {
                 Some(point) => stream.has_passed(point),
                 None => !state.has_unfinished_work(),
             };
-            let grid = Grid::aligned(0, lender.page);
+            let grid = Grid::aligned(0, lender.page());
             if is_ready && let Some(node) = state.index.take_on(grid, size, usize::MAX) {
                 let pages = give_up(&mut state.index, node);
                 drop(state);
@@ -70,14 +72,17 @@ impl Heap {
     }
 
     /// Takes exactly `range`, if it is free anywhere in the pool. This may wait for its streams.
-    pub fn take_at(&self, heaps: &[Arc<Self>], range: Range<usize>) -> Result<Option<NodeId>> {
+    pub fn take_at(&self, heaps: &Heaps, range: Range<usize>) -> Result<Option<NodeId>> {
         if let Some(node) = self.state.lock().index.take_at(range.clone()) {
             return Ok(Some(node));
         }
-        let (_turn, page) = (self.account.lender.turn()?, self.account.lender.page);
-        heaps.iter().try_for_each(|heap| heap.settle(true))?;
+        let (page, all, _quiet) = (self.pool.lender.page(), heaps.all(), Quiet::new());
+        let _moving = heaps.moving.lock();
+        for heap in &all {
+            heap.settle(&heap.visit.lock(), true)?;
+        }
         let wanted = page.outward(range.clone());
-        for other in self.others(heaps) {
+        for other in self.others(&all) {
             other.finish_work()?;
             let mut state = other.state.lock();
             if state.has_unfinished_work() {
@@ -103,13 +108,18 @@ impl Heap {
         }
     }
 
-    fn others<'a>(&self, heaps: &'a [Arc<Self>]) -> impl Iterator<Item = &'a Arc<Self>> {
+    fn others<'a>(&self, heaps: &'a [HeapRef]) -> impl Iterator<Item = &'a HeapRef> {
         heaps.iter().filter(move |heap| !std::ptr::eq(&***heap, self))
     }
 
-    fn has_room_for(&self, need: Need) -> bool {
+    fn has_room_for(&self, need: &Need<'_>) -> bool {
         let index = &mut self.state.lock().index;
-        index.take_on(need.grid, need.size, usize::MAX).map(|node| index.free(node)).is_some()
+        let Some(node) = need.grid.and_then(|grid| index.take_on(grid, need.size, usize::MAX))
+        else {
+            return false;
+        };
+        index.free(node);
+        true
     }
 
     /// Adds another heap's pages as free ones.

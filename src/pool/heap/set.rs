@@ -8,13 +8,14 @@
 use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
-use super::shell::Heap;
+use super::reference::HeapRef;
+use super::shared::Heap;
+use super::state::HeapState;
 use crate::device::Stream;
 use crate::error::Result;
-use crate::pool::account::Account;
-use crate::pool::heap_state::HeapState;
-use crate::pool::lender::{Borrower, Urge};
-use crate::sync::{self, ForkDelay, Guard, Lock, thread_id};
+use crate::lender::{Borrower, Urge};
+use crate::pool::serving::PoolState;
+use crate::sync::{self, ForkDelay, Guard, Lock, Mutex, Quiet, Rank, thread_id};
 
 pub const MAX_THREAD_HEAPS: usize = 16;
 /// A server may make a stream for each request. From this many on, a new one ends the heaps that
@@ -31,62 +32,80 @@ pub fn heap_number() -> usize {
     HEAP_NUMBER.with(Cell::get) % MAX_THREAD_HEAPS
 }
 
-#[derive(Default)]
 pub struct Heaps {
-    of_threads: [OnceLock<Arc<Heap>>; MAX_THREAD_HEAPS],
-    of_streams: Lock<Vec<Arc<Heap>>>,
+    of_threads: [OnceLock<HeapRef>; MAX_THREAD_HEAPS],
+    of_streams: Lock<Vec<HeapRef>>,
+    /// In a pool for graphs: taken while pages are on their way from one heap to another.
+    pub(super) moving: Mutex<()>,
 }
 
 impl Heaps {
+    pub fn new() -> Self {
+        Self {
+            of_threads: Default::default(),
+            of_streams: Lock::new(Rank::StreamHeaps, Vec::new()),
+            moving: Mutex::new(Rank::GraphPages, ()),
+        }
+    }
+
     /// The calling thread's heap, locked. `None` if it has to be made first.
     #[inline(always)]
-    pub fn lock_own(&self) -> Option<(&Arc<Heap>, Guard<'_, HeapState>)> {
+    pub fn lock_own(&self) -> Option<(&HeapRef, Guard<'_, HeapState>)> {
         let heap = self.of_threads[heap_number()].get()?;
         Some((heap, heap.state.try_lock().or_else(|| wait_or_move(heap))?))
     }
 
-    pub fn of_stream(&self, stream: &Stream) -> Option<Arc<Heap>> {
+    /// Lends `work` the heap of `stream`, if it has one.
+    pub fn with_heap_of<R>(&self, stream: &Stream, work: impl FnOnce(&HeapRef) -> R) -> Option<R> {
         let heaps = self.of_streams.lock();
         let find = |same: fn(&Stream, &Stream) -> bool| {
             heaps.iter().find(|heap| heap.stream.as_ref().is_some_and(|own| same(own, stream)))
         };
-        find(Stream::is_clone_of).or_else(|| find(Stream::eq)).cloned()
+        find(Stream::is_clone_of).or_else(|| find(Stream::eq)).map(work)
     }
 
     /// The heap for a request on `stream`, which is made if need be.
-    pub fn open(&self, account: &Arc<Account>, stream: Option<&Stream>) -> Result<Arc<Heap>> {
+    pub fn open(&self, pool: &Arc<PoolState>, stream: Option<&Stream>) -> Result<HeapRef> {
         let Some(stream) = stream else {
             let own = &self.of_threads[heap_number()];
             let _no_fork = own.get().is_none().then(ForkDelay::new);
-            return Ok(own.get_or_init(|| Heap::new(account, None)).clone());
+            return Ok(own.get_or_init(|| HeapRef::open(pool, None)).clone());
         };
-        if let Some(heap) = self.of_stream(stream) {
+        if let Some(heap) = self.with_heap_of(stream, HeapRef::clone) {
             return Ok(heap);
         }
         if self.of_streams.lock().len() >= MANY_STREAMS {
-            let _turn = account.lender.turn()?;
-            self.all().iter().try_for_each(|heap| heap.give_back(Urge::Watch))?;
+            for heap in self.all() {
+                heap.give_back(Urge::Look)?;
+            }
             self.drop_empty();
         }
         // If two threads get here at once, the second heap is never found, and ends as empty.
-        let heap = Heap::new(account, Some(stream));
+        let heap = HeapRef::open(pool, Some(stream));
         self.of_streams.lock().push(heap.clone());
         Ok(heap)
     }
 
-    pub fn all(&self) -> Vec<Arc<Heap>> {
+    pub fn all(&self) -> Vec<HeapRef> {
         let of_threads = self.of_threads.iter().filter_map(OnceLock::get);
         self.of_streams.lock().iter().chain(of_threads).cloned().collect()
     }
 
-    /// Lets go of the streams whose heaps have no pages. A graph's heap has to keep those that a
-    /// growable block, or a request that is under way, may yet bring it.
+    /// Lets go of the streams whose heaps have no pages and no other user.
     pub fn drop_empty(&self) {
-        let is_empty = |heap: &mut Arc<Heap>| {
-            let may_go = !heap.account.for_graphs || Arc::strong_count(heap) == 1;
-            may_go && heap.state.lock().index.end() == 0
+        let is_empty = |heap: &mut HeapRef| {
+            let state = heap.state.lock();
+            state.users == 1 && state.index.end() == 0
         };
         let _empty: Vec<_> = self.of_streams.lock().extract_if(.., is_empty).collect();
+    }
+
+    /// Has the lender ask every heap again, once graphs no longer keep their pages.
+    pub fn list_all(&self) {
+        let _quiet = Quiet::new();
+        for heap in self.all() {
+            heap.list(&mut heap.state.lock());
+        }
     }
 }
 
@@ -95,8 +114,8 @@ impl Heaps {
 #[cold]
 fn wait_or_move(heap: &Heap) -> Option<Guard<'_, HeapState>> {
     let mut state = heap.state.lock();
-    // Without pages, two heaps would cut the memory up where one would not.
-    if !heap.account.lender.paged || state.resident == 0 || state.resident == thread_id() {
+    let may_part = heap.pool.lender.paging.has_spare_addresses();
+    if !may_part || state.resident == 0 || state.resident == thread_id() {
         state.resident = thread_id();
         return Some(state);
     }

@@ -1,0 +1,116 @@
+//! What a cache's handles and sequences share: the blocks' state, and their memory.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use super::slab::Slab;
+use crate::block::{Backing, Block, BlockOf, BlockView, Shared, Unique};
+use crate::device::{Data, Device, Streams};
+use crate::error::{Result, error};
+use crate::kv_cache::index::{Tier, Window};
+use crate::kv_cache::layout::Layout;
+use crate::lender::{Need, Ticket};
+
+pub struct Store {
+    /// Before the index, which takes a while to drop, so that the addresses are soon free.
+    pub slab: Slab,
+    /// Its name with the lender.
+    pub ticket: Ticket,
+    pub layout: Layout,
+    pub window: Window,
+    pub zeroed: bool,
+    /// Live, and all zeros, for as long as the cache is there.
+    pub null_block: OnceLock<u32>,
+    /// Never locked while the device is called.
+    pub blocks: Tier,
+    /// The streams of all blocks together: a reused block waits for every stream that the cache has
+    /// been used on.
+    pub streams: Option<Streams>,
+    pub lower: Option<Arc<Store>>,
+}
+
+impl Store {
+    /// This cache and its lower tiers, from the top down.
+    pub fn tiers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |tier| tier.lower.as_deref())
+    }
+
+    /// An ordinary request for so many blocks.
+    pub(super) fn need(&self, blocks: usize) -> Need<'_> {
+        Need {
+            stream: self.streams.as_ref().map(|streams| &streams.own),
+            asker: Some(self.ticket),
+            ..self.slab.pool.need(blocks.saturating_mul(self.stride()))
+        }
+    }
+
+    /// Called first of all, so that it gets the lowest number.
+    pub fn make_null_block(&self) -> Result<()> {
+        self.refuse_capture()?;
+        let block = self.acquire(1, || 1)?[0];
+        self.null_block.get_or_init(|| block);
+        // SAFETY: the block is backed, and nobody else gets it.
+        unsafe { self.part_mut(block, 0..self.layout.block_bytes()) }.zero()
+    }
+
+    /// A fill or copy would go into the graph, and not run now.
+    pub fn refuse_capture(&self) -> Result<()> {
+        if self.streams.as_ref().is_some_and(|streams| streams.own.raw().is_capturing()) {
+            let id = self.device().id();
+            return Err(error!(
+                Capturing,
+                "{id}: cannot fill or copy a KV block during graph capture"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The bytes from one block to the next.
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.slab.geometry.stride
+    }
+
+    /// Where block 0 starts.
+    pub fn start(&self) -> Data {
+        self.slab.data.offset_by(self.slab.start)
+    }
+
+    #[inline]
+    fn position(&self, block: u32, offset: usize) -> usize {
+        self.base() + self.slab.start + block as usize * self.stride() + offset
+    }
+
+    /// # Safety
+    /// While the result lives, `block` is backed and nobody writes it. The same goes for any later
+    /// block that `bytes` reaches into.
+    #[inline]
+    pub unsafe fn part(&self, block: u32, bytes: Range<usize>) -> BlockView<'_> {
+        // SAFETY: the caller's promise.
+        unsafe { BlockOf::new(self.position(block, bytes.start), bytes.len(), Shared(self)) }
+    }
+
+    /// # Safety
+    /// While the result lives, `block` is backed and the caller's alone. The same goes for any later
+    /// block that `bytes` reaches into.
+    #[inline]
+    pub unsafe fn part_mut(&self, block: u32, bytes: Range<usize>) -> Block<'_> {
+        // SAFETY: the caller's promise.
+        unsafe { BlockOf::new(self.position(block, bytes.start), bytes.len(), Unique(self)) }
+    }
+}
+
+impl Backing for Store {
+    fn device(&self) -> &dyn Device {
+        self.slab.lender().device()
+    }
+
+    #[inline]
+    fn data(&self) -> Data {
+        self.slab.data
+    }
+
+    fn streams(&self) -> Option<&Streams> {
+        self.streams.as_ref()
+    }
+}

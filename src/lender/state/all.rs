@@ -1,0 +1,221 @@
+//! The parts of the lender's state, and the changes that concern several of them.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::borrowers::{Borrower, Borrowers, Ticket};
+use super::budget::{Arrival, Budget, Claim, PoolId};
+use super::space::Space;
+use super::unfinished::{Unfinished, User};
+use super::waiters::Waiters;
+use crate::lender::need::{Refusal, total};
+use crate::range_set::RangeSet;
+
+pub struct State {
+    pub budget: Budget,
+    pub(in crate::lender) space: Space,
+    pub(in crate::lender) unfinished: Unfinished,
+    pub(in crate::lender) borrowers: Borrowers,
+    pub(in crate::lender) waiters: Waiters,
+    /// The committed bytes: those that are lent, free, or on their way in or out.
+    pub(in crate::lender) held: usize,
+    pub(in crate::lender) held_peak: usize,
+    /// The loans that are booked and not fulfilled yet.
+    pub(in crate::lender) pending_loans: usize,
+    /// The calls of `Lender::warm` that are committing pages.
+    pub(in crate::lender) pending_warms: usize,
+    /// Set while a thread has the turn, so that nobody else takes the room that it makes.
+    pub(in crate::lender) is_making_room: bool,
+    /// The pools in which a request was let past a limit, until all of their limits hold again.
+    pub(in crate::lender) exceeded: Vec<PoolId>,
+    /// Counts the times that pages came back.
+    pub(in crate::lender) returns: u64,
+    /// Counts the times that a user let go of something without a pool's figures showing it.
+    pub(in crate::lender) releases: u64,
+}
+
+impl State {
+    pub(in crate::lender) fn new(budget: Budget, space: Space) -> Self {
+        Self {
+            budget,
+            space,
+            unfinished: Unfinished::default(),
+            borrowers: Borrowers::default(),
+            waiters: Waiters::default(),
+            held: 0,
+            held_peak: 0,
+            pending_loans: 0,
+            pending_warms: 0,
+            is_making_room: false,
+            exceeded: Vec::new(),
+            returns: 0,
+            releases: 0,
+        }
+    }
+
+    /// The bound on the committed bytes.
+    pub(in crate::lender) fn limit(&self) -> usize {
+        self.budget.of(PoolId::ROOT).limit
+    }
+
+    pub(in crate::lender) fn room_to_commit(&self) -> usize {
+        self.space.page().round_down(self.limit().saturating_sub(self.held))
+    }
+
+    /// The most that can be lent among `addresses`, which are set aside, before free pages elsewhere
+    /// have to be released.
+    pub fn room_without_trade(&self, addresses: Range<usize>) -> usize {
+        self.room_to_commit() + self.space.free.count(addresses)
+    }
+
+    /// The addresses that no borrower has. During an offer, those that its terms allow.
+    pub fn vacant(&self) -> &RangeSet {
+        &self.space.vacant
+    }
+
+    /// Whether another thread has the turn, so that claims should not rise without it.
+    pub fn is_making_room(&self) -> bool {
+        self.is_making_room
+    }
+
+    /// Changes claims whatever the limits say.
+    pub fn claim(&mut self, claims: &[Claim]) {
+        for &claim in claims {
+            self.budget.apply(claim);
+        }
+        self.wake_for(claims);
+    }
+
+    /// Makes all the changes, or none if they do not fit.
+    pub fn try_claim(&mut self, claims: &[Claim], arrival: Arrival) -> Result<(), Refusal> {
+        self.budget.try_apply(claims, arrival)?;
+        self.wake_for(claims);
+        Ok(())
+    }
+
+    fn wake_for(&mut self, claims: &[Claim]) {
+        for claim in claims.iter().filter(|claim| claim.lets_go()) {
+            self.wake(claim.pool);
+        }
+    }
+
+    /// Room may have come free in `pool`. Wakes the first in each line that this could help.
+    fn wake(&mut self, pool: PoolId) {
+        if !self.waiters.is_empty() {
+            for pool in self.budget.lineage(pool) {
+                self.waiters.wake_first(pool);
+            }
+        }
+    }
+
+    /// Puts a waiter in the line of `pool`. Gives its earlier waker, to be dropped without the lock.
+    pub fn join_line(&mut self, pool: PoolId, arrival: Arrival, waker: Waker) -> Option<Waker> {
+        let earlier = self.waiters.join(pool, arrival, waker);
+        self.budget.of_mut(pool).first_waiter = self.waiters.first(pool);
+        earlier
+    }
+
+    /// Takes it out again. Gives its waker, to be dropped without the lock.
+    pub fn leave_line(&mut self, pool: PoolId, arrival: Arrival) -> Option<Waker> {
+        let was_first = self.waiters.first(pool) == Some(arrival);
+        let waker = self.waiters.leave(pool, arrival);
+        self.budget.of_mut(pool).first_waiter = self.waiters.first(pool);
+        if was_first {
+            self.waiters.wake_first(pool);
+        }
+        waker
+    }
+
+    /// A forked child has none of the threads that were waiting.
+    pub(in crate::lender) fn follow_fork(&mut self) {
+        for pool in self.waiters.take_lines_from_before_a_fork() {
+            self.budget.of_mut(pool).first_waiter = None;
+        }
+    }
+
+    /// Lowers what the user has reserved for `pool` to at most `bytes`.
+    pub fn unreserve(&mut self, pool: PoolId, bytes: usize) {
+        if let less @ 1.. = self.budget.of(pool).reserved.saturating_sub(bytes) {
+            self.claim(&[Claim::reserved(pool, -(less as isize))]);
+            self.note_release();
+        }
+    }
+
+    /// A user has let go of something, so a hook that did that has made progress.
+    pub fn note_release(&mut self) {
+        self.releases += 1;
+    }
+
+    /// Takes back pages and their addresses. Work that `users` have queued may still use them. The
+    /// borrower lowers its claim itself.
+    pub fn take_back(&mut self, pool: PoolId, pages: &[Range<usize>], users: &[User]) {
+        self.take_back_pages(pool, pages, users);
+        self.space.vacant.extend(pages.iter().cloned());
+    }
+
+    /// The same for pages whose addresses stay set aside.
+    pub fn take_back_pages(&mut self, pool: PoolId, pages: &[Range<usize>], users: &[User]) {
+        if pages.is_empty() {
+            return;
+        }
+        self.returns += 1;
+        self.budget.take_back(pool, total(pages));
+        self.space.free.extend(pages.iter().cloned());
+        for user in users {
+            self.unfinished.add(user, pages);
+        }
+    }
+
+    /// Takes vacant `addresses` for a borrower that is lent the pages within them later.
+    pub(in crate::lender) fn set_aside(&mut self, addresses: Range<usize>) -> Range<usize> {
+        self.space.vacant.remove(addresses.clone());
+        self.space.set_aside += addresses.len();
+        addresses
+    }
+
+    /// Ends the setting aside of `addresses`. The first `kept` bytes of them stay with a heap.
+    pub fn vacate(&mut self, addresses: Range<usize>, kept: usize) {
+        self.space.set_aside -= addresses.len();
+        self.space.vacant.insert(addresses.start + kept..addresses.end);
+    }
+
+    /// Says that a borrower of `pool` may have empty pages.
+    pub fn list(&mut self, ticket: Ticket, pool: PoolId) {
+        self.borrowers.list(ticket);
+        self.wake(pool);
+    }
+
+    /// Says that it has none.
+    pub fn unlist(&mut self, ticket: Ticket) {
+        self.borrowers.unlist(ticket);
+    }
+
+    /// Says when the contents that a borrower would evict first were last used, by a clock that all
+    /// borrowers share. `None` if it has no pages but those that it claims.
+    pub fn set_oldest(&mut self, ticket: Ticket, oldest: Option<u64>) {
+        self.borrowers.set_oldest(ticket, oldest, &self.budget);
+    }
+
+    /// Forgets a borrower that has given back all of its pages. It is to be dropped without the lock.
+    #[must_use]
+    pub fn leave(&mut self, ticket: Ticket) -> Option<Arc<dyn Borrower>> {
+        self.borrowers.remove(ticket, &self.budget)
+    }
+
+    /// Counts as free the vacant pages of `committed`, a range that the device holds.
+    pub(in crate::lender) fn adopt_committed(&mut self, committed: Range<usize>) {
+        let Space { vacant, free, .. } = &mut self.space;
+        let before = free.total();
+        free.extend(vacant.present(committed));
+        self.held += free.total() - before;
+        self.held_peak = self.held_peak.max(self.held);
+    }
+
+    /// Forgets the pools whose limits, once exceeded, hold again.
+    pub(in crate::lender) fn review_exceeded(&mut self) {
+        if self.held <= self.limit() {
+            self.exceeded.retain(|&pool| self.budget.excess(pool, 0).is_some());
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! A pool's limit, figures and hook, and its link to its parent.
+//!
+//! Handles, heaps, blocks and KV caches all keep this alive, so it can outlive the `Pool`.
+
+use std::backtrace::Backtrace;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use super::hooks::Hook;
+use crate::align::Alignment;
+use crate::lender::{Arrival, Lender, Need, PoolId, Refusal};
+use crate::pool::diagnostics::{BlockLog, Changes, Counters, EntryId, PoolStats};
+use crate::pool::graphs::Announced;
+use crate::sync::{Lock, Rank, defer};
+
+pub(crate) struct PoolState {
+    pub lender: Arc<Lender>,
+    pub id: PoolId,
+    pub parent: Option<Arc<PoolState>>,
+    /// Whether graphs replay on this pool's memory, or did.
+    pub for_graphs: bool,
+    /// Whether they still can, so that none of it may be asked back. That ends with the last
+    /// `Pool`.
+    pub(in crate::pool) has_graphs: AtomicBool,
+    /// The family's captures.
+    pub(in crate::pool) announced: Arc<Announced>,
+    /// As the user gave it. `usize::MAX` if there is none.
+    limit: AtomicUsize,
+    pub(in crate::pool) counters: Counters,
+    pub(in crate::pool) log: Lock<BlockLog>,
+    pub(in crate::pool) hook: Lock<Option<Hook>>,
+}
+
+impl PoolState {
+    pub(in crate::pool) fn root(lender: Lender, limit: usize) -> Self {
+        Self::new(Arc::new(lender), PoolId::ROOT, None, limit, false)
+    }
+
+    pub(in crate::pool) fn child(parent: &Arc<Self>, limit: usize, for_graphs: bool) -> Self {
+        let (lender, for_graphs) = (parent.lender.clone(), for_graphs || parent.for_graphs);
+        let id = lender.open_pool(parent.id, limit);
+        Self::new(lender, id, Some(parent.clone()), limit, for_graphs)
+    }
+
+    fn new(
+        lender: Arc<Lender>,
+        id: PoolId,
+        parent: Option<Arc<Self>>,
+        limit: usize,
+        for_graphs: bool,
+    ) -> Self {
+        Self {
+            lender,
+            id,
+            announced: parent.as_ref().map_or_else(Arc::default, |it| it.announced.clone()),
+            parent,
+            for_graphs,
+            has_graphs: AtomicBool::new(for_graphs),
+            limit: AtomicUsize::new(limit),
+            counters: Counters::new(),
+            log: Lock::new(Rank::BlockLog, BlockLog::default()),
+            hook: Lock::new(Rank::Leaf, None),
+        }
+    }
+
+    /// This pool and its ancestors.
+    #[inline]
+    pub fn lineage(&self) -> impl Iterator<Item = &Self> + Clone {
+        std::iter::successors(Some(self), |pool| pool.parent.as_deref())
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.parent.is_none()
+    }
+
+    pub fn has_graphs(&self) -> bool {
+        self.has_graphs.load(Relaxed)
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit.load(Relaxed)
+    }
+
+    /// Records a limit that the lender has accepted.
+    pub(in crate::pool) fn note_limit(&self, limit: usize) {
+        self.limit.store(limit, Relaxed);
+        if self.lender.paging.is_beyond_reach(limit) {
+            let (device, capacity) = (self.lender.device().id(), self.lender.device().capacity());
+            let advice = "the limit cannot be reached: build the device with a larger capacity";
+            defer(move || tracing::warn!(%device, limit, capacity, "{advice}"));
+        }
+    }
+
+    /// The least of the limits of this pool and its ancestors.
+    pub fn tightest_limit(&self) -> usize {
+        self.lineage().map(Self::limit).fold(usize::MAX, usize::min)
+    }
+
+    /// An ordinary need of this pool. It is `Arrival::RUNNING`: no waiter holds it up.
+    pub fn need(&self, len: usize) -> Need<'static> {
+        Need::new(self.id, Arrival::RUNNING, len)
+    }
+
+    /// The most that the live bytes can be.
+    fn most_live(&self) -> usize {
+        self.limit().min(self.lender.ceiling())
+    }
+
+    /// Refuses at once what no pages that are asked back could make room for.
+    pub fn check_limit(&self, len: usize) -> Result<(), Refusal> {
+        let is_passed = |pool: &&Self| {
+            let is_over = |live: usize| live.saturating_add(len) > pool.most_live();
+            is_over(pool.counters.live_bytes_at_most())
+                && is_over(pool.counters.stats().live_bytes())
+        };
+        let mut passed = self.lineage().filter(is_passed).map(|pool| pool.id);
+        let Some(nearest) = passed.next() else { return Ok(()) };
+        Err(Refusal::Limit { nearest, highest: passed.last().unwrap_or(nearest) })
+    }
+
+    /// The greatest length that [`check_limit`](Self::check_limit) lets through.
+    pub fn room_for_live_bytes(&self) -> usize {
+        let room =
+            |pool: &Self| pool.most_live().saturating_sub(pool.counters.stats().live_bytes());
+        self.lineage().map(room).fold(usize::MAX, usize::min)
+    }
+
+    pub(in crate::pool) fn stats(&self) -> PoolStats {
+        let stats = self.counters.stats();
+        let (held, peak) = self.lender.held(self.id);
+        stats.with_held(self.lender.paging.held_under(self.limit(), held), peak)
+    }
+
+    /// Adds to the figures. If the live bytes rose, [`note_peaks`](Self::note_peaks) has to follow.
+    #[inline]
+    pub(in crate::pool) fn add(&self, changes: Changes) {
+        for pool in self.lineage() {
+            pool.counters.add(changes);
+        }
+    }
+
+    #[inline]
+    pub(in crate::pool) fn note_peaks(&self) {
+        for pool in self.lineage() {
+            pool.counters.note_peak();
+        }
+    }
+
+    /// Both, for memory that no heap counts.
+    pub fn count(&self, changes: Changes) {
+        self.add(changes);
+        if changes.live_bytes > 0 {
+            self.note_peaks();
+        }
+    }
+
+    /// Enters a block in every log that wants it. `None` if none does.
+    pub(in crate::pool) fn open_entry(
+        &self,
+        len: usize,
+        alignment: Option<Alignment>,
+        label: Option<&str>,
+        backtrace: Option<Arc<Backtrace>>,
+    ) -> Option<EntryId> {
+        if label.is_none() && backtrace.is_none() && self.lender.detours.load(Relaxed) == 0 {
+            return None;
+        }
+        let (id, label) = (EntryId::new(), label.map(Arc::from));
+        self.each_log(|log| log.open(id, len, alignment, &label, &backtrace));
+        Some(id)
+    }
+
+    pub fn each_log(&self, mut work: impl FnMut(&mut BlockLog)) {
+        for pool in self.lineage() {
+            work(&mut pool.log.lock());
+        }
+    }
+}
+
+impl Drop for PoolState {
+    fn drop(&mut self) {
+        if !self.is_root() {
+            self.lender.close_pool(self.id);
+        }
+    }
+}
