@@ -105,7 +105,7 @@ class Build(BuildHookInterface):
         probe = compile_c(scratch / "libonnxruntime_probe.so", HERE / "src/onnxruntime_probe.c")
         glue = compile_c(
             scratch / "libdevice_arena_python.so",
-            *(HERE / "src" / name for name in ("dlpack.c", "log_queue.c", "numpy_handler.c")),
+            *(file for file in sorted(HERE.glob("src/*.c")) if file.stem != "onnxruntime_probe"),
             *(f"-I{CRATE / 'include'}", "-pthread"),
             *(f"-L{library.parent}", "-ldevice_arena", "-Wl,-rpath,$ORIGIN"),
         )

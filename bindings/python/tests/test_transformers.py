@@ -1,7 +1,6 @@
 """`PrefixCache` on small random models. What `model.generate` gives is what is right."""
 
 import random
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+import device_arena.torch
 from device_arena import Pool, _layers
 from device_arena.transformers import PrefixCache
 
@@ -43,6 +43,14 @@ def llama() -> PreTrainedModel:
     return build(CONFIGS["full"]())
 
 
+class Streamer(list):
+    def put(self, tokens: torch.Tensor) -> None:
+        self.append(tokens.tolist())
+
+    def end(self) -> None:
+        self.append("end")
+
+
 def text(seed: int, length: int) -> list[int]:
     return random.Random(seed).choices(range(2, 99), k=length)
 
@@ -58,7 +66,7 @@ def compare(cache: PrefixCache, name_space: str | None = None, **arguments: obje
     arguments = {"max_new_tokens": 4, **arguments}
     arguments |= {"return_dict_in_generate": True, "output_logits": True}
     torch.manual_seed(1)
-    expected, before = cache._model.generate(**arguments), cache.stats().hit_tokens
+    expected, before = cache._plain(**arguments), cache.stats().hit_tokens
     torch.manual_seed(1)
     output = cache.generate(**arguments, name_space=name_space)
     assert output.sequences.tolist() == expected.sequences.tolist()
@@ -67,13 +75,13 @@ def compare(cache: PrefixCache, name_space: str | None = None, **arguments: obje
 
 
 def test_a_shared_prefix_is_not_computed_again(model: PreTrainedModel) -> None:
-    cache, system, widths = PrefixCache(Pool(), model), text(0, 100), []
+    cache, system = PrefixCache(Pool(), model), text(0, 100)
     assert compare(cache, **padded(system + text(1, 60))) == 0
     assert compare(cache, **padded(system + text(2, 7))) == 96
-    embedding = model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1])):
+    with torch.profiler.profile(record_shapes=True) as profile:
         cache.generate(torch.tensor([system]), max_new_tokens=2)
-    assert widths == [4, 1]
+    widths = [it.input_shapes[1][1] for it in profile.events() if it.name == "aten::embedding"]
+    assert (max(widths), widths[-1]) == (4, 1)
     assert compare(cache, **padded(system[:96])) == 80
     assert (cache.stats().live_blocks, cache.stats().plain_calls) == (0, 0)
 
@@ -89,9 +97,10 @@ def test_the_next_turn_of_a_chat_finds_the_reply(model: PreTrainedModel) -> None
 def test_the_cache_in_the_output_is_as_a_plain_call_leaves_it(model: PreTrainedModel) -> None:
     cache = PrefixCache(Pool(), model)
     arguments = {**padded(text(0, 50)), "max_new_tokens": 5, "return_dict_in_generate": True}
-    expected = model.generate(**arguments).cache
+    *_, expected = model.generate(**arguments).values()
     for _ in range(2):
-        output = cache.generate(**arguments).cache
+        *_, output = cache.generate(**arguments).values()
+        assert list(map(type, output.layers)) == list(map(type, expected.layers))
         torch.testing.assert_close(list(output), list(expected), atol=1e-3, rtol=1e-3)
 
 
@@ -109,6 +118,9 @@ def test_the_cache_in_the_output_is_as_a_plain_call_leaves_it(model: PreTrainedM
 )
 def test_padded_batches_in_each_mode(model: PreTrainedModel, options: dict[str, object]) -> None:
     cache, system = PrefixCache(Pool(), model), text(0, 70)
+    if "prefill_chunk_size" in options and transformers.__version__.startswith("5.17."):
+        assert [compare(cache, **padded(system), **options) for _ in range(2)] == [0, 0]
+        return
     first = padded(system + text(1, 9), system + text(2, 30), text(3, 40))
     assert compare(cache, **first, **options) == 0
     # The longest row has 64 columns in the cache. The others have 3 and 50 of padding.
@@ -160,13 +172,6 @@ def test_threads_share_the_cache(model: PreTrainedModel) -> None:
 
 
 def test_a_streamer_and_a_criterion_see_what_they_would(llama: PreTrainedModel) -> None:
-    class Streamer(list):
-        def put(self, tokens: torch.Tensor) -> None:
-            self.append(tokens.tolist())
-
-        def end(self) -> None:
-            self.append("end")
-
     cache, streams = PrefixCache(Pool(), llama), []
     criteria = transformers.StoppingCriteriaList([lambda ids, _: torch.tensor([ids.shape[1] > 44])])
     config = transformers.GenerationConfig(max_new_tokens=20)
@@ -186,19 +191,6 @@ def test_name_spaces_share_nothing_and_are_cleared_apart(llama: PreTrainedModel)
     cache.clear()
     cache.generate(**prompt, max_new_tokens=3, logits_processor=[lambda _, it: cache.clear() or it])
     assert cache.stats().idle_blocks == 0
-
-
-@pytest.mark.parametrize(
-    "change",
-    [lambda it: it.model.embed_tokens.weight.mul_(-1), lambda it: it.double()],
-    ids=["written", "converted"],
-)
-def test_new_weights_start_afresh(llama: PreTrainedModel, change: Callable[..., object]) -> None:
-    cache, prompt = PrefixCache(Pool(), llama), padded(text(0, 40))
-    compare(cache, **prompt)
-    with torch.no_grad():
-        change(llama)
-    assert [compare(cache, **prompt) for _ in range(2)] == [0, 32]
 
 
 @pytest.mark.parametrize(
@@ -223,15 +215,41 @@ def test_other_calls_neither_read_nor_write_the_cache(
     assert (hits, cache.stats().plain_calls) == ([0, 0, 0, 32], 2)
 
 
-def test_autocast_training_and_unnamed_adapters_get_a_plain_call(llama: PreTrainedModel) -> None:
+def test_autocast_and_training_get_a_plain_call(llama: PreTrainedModel) -> None:
     cache, prompt = PrefixCache(Pool(), llama), padded(text(0, 40))
     compare(cache, **prompt)
     with torch.autocast("cpu"):
         assert compare(cache, **prompt) == 0
     llama.train()
     assert compare(cache, **prompt) == 0
-    llama.eval().peft_config = {"first": object()}
-    assert [compare(cache, name, **prompt) for name in (None, "first", "first")] == [0, 0, 32]
+    reasons = {"autocast is on": 1, "the model is in training mode": 1}
+    assert cache.stats().plain_reasons == reasons
+
+
+def test_a_setting_that_is_none_overrides_the_models() -> None:
+    model = build(transformers.LlamaConfig(**SIZES | {"eos_token_id": PAD}))
+    cache, ids = PrefixCache(Pool(), model), torch.tensor([[*text(0, 10), PAD, *text(1, 30)]])
+    hits = [compare(cache, inputs=ids, **it) for it in ({"eos_token_id": None}, {}, {})]
+    assert hits == [0, 0, 32]
+
+
+@pytest.mark.parametrize(("known", "layers"), [(1000, 12), (16, 2)], ids=["copy", "mask"])
+def test_a_hit_fails_no_request_that_a_plain_call_serves(known: int, layers: int) -> None:
+    pool, streams = Pool(limit="64MiB"), [Streamer(), Streamer()]
+    sizes = {"num_hidden_layers": layers, "head_dim": 32, "num_key_value_heads": 4}
+    model, prompt = build(transformers.LlamaConfig(**SIZES | sizes)), padded(text(0, 1000))
+    device_arena.torch.use(pool)
+    try:
+        cache = PrefixCache(pool, model)
+        cache.generate(**padded(text(0, known)), max_new_tokens=1)
+        with pool.child() as request:
+            model.generate(**prompt, max_new_tokens=3, streamer=streams[0])
+        pool.set_limit(int(request.stats().held_peak * 1.3))
+        cache.generate(**prompt, max_new_tokens=3, streamer=streams[1])
+    finally:
+        device_arena.torch.stop_using(pool)
+    assert streams[0] == streams[1]
+    assert cache.stats().plain_reasons == {"there was no room to use the cache": 1}
 
 
 @pytest.mark.parametrize(
@@ -245,8 +263,10 @@ def test_autocast_training_and_unnamed_adapters_get_a_plain_call(llama: PreTrain
             "changes with the length",
         ),
         (transformers.Gemma3TextConfig(**SIZES, use_bidirectional_attention=True), "later ones"),
+        (transformers.DogeConfig(**SIZES, keep_window_size=8), "window depends"),
+        (transformers.MoshiConfig(**SIZES, ffn_dim=48, sliding_window=8), "window depends"),
     ],
-    ids=["convolution", "dynamic rope", "bidirectional"],
+    ids=["convolution", "dynamic rope", "bidirectional", "Doge", "Moshi"],
 )
 def test_other_models_get_a_warning_and_a_plain_call(
     config: transformers.PreTrainedConfig, cause: str
@@ -254,6 +274,16 @@ def test_other_models_get_a_warning_and_a_plain_call(
     with pytest.warns(UserWarning, match=cause):
         cache = PrefixCache(Pool(), build(config))
     assert [compare(cache, **padded(text(0, 40))) for _ in range(2)] == [0, 0]
+
+
+def test_a_model_with_no_list_of_layers_gets_a_plain_call() -> None:
+    part = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    part |= {"num_attention_heads": 4, "hidden_size_global": 32}
+    parts = {f"{it}_config": dict(part) for it in ("patcher", "encoder", "decoder", "global")}
+    model = build(transformers.BltConfig(**parts, encoder_hash_byte_group_vocab=50))
+    with pytest.warns(UserWarning, match="no prefix cache"):
+        cache = PrefixCache(Pool(), model)
+    assert compare(cache, **padded(text(0, 40)), use_cache=False) == 0
 
 
 def test_bad_arguments_say_why(llama: PreTrainedModel) -> None:

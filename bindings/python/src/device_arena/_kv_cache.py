@@ -169,11 +169,11 @@ class KvCache:
         library.da_kv_cache_plane(self._handle, count(plane, "plane"), base)
         return base.value or 0
 
-    def _block(self, block: int) -> _dlpack.View:
-        """The bytes of a block, in which the planes follow one another."""
-        address, size = self._base(0) + block * self._stride, sum(self._token_bytes)
-        shape = (size * self.block_tokens,)
-        return _dlpack.View(self, self._pool.device, address, "uint8", shape, (1,))
+    def _blocks(self, blocks: range) -> _dlpack.View:
+        """The bytes of each of these blocks, in which the planes follow one another."""
+        address, size = self._base(0) + blocks.start * self._stride, sum(self._token_bytes)
+        shape = (len(blocks), size * self.block_tokens)
+        return _dlpack.View(self, self._pool.device, address, "uint8", shape, (self._stride, 1))
 
     def available_blocks(self) -> int:
         """The blocks that sequences could take now, by eviction too."""

@@ -3,12 +3,14 @@
 A layer has a tensor of (row, head, column, element) for its keys, and one for its values. A padded
 row's first token is at the column `padding`. A windowed layer has only the last columns.
 
-Blocks pass through a staging tensor, a few at a time. So the copies are few and large, and no
-operator is ever given a plane, most of which has no memory.
+Blocks that follow one another in memory are copied as one tensor. Scattered ones pass through a
+staging tensor, a few at a time. So the copies are few and large, and no operator is ever given a
+plane, most of which has no memory.
 """
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +36,18 @@ class _Plane:
         return self.heads * self.head_size * int(self.dtype.itemsize)
 
 
+def planes_of(samples: dict[int, Any]) -> list[_Plane]:
+    return [
+        _Plane(number, name, tensor.shape[1], tensor.shape[3], tensor.dtype)
+        for number, layer in samples.items()
+        for name, tensor in (("keys", layer.keys), ("values", layer.values))
+    ]
+
+
+def _split_like(staging: torch.Tensor, runs: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(staging.split([len(run) for run in runs]))
+
+
 class Layers:
     """The layers that have one window, or none, and the cache that keeps their prefixes."""
 
@@ -47,11 +61,7 @@ class Layers:
     ) -> None:
         """`samples` has the layers by their numbers, after the model has run."""
         self.window, self.device = window, next(iter(samples.values())).keys.device
-        self.planes = [
-            _Plane(number, name, tensor.shape[1], tensor.shape[3], tensor.dtype)
-            for number, layer in samples.items()
-            for name, tensor in (("keys", layer.keys), ("values", layer.values))
-        ]
+        self.planes = planes_of(samples)
         sizes = [plane.token_bytes for plane in self.planes]
         # A row of a batch may use a hit only up to the middle of its last block.
         reach = window and window + block_tokens
@@ -67,30 +77,31 @@ class Layers:
     def restore(self, past: Any, rows: list[tuple[Sequence, int]], columns: int) -> None:
         """Fills the empty layers of `past` up to a column, from each row's sequence and padding."""
         first = max(columns - self.window + 1, 0) if self.window else 0
-        tensors = []
+        unit, tensors = self.cache.block_tokens, []
         for plane in self.planes:
-            shape = (len(rows), plane.heads, columns - first, plane.head_size)
+            # Whole blocks are copied, so there is a block's margin on either side.
+            shape = (len(rows), plane.heads, columns - first + 2 * unit, plane.head_size)
             tensors.append(torch.empty(shape, dtype=plane.dtype, device=self.device))
         with self._in_order():
             for row, (sequence, padding) in enumerate(rows):
                 if padding > first:
                     # Padding is masked, but a NaN would survive the mask.
                     for tensor in tensors:
-                        tensor[row, :, : padding - first] = 0
+                        tensor[row, :, : unit + padding - first] = 0
                 tokens = range(max(first - padding, 0), columns - padding)
-                for part, blocks in self._parts(sequence, tokens):
-                    staging = torch.empty_like(blocks[0].expand(len(blocks), -1))
-                    for staged, block in zip(staging, blocks, strict=True):
-                        staged.copy_(block)
-                    skip, at = part.start % self.cache.block_tokens, part.start + padding - first
-                    for tensor, staged in zip(tensors, self._split(staging), strict=True):
-                        source = staged.flatten(1, 2)[:, skip : skip + len(part)]
-                        tensor[row, :, at : at + len(part)] = source
+                for part, runs in self._parts(sequence, tokens):
+                    blocks = runs[0] if len(runs) == 1 else self._staging(part)
+                    if len(runs) > 1:
+                        for staged, run in zip(_split_like(blocks, runs), runs, strict=True):
+                            staged.copy_(run)
+                    at = unit + part.start + padding - first
+                    for tensor, source in zip(tensors, self._split(blocks), strict=True):
+                        tensor[row, :, at : at + len(part)].unflatten(1, (-1, unit)).copy_(source)
         for plane, tensor in zip(self.planes, tensors, strict=True):
             layer = past.layers[plane.layer]
             if not layer.is_initialized:
                 layer.lazy_initialization(tensor, tensor)
-            setattr(layer, plane.name, tensor)
+            setattr(layer, plane.name, tensor[:, :, unit:-unit])
             if self.window:
                 layer.cumulative_length = columns
 
@@ -108,26 +119,40 @@ class Layers:
         if start > known:
             sequence.forget_before(start)
         with self._in_order():
-            for part, blocks in self._parts(sequence, range(start, stop)):
-                staging = torch.empty_like(blocks[0].expand(len(blocks), -1))
+            for part, runs in self._parts(sequence, range(start, stop)):
+                blocks = runs[0] if len(runs) == 1 else self._staging(part)
                 at = part.start + padding - first
-                for tensor, staged in zip(tensors, self._split(staging), strict=True):
-                    staged.copy_(tensor[row, :, at : at + len(part)].unflatten(1, (-1, unit)))
-                for staged, block in zip(staging, blocks, strict=True):
-                    block.copy_(staged)
+                for tensor, target in zip(tensors, self._split(blocks), strict=True):
+                    target.copy_(tensor[row, :, at : at + len(part)].unflatten(1, (-1, unit)))
+                if len(runs) > 1:
+                    for staged, run in zip(_split_like(blocks, runs), runs, strict=True):
+                        run.copy_(staged)
 
     def _parts(
         self, sequence: Sequence, tokens: range
     ) -> Iterator[tuple[range, list[torch.Tensor]]]:
-        """Runs of these tokens that fit the staging tensor, each with the bytes of its blocks."""
+        """The whole blocks that have these tokens, in parts. A part comes as its tokens and its
+        runs of neighbouring blocks: one run of any length, or as many as can be staged."""
         unit = self.cache.block_tokens
-        step = max(_STAGING_BYTES // self.block_bytes, 1) * unit
-        for start in range(tokens.start // unit * unit, tokens.stop if tokens else 0, step):
-            part = range(max(start, tokens.start), min(start + step, tokens.stop))
-            numbers = (
-                sequence.locate(max(at, part.start))[0] for at in range(start, part.stop, unit)
-            )
-            yield part, [torch.from_dlpack(self.cache._block(number)) for number in numbers]
+        start = tokens.start // unit * unit
+        runs: list[range] = []
+        for at in range(start, tokens.stop if tokens else 0, unit):
+            number = sequence.locate(max(at, tokens.start))[0]
+            if runs and runs[-1].stop == number:
+                runs[-1] = range(runs[-1].start, number + 1)
+            else:
+                runs.append(range(number, number + 1))
+        while runs:
+            totals = itertools.accumulate(map(len, runs))
+            count = max(sum(it * self.block_bytes <= _STAGING_BYTES for it in totals), 1)
+            taken, runs = runs[:count], runs[count:]
+            part = range(start, start + unit * sum(map(len, taken)))
+            yield part, [torch.from_dlpack(self.cache._blocks(run)) for run in taken]
+            start = part.stop
+
+    def _staging(self, part: range) -> torch.Tensor:
+        shape = (len(part) // self.cache.block_tokens, self.block_bytes)
+        return torch.empty(shape, dtype=torch.uint8, device=self.device)
 
     def _split(self, staging: torch.Tensor) -> Iterator[torch.Tensor]:
         """Each plane of these blocks, as (head, block, place in the block, element)."""

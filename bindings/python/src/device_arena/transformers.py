@@ -1,35 +1,32 @@
-"""A prefix cache for the `generate` of transformers.
+"""A prefix cache for the `generate` of transformers."""
 
-    prompts --> look up --> copy the hit into --> model.generate --> copy new blocks out,
-                            a DynamicCache                           and publish them
-
-The model decodes on its own cache and its own attention, as it would without this. Nothing of the
-shared cache is in use meanwhile, so all of it can give way to the request's tensors.
-"""
-
-import contextlib
+import collections
 import dataclasses
+import functools
 import inspect
+import itertools
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import transformers
 
-from . import _cacheable
+from . import _cacheable, _fingerprint, _layers
 from ._arguments import c_string, count
-from ._cacheable import Batch
-from ._kv_cache import KvCache, KvStats, Sequence
+from ._cacheable import Uncacheable
+from ._fingerprint import Fingerprint
+from ._generation import REFUSALS, Call, Streamer
+from ._kv_cache import KvStats
 from ._layers import Layers
-from ._library import OutOfMemoryError
+from ._library import Error
 from ._pool import Pool
-from .torch import _device_of
+from .torch import _device_of, _in_use
 
-__all__ = ["PrefixCache", "PrefixStats"]
+__all__ = ["PrefixCache", "PrefixStats", "disable_prefix_cache", "enable_prefix_cache"]
 
-# Until it is saved, a windowed layer keeps the tokens that have left its window.
-_SAVE_EVERY = 128
+_MOST_STATES = 64
+_NO_ROOM = "there was no room to use the cache"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +35,31 @@ class PrefixStats(KvStats):
 
     plain_calls: int
     """The calls that could not be cached, and went to `model.generate` as they were."""
+    plain_reasons: dict[str, int] = dataclasses.field(hash=False)
+    """Why, with the number of calls for each reason."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _State:
+    """One thing that the model computes, such as with one adapter. It has prefixes of its own."""
+
+    fingerprint: Fingerprint
+    number: int
+    obstacle: str | None
+
+    def name_space(self, given: str) -> str:
+        return f"{self.number}:{given}"
 
 
 class PrefixCache:
     """Lets `generate` skip the tokens at the start of a prompt that an earlier call has computed.
 
-    Any number of threads may use it at once. The prefixes take whatever memory the pool's limit
-    leaves, and give way to any other request of the pool. To bound them more tightly, or where the
-    pool has no limit, pass `pool.child(limit=...)`.
+    Each call first checks that the model still computes what it did, so weights, adapters and
+    settings may change freely. Any number of threads may use it at once. The prefixes take whatever
+    memory the pool's limit leaves, and give way to any other request of the pool. To bound them
+    more tightly, pass `pool.child(limit=...)`.
 
-    It runs the model once on two tokens, to see the shapes of its keys and values. A model that
-    cannot be cached gets a warning that says why, and a plain `generate` from then on.
+    A model that cannot be cached gets a warning that says why, and a plain `generate`.
 
     Args:
         pool: On the model's device.
@@ -61,88 +72,151 @@ class PrefixCache:
     ) -> None:
         if not isinstance(pool, Pool) or not isinstance(spill_to, Pool | None):
             raise TypeError("pool and spill_to must each be a Pool")
-        if not hasattr(model, "generate"):
-            raise TypeError(f"model is a {type(model).__name__}, which has no generate")
-        self._model, self._pools = model, (pool, spill_to)
+        self._wrapper, self._model = model, _model_in(model)
+        if model.device != _device_of(pool):
+            raise ValueError(f"the model is on {model.device}, and the pool on {pool.device}")
+        self._plain = _without_cache(model.generate)
+        inner = _without_cache(self._model.generate)
+        self._is_stock = getattr(inner, "__func__", None) is type(self._model).generate
+        self._pool, self._spill_to = pool, spill_to
         self._block_tokens = count(block_tokens, "block_tokens", 1)
         self._lock = threading.RLock()
-        self._prompt_tokens = self._hit_tokens = self._plain_calls = self._clears = 0
-        self._weights = _cacheable.weights_version(model)
-        self._kinds = self._make_kinds()
-
-    def _make_kinds(self) -> list[Layers]:
-        """A `Layers` for each window. None at all if the model cannot be cached."""
-        model, (pool, spill_to) = self._model, self._pools
-        obstacle = _cacheable.obstacle(model)
-        if not obstacle:
-            device = _device_of(pool)
-            if model.device != device:
-                raise ValueError(f"the model is on {model.device}, and the pool on {pool.device}")
-            past = transformers.DynamicCache(config=model.config)
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                model(input_ids=torch.zeros((1, 2), dtype=torch.long, device=device), cache=past)
-            windows: dict[int | None, dict[int, Any]] = {}
-            for number, layer in enumerate(past.layers):
-                if not past.is_dummy[number]:
-                    windows.setdefault(getattr(layer, "sliding_window", None), {})[number] = layer
-            layers = [layer for kind in windows.values() for layer in kind.values()]
-            if layers and all(it.get_seq_length() == 2 and it.keys.dim() == 4 for it in layers):
-                sizes = (pool, spill_to, self._block_tokens)
-                return [Layers(samples, window, *sizes) for window, samples in windows.items()]
-            obstacle = "its layers do not keep a key and a value for each token"
-        warnings.warn(f"{type(model).__name__} gets no prefix cache: {obstacle}", stacklevel=3)
-        return []
+        self._prompt_tokens = self._hit_tokens = 0
+        self._reasons = collections.Counter[str]()
+        self._kinds: list[Layers] = []
+        self._states: list[_State] = []
+        """The one that was used last comes first."""
+        self._numbers = itertools.count()
+        self._clears = 0
+        try:
+            _cacheable.check_model(self._model)
+        except Uncacheable as reason:
+            warnings.warn(f"{type(model).__name__} gets no prefix cache: {reason}", stacklevel=2)
 
     def generate(self, *args: Any, name_space: str | None = None, **kwargs: Any) -> Any:
         """Takes and gives what `model.generate` does.
 
-        A call that cannot be cached safely goes to `model.generate` as it is, and counts in
-        `plain_calls`: one with `inputs_embeds`, images, `position_ids`, padding on the right, an
-        assistant or a cache of its own, or that asks for attentions or hidden states.
+        A call that cannot be cached safely goes to `model.generate` as it is, and `stats` says why.
 
         Args:
-            name_space: Calls share prefixes only within one name space. Give one to each tenant or
-                adapter. A model that has adapters is cached only if this is given.
+            name_space: Calls share prefixes only within one name space. Give one to each tenant.
         """
         space = "" if name_space is None else name_space
         c_string(space, "name_space")
-        named = inspect.signature(transformers.GenerationMixin.generate).bind(None, *args).arguments
-        arguments = dict(**{k: v for k, v in named.items() if k != "self"}, **kwargs)
-        kinds, clears = self._follow_weights()
-        is_ambiguous = name_space is None and bool(getattr(self._model, "peft_config", None))
-        batch = _cacheable.read_call(self._model, arguments) if kinds and not is_ambiguous else None
-        if batch is None:
-            with self._lock:
-                self._plain_calls += 1
-            return self._model.generate(*args, **kwargs)
-
-        call = _Call(self, kinds, batch, space, clears)
-        hits = call.restore()
+        try:
+            arguments = _by_name(args, kwargs)
+            call, hits = self._prepare(arguments, space)
+        except Uncacheable as obstacle:
+            reason = str(obstacle)
+        except REFUSALS:
+            reason = _NO_ROOM
+        else:
+            if arguments.get("streamer") is not None:
+                arguments["streamer"] = Streamer(arguments["streamer"])
+            try:
+                return self._run(call, hits, arguments)
+            except REFUSALS:
+                # After a hit, attention needs a mask, which can take more than the hit saves.
+                if not hits or call.steps:
+                    raise
+            del call
+            reason, args, kwargs = _NO_ROOM, (), arguments
+            if arguments.get("streamer") is not None:
+                arguments["streamer"].restart()
         with self._lock:
-            self._prompt_tokens += sum(map(len, batch.prompts))
-            self._hit_tokens += hits
+            self._reasons[reason] += 1
+        return self._plain(*args, **kwargs)
+
+    def _prepare(self, arguments: dict[str, Any], name_space: str) -> tuple[Call, int]:
+        """The call with its hit in place, and the tokens of that."""
+        model, inputs = self._model, dict(arguments)
+        if not self._is_stock:
+            raise Uncacheable("the model has a generate of its own")
+        if model.device != _device_of(self._pool):
+            raise Uncacheable("the model has left the pool's device")
+        if self._wrapper.generation_config is not model.generation_config:
+            raise Uncacheable("the wrapper has settings of its own")
+        if self._wrapper is not model:
+            _cacheable.check_wrapper(self._wrapper)
+        if not self._states:
+            _cacheable.check_model(model)
+        batch = _cacheable.read_call(model, inputs.pop("generation_config", None), inputs)
+        fingerprint = _fingerprint.take(model)
+        with self._lock:
+            state, kinds, clears = self._find_state(fingerprint), self._kinds, self._clears
+        if state.obstacle:
+            raise Uncacheable(state.obstacle)
+
+        def may_publish() -> bool:
+            return fingerprint.still_fits(model) and clears == self._clears
+
+        call = Call(model.config, kinds, batch, state.name_space(name_space), may_publish)
+        return call, call.restore()
+
+    def _run(self, call: Call, hits: int, arguments: dict[str, Any]) -> Any:
+        changed = {k: v for k, v in arguments.items() if k not in _cacheable.CACHE_ARGUMENTS}
         criteria = [*(arguments.get("stopping_criteria") or ()), call]
-        arguments["stopping_criteria"] = transformers.StoppingCriteriaList(criteria)
-        arguments["cache"] = call.past
-        output = self._model.generate(**arguments)
+        changed["stopping_criteria"] = transformers.StoppingCriteriaList(criteria)
+        changed[_cacheable.cache_argument(self._model)] = call.past
+        try:
+            output = self._plain(**changed)
+        finally:
+            if call.steps:
+                with self._lock:
+                    self._prompt_tokens += sum(map(len, call.batch.prompts))
+                    self._hit_tokens += hits
         call.finish()
         return output
 
-    def _follow_weights(self) -> tuple[list[Layers], int]:
-        """Starts afresh if the weights have changed. Gives the caches, and the count of clears."""
-        with self._lock:
-            if self._weights != (weights := _cacheable.weights_version(self._model)):
+    def _find_state(self, fingerprint: Fingerprint) -> _State:
+        state = next((it for it in self._states if it.fingerprint == fingerprint), None)
+        if state is None:
+            # An adapter is likely to be chosen again, but old weights are gone for good.
+            if self._states and self._states[0].fingerprint.weights != fingerprint.weights:
                 self.clear()
-                self._kinds = []
-                self._kinds, self._weights = self._make_kinds(), weights
-            return self._kinds, self._clears
+            obstacle = None
+            try:
+                _cacheable.check_model(self._model)
+                self._fit_kinds()
+                if fingerprint.is_foreign:
+                    _cacheable.check_split(self._model)
+            except Uncacheable as reason:
+                obstacle = str(reason)
+            state = _State(fingerprint, next(self._numbers), obstacle)
+        self._states = [state, *(it for it in self._states if it is not state)][:_MOST_STATES]
+        return state
+
+    def _fit_kinds(self) -> None:
+        """Runs the model to see its keys and values, and keeps a `Layers` for each window."""
+        past = transformers.DynamicCache(config=self._model.config)
+        _cacheable.run(self._model, past, range(2))
+        windows: dict[int | None, dict[int, Any]] = {}
+        for number, layer in enumerate(past.layers):
+            if type(layer).__name__ != "DummyLayer":
+                windows.setdefault(getattr(layer, "sliding_window", None), {})[number] = layer
+        layers = [layer for kind in windows.values() for layer in kind.values()]
+        if not layers or any(it.get_seq_length() != 2 or it.keys.dim() != 4 for it in layers):
+            raise Uncacheable("the model's layers do not keep a key and a value for each token")
+        wanted = [(window, _layers.planes_of(samples)) for window, samples in windows.items()]
+        if wanted != [(it.window, it.planes) for it in self._kinds]:
+            self.clear()
+            sizes = (self._pool, self._spill_to, self._block_tokens)
+            self._kinds = [Layers(samples, window, *sizes) for window, samples in windows.items()]
 
     def clear(self, name_space: str | None = None) -> None:
         """Forgets the prefixes of one name space, or of all. Running calls add no more."""
+        if name_space is not None:
+            c_string(name_space, "name_space")
         with self._lock:
             self._clears += 1
             for kind in self._kinds:
-                kind.cache.clear(name_space)
+                if name_space is None:
+                    kind.cache.clear()
+                else:
+                    for state in self._states:
+                        kind.cache.clear(state.name_space(name_space))
+            if name_space is None:
+                self._states = []
 
     def stats(self) -> PrefixStats:
         """The current figures. Those of blocks are sums over the kinds of layer."""
@@ -150,101 +224,73 @@ class PrefixCache:
         sums = {it.name: sum(kind[it.name] for kind in kinds) for it in dataclasses.fields(KvStats)}
         sums["lower_hit_tokens"] = max((kind["lower_hit_tokens"] for kind in kinds), default=0)
         sums.update(prompt_tokens=self._prompt_tokens, hit_tokens=self._hit_tokens)
-        return PrefixStats(**sums, plain_calls=self._plain_calls)
+        reasons = dict(self._reasons)
+        return PrefixStats(**sums, plain_calls=sum(reasons.values()), plain_reasons=reasons)
 
 
-class _Call:
-    """One call of `generate`. To follow its tokens, this poses as a criterion that never stops."""
+def enable_prefix_cache(
+    model: Any, pool: Pool | None = None, *, spill_to: Pool | None = None, block_tokens: int = 16
+) -> PrefixCache:
+    """Makes `model.generate` itself cache, so that `pipeline` and other callers gain unchanged.
 
-    def __init__(
-        self, owner: PrefixCache, kinds: list[Layers], batch: Batch, name_space: str, clears: int
-    ) -> None:
-        self.owner, self.kinds, self.batch = owner, kinds, batch
-        self.name_space, self.clears = name_space, clears
-        self.past = transformers.DynamicCache(config=owner._model.config)
-        self.windowed = [it for it in self.past.layers if getattr(it, "is_sliding", False)]
-        self.ids: torch.Tensor | None = None
-        self.steps = 0
+    A copy of the model, or one that is unpickled, has no cache. A second call replaces the cache.
 
-    def restore(self) -> int:
-        """Fills `past` with the columns that are cached for every row, and counts their tokens."""
-        batch, caches = self.batch, [kind.cache for kind in self.kinds]
-        unit = caches[0].block_tokens
+    Args:
+        pool: By default the one that PyTorch is using for the model's device. If there is none, a
+            model on the CPU gets a new one. For the other arguments, see `PrefixCache`.
 
-        def wanted(columns: int) -> list[tuple[list[int], int]]:
-            """Each prompt to the end of the block that has the last column, and its padding."""
-            rows = zip(batch.prompts, batch.paddings, strict=True)
-            return [(it[: -(min(pad - columns, 0) // unit) * unit + 1], pad) for it, pad in rows]
+    Raises:
+        Error: The model is on a GPU for which there is no pool.
+    """
+    model = _model_in(model)
+    if pool is None:
+        pool = _in_use.get(model.device)
+    if pool is None and model.device.type != "cpu":
+        raise Error(f"PyTorch has no pool for {model.device}; call device_arena.torch.use first")
+    cache = PrefixCache(pool or Pool(), model, spill_to=spill_to, block_tokens=block_tokens)
+    model.generate = _CachedGenerate(cache)
+    return cache
 
-        def reach(columns: int) -> int:
-            rows = wanted(columns)
-            return min(pad + KvCache.peek_all(caches, it, self.name_space) for it, pad in rows)
 
-        # With a window, a row that has a long hit need not have a shorter one.
-        columns = batch.width
-        while (found := reach(columns)) < columns:
-            columns = found
-        with contextlib.ExitStack() as stack:
-            rows: list[tuple[list[Sequence], int]] = []
-            for prompt, padding in wanted(columns):
-                sequences = KvCache.lookup_all(caches, prompt, self.name_space)
-                rows.append(([stack.enter_context(it) for it in sequences], padding))
-            hits = sum(max(columns - padding, 0) for padding in batch.paddings)
-            # Another request may have evicted a block since it was seen.
-            if any(padding + len(sequences[0]) < columns for sequences, padding in rows):
-                hits = 0
-            for at, kind in enumerate(self.kinds if hits else ()):
-                kind.restore(self.past, [(it[at], padding) for it, padding in rows], columns)
-        if hits and batch.copies > 1:
-            self.past.batch_repeat_interleave(batch.copies)
-        for layer in self.windowed:
-            layer.activate_past_recording()
-        return hits
+def disable_prefix_cache(model: Any) -> None:
+    """Undoes `enable_prefix_cache(model)`, and frees the prefixes."""
+    model = _model_in(model)
+    generate = model.generate
+    if not isinstance(generate, _CachedGenerate):
+        raise ValueError(f"the generate of this {type(model).__name__} has no prefix cache")
+    model.generate = generate.cache._plain
+    if _cacheable.is_own_method(model, "generate"):
+        del model.generate
+    generate.cache.clear()
 
-    def __call__(self, ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        self.ids, self.steps = ids, self.steps + 1
-        # The first save waits for the second step, so as not to delay the first token.
-        if self.steps == 2 or (self.windowed and self.steps % _SAVE_EVERY == 0):
-            self.save()
-            # The tokens of a last, partial block have yet to be saved.
-            self.cut_windows(self.kinds[0].cache.block_tokens)
-        return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
-    def finish(self) -> None:
-        self.save()
-        self.cut_windows(0)
-        for layer in self.windowed:
-            layer.record_past = False
+class _CachedGenerate:
+    """Stands in a model's `__dict__` for its `generate`."""
 
-    def cut_windows(self, least: int) -> None:
-        for layer in self.windowed:
-            keep = max(layer.sliding_window - 1, least)
-            layer.keys, layer.values = layer.keys[:, :, -keep:], layer.values[:, :, -keep:]
+    def __init__(self, cache: PrefixCache) -> None:
+        functools.update_wrapper(self, cache._plain)
+        self.cache = cache
 
-    def save(self) -> None:
-        """Publishes what there is room for. The request never fails for this."""
-        batch = self.batch
-        # Beams change places, and have only their prompt in common.
-        if batch.has_beams or self.ids is None:
-            rows = [(at * batch.copies, it) for at, it in enumerate(batch.prompts)]
-        else:
-            computed = self.ids[:, : self.past.get_seq_length()].tolist()
-            rows = [
-                (at, it[batch.paddings[at // batch.copies] :]) for at, it in enumerate(computed)
-            ]
-        with contextlib.suppress(OutOfMemoryError, torch.OutOfMemoryError):
-            for row, tokens in rows:
-                for kind in self.kinds:
-                    self.publish(kind, row, tokens)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.cache.generate(*args, **kwargs)
 
-    def publish(self, kind: Layers, row: int, tokens: list[int]) -> None:
-        # A lookup leaves out the last token, so it is given one more.
-        cache, prompt = kind.cache, [*tokens, 0]
-        if cache.peek(prompt, self.name_space) + cache.block_tokens > len(tokens):
-            return
-        with cache.lookup(prompt, self.name_space) as sequence:
-            # A clear after this point stops the sequence itself from publishing.
-            if self.clears == self.owner._clears:
-                padding = self.batch.paddings[row // self.batch.copies]
-                kind.save(self.past, row, padding, sequence, len(tokens))
-                sequence.publish(tokens[: len(sequence)])
+    def __reduce__(self) -> tuple[object, ...]:
+        # The copy of the model has no attributes yet, so this finds the method of its class.
+        return getattr, (self.cache._model, "generate")
+
+
+def _model_in(model: Any) -> Any:
+    if not hasattr(model, "generate"):
+        raise TypeError(f"model is a {type(model).__name__}, which has no generate")
+    return _cacheable.unwrap(model)
+
+
+def _without_cache(generate: Callable[..., Any]) -> Callable[..., Any]:
+    owner = getattr(generate, "__self__", None)
+    cache = generate.cache if isinstance(generate, _CachedGenerate) else owner
+    return cache._plain if isinstance(cache, PrefixCache) else generate
+
+
+def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    named = inspect.signature(transformers.GenerationMixin.generate).bind(None, *args).arguments
+    return dict(**{k: v for k, v in named.items() if k != "self"}, **kwargs)

@@ -1,0 +1,240 @@
+"""However a model changes, `PrefixCache` gives what its `generate` does."""
+
+import copy
+import io
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from test_transformers import SIZES, build, compare, padded, text
+from transformers import PreTrainedModel
+from transformers.models.llama import modeling_llama
+
+from device_arena import Pool, _checksum
+from device_arena.transformers import PrefixCache, disable_prefix_cache, enable_prefix_cache
+
+PROMPT = padded(text(0, 40))
+STEERING = {"strength": 0.0}
+Change = Callable[[PreTrainedModel, pytest.MonkeyPatch], object]
+
+
+@pytest.fixture
+def llama() -> PreTrainedModel:
+    return build(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 4}))
+
+
+def lora(**options: object) -> peft.LoraConfig:
+    targets = ["k_proj", "v_proj"]
+    return peft.LoraConfig("CAUSAL_LM", target_modules=targets, init_lora_weights=False, **options)
+
+
+def train(model: PreTrainedModel, _: object) -> None:
+    model(**PROMPT, labels=PROMPT["input_ids"]).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.02, fused=True).step()
+
+
+def swap_two_words(model: PreTrainedModel, _: object) -> None:
+    words, pair = model.model.embed_tokens.weight.data, text(0, 40)[:2]
+    words[pair] = words[pair[::-1]]
+
+
+def swap_two_layers(model: PreTrainedModel, _: object) -> None:
+    layers = model.model.layers
+    layers[2].mlp, layers[3].mlp = layers[3].mlp, layers[2].mlp
+
+
+CHANGES: dict[str, Change] = {
+    "fused optimiser": train,
+    "negated through data": lambda it, _: it.model.layers[2].mlp.up_proj.weight.data.neg_(),
+    "two words swapped": swap_two_words,
+    "two layers swapped": swap_two_layers,
+    "converted": lambda it, _: it.double(),
+    "buffer": lambda it, _: it.model.rotary_emb.inv_freq.data.mul_(2),
+    "attribute": lambda it, _: setattr(it.model.layers[2].self_attn, "scaling", 2.0),
+    "activation": lambda it, _: setattr(it.model.layers[2].mlp, "act_fn", torch.nn.Tanh()),
+    "configuration": lambda it, _: setattr(it.config, "num_hidden_layers", 3),
+    "adapter merged": lambda it, _: peft.get_peft_model(it, lora()).merge_and_unload(),
+    "adapter added": lambda it, _: peft.get_peft_model(it, lora()),
+    "class patched": lambda _, patch: patch.setattr(
+        modeling_llama.LlamaMLP, "forward", lambda self, x: x
+    ),
+    "function patched": lambda _, patch: patch.setattr(modeling_llama, "rotate_half", lambda x: x),
+    "operator patched": lambda _, patch: patch.setattr(torch.nn.functional, "silu", torch.tanh),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_model_starts_afresh(
+    llama: PreTrainedModel, change: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    cache = PrefixCache(Pool(), llama)
+    compare(cache, **PROMPT)
+    CHANGES[change](llama, monkeypatch)
+    assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 32]
+
+
+@pytest.mark.parametrize("checksum", [_checksum.of, _checksum._with_operators])
+def test_a_checksum_sees_every_bit_and_every_swap(checksum: Callable[..., list[int]]) -> None:
+    for size in (131, 132):
+        data = torch.arange(size, dtype=torch.uint8)
+        changed = [data, data.flip(0), data.roll(64), data ^ 128]
+        for bit in range(8 * size):
+            changed.append(data.clone())
+            changed[-1][bit // 8] ^= 1 << bit % 8
+        assert len(set(checksum(changed))) == len(changed)
+        assert checksum([data]) == checksum([data.clone()])
+
+
+def test_each_adapter_keeps_its_own_prefixes(llama: PreTrainedModel) -> None:
+    model = peft.get_peft_model(llama, lora(), adapter_name="x")
+    model.add_adapter("y", lora())
+    cache, hits = PrefixCache(Pool(), model.eval()), []
+    for name in "xyxy":
+        model.set_adapter(name)
+        hits.append(compare(cache, **PROMPT))
+    with model.disable_adapter():
+        hits.append(compare(cache, **PROMPT))
+    hits.append(compare(cache, **PROMPT, adapter_names=["x"]))
+    assert hits == [0, 0, 32, 32, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:Position ids")
+@pytest.mark.parametrize("is_enabled", [False, True])
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=4),
+        lora(alora_invocation_tokens=text(0, 40)[20:23]),
+    ],
+    ids=["prompt tuning", "activated LoRA"],
+)
+def test_adapters_that_go_by_the_prompt_get_a_plain_call(
+    llama: PreTrainedModel, config: peft.PeftConfig, is_enabled: bool
+) -> None:
+    model = peft.get_peft_model(llama, config).eval()
+    expected = model.generate(**PROMPT, max_new_tokens=4)
+    cache = enable_prefix_cache(model, Pool()) if is_enabled else PrefixCache(Pool(), model)
+    for _ in range(2):
+        output = (model if is_enabled else cache).generate(**PROMPT, max_new_tokens=4)
+        assert torch.equal(output, expected)
+    assert cache.stats().plain_calls == 2
+
+
+def test_hooks_get_a_plain_call_while_they_last(llama: PreTrainedModel) -> None:
+    cache, mlp = PrefixCache(Pool(), llama), llama.model.layers[2].mlp
+    compare(cache, **PROMPT)
+    everywhere = torch.nn.modules.module.register_module_forward_hook
+    for register in (mlp.register_forward_hook, everywhere):
+        with register(lambda module, _, output: output + 3 if module is mlp else None):
+            assert compare(cache, **PROMPT) == 0
+    own = mlp.forward
+    mlp.forward = lambda x: own(x) + 3
+    assert compare(cache, **PROMPT) == 0
+    mlp.forward = own
+    llama.enable_input_require_grads()
+    llama(**PROMPT, output_hidden_states=True)
+    assert compare(cache, **PROMPT) == 32
+    assert cache.stats().plain_reasons == {
+        "the model has a forward hook": 2,
+        "a module's forward has been replaced": 1,
+    }
+
+
+class Steered(torch.nn.Module):
+    def __init__(self, inner: torch.nn.Module, where: Callable[[torch.Tensor], object]) -> None:
+        super().__init__()
+        self.inner, self.where = inner, where
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        output = self.inner(ids)
+        output[self.where(ids)] += STEERING["strength"]
+        return output
+
+
+@pytest.mark.parametrize(
+    ("where", "hits"),
+    [(lambda ids: ids == text(0, 40)[5], 32), (lambda _: (..., -1, slice(None)), 0)],
+    ids=["one word", "the last position"],
+)
+def test_a_module_of_the_users_is_followed_to_its_variables(
+    llama: PreTrainedModel, where: Callable[..., object], hits: int, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    llama.model.embed_tokens = Steered(llama.model.embed_tokens, where)
+    cache = PrefixCache(Pool(), llama)
+    assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 32]
+    monkeypatch.setitem(STEERING, "strength", 1.0)
+    assert [compare(cache, **PROMPT) for _ in range(2)] == [0, hits]
+
+
+def test_a_call_in_which_the_weights_change_saves_nothing(llama: PreTrainedModel) -> None:
+    cache, weight = PrefixCache(Pool(), llama), llama.model.layers[2].mlp.up_proj.weight.data
+
+    class Sync:
+        def put(self, tokens: torch.Tensor) -> None:
+            if tokens.dim() == 2:
+                weight.neg_()
+
+        def end(self) -> None: ...
+
+    cache.generate(**PROMPT, max_new_tokens=4, streamer=Sync())
+    weight.neg_()
+    assert compare(cache, **PROMPT) == 0
+
+
+def test_a_released_weight_is_not_read(llama: PreTrainedModel) -> None:
+    llama.spare = torch.nn.Linear(2048, 2048)
+    llama.spare.weight.untyped_storage().resize_(0)
+    cache = PrefixCache(Pool(), llama)
+    compare(cache, **PROMPT)
+    assert list(cache.stats().plain_reasons) == [
+        "the model has a tensor whose bytes cannot be read"
+    ]
+
+
+def test_generate_itself_caches_until_that_is_undone(llama: PreTrainedModel) -> None:
+    before, expected = set(vars(llama)), llama.generate(**PROMPT, max_new_tokens=4)
+    enable_prefix_cache(llama)
+    cache = enable_prefix_cache(llama)
+    for _ in range(2):
+        assert torch.equal(llama.generate(**PROMPT, max_new_tokens=4), expected)
+    assert cache.stats().hit_tokens == 32
+    disable_prefix_cache(llama)
+    assert (set(vars(llama)), cache.stats().idle_blocks) == (before, 0)
+    with pytest.raises(ValueError, match="no prefix cache"):
+        disable_prefix_cache(llama)
+
+    llama.generate = cache.generate
+    assert torch.equal(llama.generate(**PROMPT, max_new_tokens=4), expected)
+
+
+def test_a_caching_model_is_saved_copied_and_pickled(
+    llama: PreTrainedModel, tmp_path: Path
+) -> None:
+    cache, file = enable_prefix_cache(llama), io.BytesIO()
+    expected = llama.generate(**PROMPT, max_new_tokens=4)
+    llama.save_pretrained(tmp_path)
+    torch.save(llama, file)
+    assert b"device_arena" not in file.getvalue()
+    copies = [copy.deepcopy(llama), pickle.loads(pickle.dumps(llama))]
+    copies.append(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    llama.lm_head.weight.data.neg_()
+    for model in copies:
+        assert torch.equal(model.generate(**PROMPT, max_new_tokens=4), expected)
+        own = enable_prefix_cache(model)
+        assert [compare(own, **PROMPT) for _ in range(2)] == [0, 32]
+    assert cache.stats().prompt_tokens == 40
+
+
+def test_trainer_trains_between_two_calls(llama: PreTrainedModel, tmp_path: Path) -> None:
+    cache, ids = enable_prefix_cache(llama), PROMPT["input_ids"][0]
+    compare(cache, **PROMPT)
+    options = transformers.TrainingArguments(
+        tmp_path, max_steps=3, learning_rate=0.02, use_cpu=True
+    )
+    transformers.Trainer(llama, options, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
+    llama.eval()
+    assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 32]
