@@ -91,7 +91,7 @@ def test_a_plane_is_a_tensor_and_its_blocks_come_back_from_the_host(pool: Pool) 
     limit_to(64 * MIB)
     cache = KvCache(pool, 2, 256, spill_to=KvCache(Pool(), 2, 256))
     plane, expected = (
-        torch.from_dlpack(cache.plane(1, torch.float32, (4, 16))),
+        torch.from_dlpack(cache.raw_plane(1, torch.float32, (4, 16))),
         torch.randn(16, 4, 16),
     )
     with cache.lookup() as first:
@@ -101,12 +101,17 @@ def test_a_plane_is_a_tensor_and_its_blocks_come_back_from_the_host(pool: Pool) 
     empty(64 * MIB)
     with cache.lookup(range(17)) as second:
         assert torch.equal(plane[second.table()[0]].cpu(), expected)
+        checked = cache.plane(1, torch.float32, (4, 16))
+        checked[second, 3] = expected[0].cuda()
+        assert "cuda:0" in repr(checked)
+        if HAS_KERNELS:
+            assert torch.equal(checked[second, 2:4].cpu(), expected[[2, 0]])
     assert cache.stats().lower_hit_tokens == 16
 
 
 @pytest.mark.parametrize("on_own_stream", [False, True])
 def test_generate_skips_a_shared_prefix(pool: Pool, on_own_stream: bool) -> None:
-    transformers = pytest.importorskip("transformers", "5.27")
+    transformers = pytest.importorskip("transformers", "5.17")
     from device_arena.transformers import PrefixCache
 
     torch.manual_seed(0)

@@ -17,29 +17,52 @@ typedef struct Managed {
     void (*deleter)(struct Managed *);
 } Managed;
 
-static void delete_tensor(Managed *managed) {
+// A DLManagedTensorVersioned, of version 1.0.
+typedef struct Versioned {
+    uint32_t major, minor;
+    void *owner;
+    void (*deleter)(struct Versioned *);
+    uint64_t flags, tensor[6];
+} Versioned;
+
+static void release(void *owner, void *managed) {
     if (Py_IsInitialized()) {
         const int state = PyGILState_Ensure();
-        Py_DecRef(managed->owner);
+        Py_DecRef(owner);
         PyGILState_Release(state);
     }
     free(managed);
 }
 
+static void delete_managed(Managed *it) { release(it->owner, it); }
+static void delete_versioned(Versioned *it) { release(it->owner, it); }
+
+static const char *const NAMES[] = {"dltensor", "dltensor_versioned"};
+
 // A consumer renames the capsule, and calls the deleter itself.
 static void delete_capsule(void *capsule) {
-    if (!PyCapsule_IsValid(capsule, "dltensor")) return;
-    delete_tensor(PyCapsule_GetPointer(capsule, "dltensor"));
+    if (PyCapsule_IsValid(capsule, NAMES[0])) {
+        delete_managed(PyCapsule_GetPointer(capsule, NAMES[0]));
+    } else if (PyCapsule_IsValid(capsule, NAMES[1])) {
+        delete_versioned(PyCapsule_GetPointer(capsule, NAMES[1]));
+    }
 }
 
 // A capsule with a copy of `tensor`. It keeps `owner` alive, which has its memory and its shape.
-void *make_capsule(const void *tensor, void *owner) {
-    Managed *managed = malloc(sizeof *managed);
-    if (!managed) return PyErr_NoMemory();
-    *managed = (Managed){.owner = owner, .deleter = delete_tensor};
-    memcpy(managed->tensor, tensor, sizeof managed->tensor);
+void *make_capsule(const void *tensor, void *owner, int is_versioned) {
+    union {
+        Managed plain;
+        Versioned versioned;
+    } *it = malloc(sizeof *it);
+    if (!it) return PyErr_NoMemory();
+    if (is_versioned) {
+        it->versioned = (Versioned){.major = 1, .owner = owner, .deleter = delete_versioned};
+    } else {
+        it->plain = (Managed){.owner = owner, .deleter = delete_managed};
+    }
+    memcpy(is_versioned ? it->versioned.tensor : it->plain.tensor, tensor, sizeof it->plain.tensor);
     Py_IncRef(owner);
-    void *capsule = PyCapsule_New(managed, "dltensor", delete_capsule);
-    if (!capsule) delete_tensor(managed);
+    void *capsule = PyCapsule_New(it, NAMES[is_versioned], delete_capsule);
+    if (!capsule) release(owner, it);
     return capsule;
 }

@@ -94,3 +94,17 @@ def test_little_more_than_one_tensor_is_needed_meanwhile(
     moved, extra = map(int, run_python(program).split())
     assert moved == 200
     assert extra < 20
+
+
+def test_a_released_storage_is_left_alone(run_python: Callable[..., str]) -> None:
+    program = """
+        import torch, device_arena.torch
+        pool, layer = device_arena.Pool(), torch.nn.Linear(2048, 2048)
+        layer.part = layer.weight.detach()[5:]
+        layer.weight.untyped_storage().resize_(0)
+        device_arena.torch.use(pool)
+        device_arena.torch.adopt(layer)
+        assert layer.weight.untyped_storage().nbytes() == 0
+        assert pool.stats().live_bytes == layer.bias.nbytes
+    """
+    run_python(program)

@@ -5,6 +5,7 @@ import doctest
 import gc
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -30,14 +31,14 @@ def test_the_example_in_the_docstring_runs() -> None:
 
 def test_a_second_prompt_reads_what_the_first_wrote() -> None:
     cache = KvCache(Pool(), 2, [48, 32], block_tokens=8)
-    keys = torch.from_dlpack(cache.plane(0, torch.bfloat16, (3, 8)))
-    values = np.from_dlpack(cache.plane(1, np.float32))
+    keys = torch.from_dlpack(cache.raw_plane(0, torch.bfloat16, (3, 8)))
+    values = np.from_dlpack(cache.raw_plane(1, np.float32))
     expected = torch.randn(100, 3, 8).bfloat16()
     with cache.lookup(torch.tensor(PROMPT)) as first:
         first.grow(100)
         for position in range(100):
             keys[first.locate(position)] = expected[position]
-        torch.from_dlpack(cache.plane(1, "float32"))[first.table()] = 7.0
+        values[first.table()] = 7.0
         first.publish(PROMPT)
     second = cache.lookup(PROMPT)
     assert torch.equal(keys[second.table()].flatten(0, 1), expected[:96])
@@ -45,9 +46,47 @@ def test_a_second_prompt_reads_what_the_first_wrote() -> None:
     assert (cache.stats().hit_tokens, cache.peek(PROMPT, "other")) == (96, 0)
 
 
+@pytest.mark.parametrize("library", [torch, np])
+def test_a_plane_goes_by_the_positions_of_a_sequence(library: ModuleType) -> None:
+    cache = KvCache(Pool(), 2, 24, block_tokens=8)
+    keys, first = cache.plane(1, library.float32, (2, 3)), cache.lookup()
+    expected = library.arange(600, dtype=library.float32).reshape(100, 2, 3)
+    assert keys[first].shape == (0, 2, 3)
+    first.grow(100)
+    table = first.table()
+    keys[first, :13], keys[first, 13:99], keys[first, -1] = (
+        expected[:13],
+        expected[13:99],
+        expected[99],
+    )
+    assert first.table() == table
+    first.publish(PROMPT)
+    second = cache.lookup(PROMPT)
+    keys[second, 5:20] = 7
+    assert keys[first].tolist() == expected.tolist()
+    assert keys[second, 19:21].tolist() == [[[7] * 3] * 2, expected[20].tolist()]
+    with pytest.raises((RuntimeError, ValueError), match=r"size|shape"):
+        keys[first] = expected[:50]
+    second.forget_before(40)
+    kept = keys[second]
+    del first, second
+    cache.clear()
+    cache._pool.trim()
+    assert kept.tolist() == expected[40:96].tolist()
+
+
+def test_a_plane_can_be_printed_and_copied() -> None:
+    keys = KvCache(Pool(), 1, 4).plane(0, torch.float32)
+    assert repr(copy.deepcopy(keys)) == "<plane 0 of a KvCache on cpu>"
+    assert "View" in repr(vars(keys))
+    for convert in (torch.from_dlpack, np.from_dlpack):
+        with pytest.raises(BufferError, match="raw_plane"):
+            convert(keys)
+
+
 def test_a_fork_shares_blocks_until_it_writes() -> None:
     cache = KvCache(Pool(), 1, 4, zeroed=True, null_block=True)
-    plane, first = torch.from_dlpack(cache.plane(0, "int32")), published(cache)
+    plane, first = torch.from_dlpack(cache.raw_plane(0, "int32")), published(cache)
     beam = first.fork()
     plane[beam.locate(5, write=True)] = 8
     assert (plane[first.locate(5)], plane[beam.locate(5)]) == (0, 8)
@@ -88,8 +127,12 @@ def test_tiers_windows_and_moves() -> None:
 
 def test_a_tensor_keeps_its_cache_alive_and_no_longer(run_python: Callable[..., str]) -> None:
     cache = KvCache(Pool(), 1, 4, null_block=True)
-    block, plane, alive = cache.null_block, torch.from_dlpack(cache.plane(0)), weakref.ref(cache)
-    unused = cache.plane(0).__dlpack__()
+    block, plane, alive = (
+        cache.null_block,
+        torch.from_dlpack(cache.raw_plane(0)),
+        weakref.ref(cache),
+    )
+    unused = cache.raw_plane(0).__dlpack__()
     del cache, unused
     gc.collect()
     assert plane[block].sum() == 0
@@ -97,7 +140,7 @@ def test_a_tensor_keeps_its_cache_alive_and_no_longer(run_python: Callable[..., 
     assert alive() is None
     program = """
         import numpy, device_arena
-        numpy.kept = numpy.from_dlpack(device_arena.KvCache(device_arena.Pool(), 1, 4).plane(0))
+        numpy.kept = numpy.from_dlpack(device_arena.KvCache(device_arena.Pool(), 1, 4).raw_plane(0))
     """
     run_python(program)
 
@@ -115,6 +158,9 @@ def test_a_tensor_keeps_its_cache_alive_and_no_longer(run_python: Callable[..., 
         (lambda it: it.plane(2), ValueError, "plane"),
         (lambda it: it.plane(0, "float32", (3,)), ValueError, "does not fit"),
         (lambda it: it.plane(0, "text"), ValueError, "dtype is"),
+        (lambda it: it.plane(0)[0, 0], TypeError, "by a sequence"),
+        (lambda it: it.plane(0)[it.lookup(), 0], IndexError, "among 0 tokens"),
+        (lambda it: it.plane(0)[KvCache(Pool(), 2, 16).lookup()], ValueError, "another cache"),
         (lambda it: copy.copy(it.lookup()), TypeError, "fork"),
     ],
 )

@@ -1,14 +1,19 @@
 """Child pools, labels and refusals, as a service's threads and tasks meet them."""
 
 import asyncio
+import contextlib
+import contextvars
 import copy
 import csv
 import gc
+import os
 import re
+import signal
 import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -20,6 +25,7 @@ import device_arena.torch
 from device_arena import Pool
 
 MIB = 1 << 20
+REQUEST = contextvars.ContextVar[int]("request")
 
 
 def mib(count: int) -> torch.Tensor:
@@ -108,6 +114,96 @@ def test_a_future_does_not_keep_a_refused_requests_tensors(pool: Pool) -> None:
     assert [futures[1].result(), futures[3].result()] == [41 * MIB, 42 * MIB]
 
 
+def test_a_task_does_not_keep_a_refused_requests_tensors(pool: Pool) -> None:
+    async def serve(size: int) -> int:
+        first = {"tensors": [mib(40)]}
+        return len(first) + len(mib(size))
+
+    async def main() -> list[object]:
+        return await asyncio.gather(*map(serve, (40, 1)), return_exceptions=True)
+
+    refused, served = asyncio.run(main())
+    assert (type(refused), served) == (torch.OutOfMemoryError, MIB + 1)
+
+
+def test_a_refusal_leaves_no_garbage_of_its_own(pool: Pool) -> None:
+    def serve() -> None:
+        _first = mib(40)
+        mib(40)
+
+    with contextlib.suppress(torch.OutOfMemoryError):
+        serve()
+    assert pool.stats().live_bytes == 0
+
+
+def test_stored_exceptions_keep_their_variables(pool: Pool) -> None:
+    def serve(batch: torch.Tensor, name: str) -> None:
+        mib(40)
+
+    _kept = mib(30)
+    with pytest.raises(torch.OutOfMemoryError) as stored:
+        serve(mib(20), "stored")
+    with ThreadPoolExecutor(1) as threads:
+        future = threads.submit(serve, mib(1), "future")
+    with pytest.raises(torch.OutOfMemoryError):
+        mib(30)
+    for error in (stored.value, future.exception()):
+        *_, (frame, _), _ = traceback.walk_tb(error.__traceback__)
+        assert isinstance(frame.f_locals["batch"], torch.Tensor)
+        assert frame.f_locals["name"] in ("stored", "future")
+
+
+def test_queueing_collects_no_garbage(pool: Pool, monkeypatch: pytest.MonkeyPatch) -> None:
+    def serve(_: int) -> None:
+        with pool.child(reserve="40MiB", wait=60):
+            time.sleep(0.02)
+
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(None))
+    with ThreadPoolExecutor(9) as threads:
+        list(threads.map(serve, range(9)))
+    assert not collections
+
+
+@pytest.mark.parametrize("frames", [0, 2])
+def test_a_refusal_does_not_deadlock_with_seeding(
+    run_python: Callable[..., str], frames: int
+) -> None:
+    program = f"""
+        import contextlib, faulthandler, gc, threading, time, torch, device_arena.torch
+        pool = device_arena.Pool(limit="64MiB", stack_frames={frames})
+        device_arena.torch.use(pool)
+        pool.on_out_of_memory(lambda _: False)
+        weights, own, end = torch.rand(1 << 20), torch.Generator(), time.monotonic() + 1.5
+        gc.freeze(), faulthandler.dump_traceback_later(60, exit=True)
+
+        def seed():
+            while time.monotonic() < end:
+                torch.manual_seed(1), own.get_state(), time.sleep(0.0002)
+
+        threading.Thread(target=seed).start()
+        while time.monotonic() < end:
+            for generator in (None, own):
+                with contextlib.suppress(torch.OutOfMemoryError), pool.child(limit="2MiB"):
+                    torch.multinomial(weights, 4, replacement=True, generator=generator)
+        assert pool.stats().failures > 0
+    """
+    run_python(program)
+
+
+def test_ctrl_c_during_a_refusal_is_not_lost(pool: Pool) -> None:
+    def refuse_and_go_on() -> None:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            mib(100)
+        time.sleep(5)
+
+    pool.on_out_of_memory(lambda _: os.kill(os.getpid(), signal.SIGINT) or time.sleep(0.01))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        refuse_and_go_on()
+    signal.signal(signal.SIGINT, before)
+
+
 def test_a_task_that_has_caught_a_refusal_goes_on(pool: Pool) -> None:
     def steps() -> Iterator[str]:
         try:
@@ -150,18 +246,22 @@ def test_a_refusal_does_not_disturb_a_tuple_that_another_thread_fills(pool: Pool
     bystander.result()
 
 
-def test_a_child_outlasts_the_allocation_that_collects_its_generator(pool: Pool) -> None:
+def test_a_child_outlasts_the_allocation_that_collects_its_generator(
+    pool: Pool, monkeypatch: pytest.MonkeyPatch
+) -> None:
     def stream() -> Iterator[None]:
         with pool.child(limit="8MiB"), pool.label(" ".join(["a stream"] * 3)):
             _kept = mib(6)
             yield
 
     gc.collect()
+    # The collector leaves the blocks in another context, and pytest would keep that error.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     cycle: list[object] = [stream()]
     cycle.append(cycle)
     next(cycle[0])
     del cycle
-    _made = mib(6)
+    _made, _later = mib(6), mib(20)
     assert 'in 1 block: "a stream a stream a stream"' in pool.report()
 
 
@@ -169,12 +269,14 @@ def test_the_hook_can_make_room(pool: Pool, capsys: pytest.CaptureFixture[str]) 
     kept, calls = [mib(30), mib(30)], []
 
     def drop_one(error: device_arena.OutOfMemoryError) -> bool:
-        calls.append((threading.get_ident(), "cannot allocate" in str(error)))
+        calls.append((REQUEST.get(None), "cannot allocate" in str(error)))
+        time.sleep(0.25)
         return kept.pop() is not None
 
     pool.on_out_of_memory(drop_one)
+    REQUEST.set(7)
     large = mib(50)
-    assert calls == [(threading.get_ident(), True)] * 2
+    assert calls == [(7, True)] * 2
     with pytest.raises(torch.OutOfMemoryError):
         large.clone()
     assert "pop from empty list" in capsys.readouterr().err
@@ -205,6 +307,32 @@ def test_the_report_says_what_is_outside(pool: Pool) -> None:
     assert heap() == pytest.approx(before, abs=10)
     _outside = b"x" * (100 * MIB)
     assert heap() == pytest.approx(before + 100, abs=10)
+
+
+def test_the_report_names_weights_and_free_heap(run_python: Callable[..., str]) -> None:
+    program = """
+        import ctypes, gc, re, torch
+        early = torch.nn.Sequential(torch.nn.Linear(1024, 512))
+        import device_arena.torch
+        pool = device_arena.Pool()
+        device_arena.torch.use(pool)
+        assert "2.0 MiB of Sequential (0.weight and 1 more)" in pool.report()
+        late = torch.nn.Linear(1, 1)
+        late.weight.data = torch.frombuffer(bytearray(1 << 20), dtype=torch.float32)
+        device_arena.torch.adopt(early)
+        gc.freeze()
+        assert pool.report().endswith("moves them in: 1.0 MiB of Linear (weight).\\n")
+
+        def free():
+            return int((re.findall(r"About (\\d+) MiB", pool.report()) or [0])[0])
+
+        pieces = [b"x" * (50_000 + it % 2) for it in range(2000)]
+        pieces = pieces[::-20]
+        assert 80 < free() < 120
+        ctypes.CDLL(None).malloc_trim(0)
+        assert free() < 10
+    """
+    run_python(program)
 
 
 def test_a_recording_can_start_with_what_is_live(pool: Pool, tmp_path: Path) -> None:

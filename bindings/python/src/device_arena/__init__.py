@@ -8,6 +8,7 @@ engine is imported until its module is. Warnings go to the logger "device_arena"
 from . import _logging
 from ._kv_cache import KvCache, KvStats, Sequence
 from ._library import Error, OutOfMemoryError, version
+from ._plane import Plane
 from ._pool import Pool, Stats
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "KvCache",
     "KvStats",
     "OutOfMemoryError",
+    "Plane",
     "Pool",
     "Sequence",
     "Stats",

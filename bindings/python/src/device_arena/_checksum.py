@@ -8,6 +8,7 @@ import torch
 from . import _adopt
 from ._library import NATIVE
 
+# Calls through a `CDLL` release the GIL.
 _native = ctypes.CDLL(str(NATIVE / "libdevice_arena_python.so"))
 _BYTES_PER_THREAD = 4 << 20
 # On a GPU, a chunk takes 16 bytes of scratch memory for each word.

@@ -59,6 +59,17 @@ class View:
             address, *self._device, len(shape), code, 8 * size, 1, axes(*shape), axes(*strides)
         )
 
+    def rows(self, first: int, count: int) -> "View":
+        """A part, along the first axis."""
+        tensor, part = self._tensor, object.__new__(View)
+        # This view keeps the strides, and the rest.
+        part._owner, part._device = self, self._device
+        part._tensor = _Tensor.from_buffer_copy(tensor)
+        step = tensor.strides[0] * tensor.bits // 8
+        part._tensor.data = tensor.data + first * step if count else None
+        part._tensor.shape = (c_int64 * tensor.ndim)(count, *tensor.shape[1 : tensor.ndim])
+        return part
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device
 
@@ -72,6 +83,8 @@ class View:
     ) -> object:
         if copy or dl_device not in (None, self._device):
             raise BufferError("a plane cannot be copied whole: only blocks in use have memory")
-        make_capsule = _interpreter.glue().make_capsule
+        # NumPy cannot write to an array from a capsule that has no version.
+        is_versioned = max_version is not None and max_version[0] >= 1
+        make_capsule = _interpreter.glue.make_capsule
         make_capsule.restype = py_object
-        return make_capsule(ctypes.byref(self._tensor), py_object(self))
+        return make_capsule(ctypes.byref(self._tensor), py_object(self), is_versioned)

@@ -1,34 +1,105 @@
 """Frees the tensors that only failed requests and reference cycles still have."""
 
 import contextlib
+import ctypes
 import gc
 import inspect
+import sys
 import traceback
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from ._blocks import RESUMABLE
 
 refusals: set[type[BaseException]] = {MemoryError}
 """The exceptions in which the engines report a refusal."""
 
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_DEEPEST = 6
 
 
 def collect() -> None:
     """Does nothing in a program that has turned the collector off."""
     if gc.isenabled():
-        _clear_failed_requests()
         gc.collect()
 
 
-def _clear_failed_requests() -> None:
-    """Drops the local variables of the calls that a refusal has ended.
+def free_failed_futures(wanted: int, addresses: range) -> None:
+    """A `Future` keeps its exception, which keeps the variables of the calls that it ended.
 
-    A `Future` keeps its exception, which keeps those. The traceback can still be printed.
+    If refusals keep the wanted bytes in that way, the variables with the tensors become None.
     """
-    kinds = (*refusals, *(kind for base in refusals for kind in base.__subclasses__()))
-    # An instance refers to its class, unless that is built in. Listing all objects instead would
-    # break `tuple(generator)` on other threads, which needs the only reference to its result.
-    for error in [it for it in gc.get_referrers(*kinds) if issubclass(type(it), kinds)]:
+    if not gc.isenabled():
+        return
+    variables = [
+        (frame, name, tensors)
+        for frame in _refused_frames()
+        for name, value in tuple(frame.f_locals.items())
+        # A closure that is still in use may share a variable.
+        if name not in frame.f_code.co_cellvars + frame.f_code.co_freevars
+        and (tensors := _tensors_in(value, addresses))
+    ]
+    sizes = {start: size for *_, tensors in variables for start, size in tensors.items()}
+    if sum(sizes.values()) >= wanted:
+        for frame, name, _ in variables:
+            frame.f_locals[name] = None
+            if sys.version_info < (3, 13):
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+def _refused_frames() -> Iterator[types.FrameType]:
+    homes = (sys.modules.get(name) for name in ("asyncio", "concurrent.futures"))
+    kinds = tuple(kind for home in homes if home for kind in _with_subclasses(home.Future))
+    # An instance refers to its class. Listing all objects instead would break `tuple(generator)`
+    # on other threads, which needs the only reference to its result.
+    futures = [it for it in gc.get_referrers(*kinds) if issubclass(type(it), kinds)]
+    errors: list[Any] = [getattr(it, "_exception", None) for it in futures]
+    running = _running_frames()
+    for error in [it for it in errors if issubclass(type(it), tuple(refusals))]:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            # Clearing would close a suspended generator, and is refused for a running call.
-            if not frame.f_code.co_flags & _RESUMABLE:
+            is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+            if is_function and id(frame) not in running and _has_ended(frame):
+                yield frame
+
+
+def _running_frames() -> set[int]:
+    """Only their ids. The frames themselves would make a cycle with this one, and outlive it."""
+    return {id(it) for top in sys._current_frames().values() for it, _ in traceback.walk_stack(top)}
+
+
+def _has_ended(frame: types.FrameType) -> bool:
+    """A coroutine that has caught the error is only suspended. From Python 3.11, it owns its
+    frame's contents until it ends."""
+    if not frame.f_code.co_flags & RESUMABLE:
+        return True
+    return sys.version_info >= (3, 11) and frame.f_code in gc.get_referents(frame)
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    children: list[type] = type.__subclasses__(kind)
+    return [kind, *(it for child in children for it in _with_subclasses(child))]
+
+
+def _tensors_in(value: object, addresses: range) -> dict[int, int]:
+    """The sizes of the tensors and arrays in a variable, by address. A model's do not count."""
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    shared = (type, types.ModuleType, types.FunctionType, types.FrameType, BaseException)
+    sizes: dict[int, int] = {}
+    level: list[Any] = [value]
+    seen = {id(value)}
+    for _ in range(_DEEPEST):
+        inner = []
+        for it in level:
+            kind = type(it)
+            if torch and issubclass(kind, torch.Tensor):
                 with contextlib.suppress(RuntimeError):
-                    frame.clear()
+                    if not issubclass(kind, torch.nn.Parameter):
+                        sizes[it.untyped_storage().data_ptr()] = it.untyped_storage().nbytes()
+            elif numpy and issubclass(kind, numpy.ndarray):
+                whole = it.base if isinstance(it.base, numpy.ndarray) else it
+                sizes[whole.ctypes.data] = whole.nbytes
+            elif not issubclass(kind, shared) and not (torch and issubclass(kind, torch.nn.Module)):
+                inner += gc.get_referents(it)
+        level = [it for it in inner if id(it) not in seen]
+        seen.update(map(id, level))
+    return {start: size for start, size in sizes.items() if start in addresses}

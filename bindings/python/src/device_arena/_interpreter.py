@@ -1,28 +1,26 @@
-"""Answers the engines' allocators. cpp/interpreter.h is the other side.
+"""Answers the engines' allocators. interpreter.c is the other side.
 
-    with pool.child(), with pool.label()      a request is about to be refused
-                 |                                        |
-       `_scopes`, a ContextVar                      before_refusal (C)
-                 |                                        |
-    current_route (C) --> _find_route            _make_room --> Pool._make_room
-
-`current_route` remembers the answer until its thread switches to another context.
+with pool.child(), with pool.label()      a request is about to be refused
+             |                                        |
+   `_innermost`, a ContextVar                 before_refusal (C)
+             |                                        |  on a helper thread
+current_route (C), without the GIL       _make_room --> Pool._make_room
 """
 
 import atexit
 import contextvars
 import ctypes
-import dataclasses
-import functools
 import itertools
 import sys
-import threading
 import traceback
 import weakref
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Protocol
 
 from ._library import NATIVE, Error, library
+
+glue = ctypes.PyDLL(str(NATIVE / "libdevice_arena_python.so"))
+"""The C files of the package."""
 
 
 class Client(Protocol):
@@ -31,167 +29,204 @@ class Client(Protocol):
     _handle: c_void_p
     _stack_frames: int
 
-    @property
-    def _family(self) -> object: ...
-
-    def _make_room(self, requested: int, message: str) -> bool: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scope:
-    """A `with` block. It has a label, or else it makes its pool serve."""
-
-    pool: Client
-    label: bytes | None
+    def _make_room(self, requested: int, message: str, thread: int) -> bool: ...
 
 
 pools: weakref.WeakValueDictionary[int | None, Client] = weakref.WeakValueDictionary()
 """By the address of their handles."""
 
-_scopes = contextvars.ContextVar[tuple[_Scope, ...]]("device_arena", default=())
+
+def keep_for_good(it: object) -> None:
+    """Tensors are still being made while the modules are torn down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(it))
 
 
-def enter(pool: Client, label: bytes | None = None) -> None:
-    start_routing()
-    _set_scopes((*_scopes.get(), _Scope(pool, label)))
+class _Given(ctypes.Structure):
+    _fields_ = (("pool", c_void_p), ("stack_frames", c_size_t), ("earlier", c_void_p))
 
 
-def leave(pool: Client, label: bytes | None = None) -> None:
-    """Generators can leave their blocks out of order, or in another context."""
-    scopes = _scopes.get()
-    if places := [at for at, it in enumerate(scopes) if it == _Scope(pool, label)]:
-        _set_scopes(scopes[: places[-1]] + scopes[places[-1] + 1 :])
+def note_given(pool: Client, family: c_void_p) -> None:
+    """Adds a pool to its family's list of those that engines have."""
+    lists = [family, _interpreter.with_stacks] if pool._stack_frames else [family]
+    for first in lists:
+        given = _Given(pool._handle, pool._stack_frames, first.value)
+        keep_for_good(given)
+        first.value = ctypes.addressof(given)
 
 
-def _set_scopes(scopes: tuple[_Scope, ...]) -> None:
-    before = _scopes.get()
-    _scopes.set(scopes)
-    # A switch of context outdates the remembered routes. `before` keeps them valid until then.
-    contextvars.Context().run(int)
-    del before
+class Scope(ctypes.Structure):
+    """A `with` block, or a call under `wrap`. It has a label, or else it makes its pool serve.
 
-
-_this_thread = threading.local()
-
-
-def _keep_if_left(scopes: tuple[_Scope, ...]) -> None:
-    """The collector can close a generator, and so end its `with` blocks, during an allocation.
-
-    The allocator still has their pool and label then, so those stay until the thread ends.
+    Other contexts can have copies of it, so it ends by `has_ended`.
     """
-    if scopes != _scopes.get():
-        vars(_this_thread).setdefault("left", []).append(scopes)
+
+    _fields_ = (
+        ("_family", POINTER(c_void_p)),
+        ("_handle", c_void_p),
+        ("_label", c_char_p),
+        ("has_ended", c_bool),
+        ("_outer", c_void_p),
+    )
+
+    def __init__(self, pool: Client, family: c_void_p, label: bytes | None = None) -> None:
+        """It applies in the current context at once."""
+        _start_routing()
+        self.pool = pool
+        self.outer: Scope | None = next(iter(open_scopes()), None)
+        outer = None if self.outer is None else ctypes.addressof(self.outer)
+        super().__init__(ctypes.pointer(family), pool._handle, label, False, outer)
+        self._token: contextvars.Token[_Link | None] | None = _innermost.set(_link(self))
+
+    def end(self) -> bool:
+        """Gives whether this is the context in which it began."""
+        self.has_ended, token, self._token = True, self._token, None
+        # Generators can leave their blocks out of order.
+        innermost = next(iter(open_scopes()), None)
+        try:
+            if token:
+                _innermost.reset(token)
+        except ValueError:
+            return False
+        _innermost.set(None if innermost is None else _link(innermost))
+        return True
 
 
-class _Route(ctypes.Structure):
-    _fields_ = (("pool", c_void_p), ("label", c_void_p), ("has_stack", c_bool))
+class _Link(bytes):
+    """The address of a scope. `current_route` finds it among a context's values by its type."""
+
+    scope: Scope
 
 
-def _find_route(given: int, route: "ctypes._Pointer[_Route]") -> None:
-    pool, label, scopes = pools.get(given), None, _scopes.get()
-    if pool is None:  # The allocator has made it, for a GPU that was given none.
-        return
-    for scope in scopes:
-        if scope.pool._family is not pool._family:
-            continue
-        if scope.label is None:
-            pool = scope.pool
-        else:
-            label = scope.label
-    if pool._stack_frames:
-        label = _with_stack(label, pool._stack_frames)
-    route[0] = _Route(pool._handle, ctypes.cast(c_char_p(label), c_void_p), pool._stack_frames > 0)
-    _keep_if_left(scopes)
+def _link(scope: Scope) -> _Link:
+    link = _Link(c_void_p(ctypes.addressof(scope)))
+    link.scope = scope
+    return link
+
+
+_innermost = contextvars.ContextVar[_Link | None]("device_arena", default=None)
+
+
+def open_scopes() -> list[Scope]:
+    """Those of this context that have not ended, from the innermost."""
+    link = _innermost.get()
+    scopes, scope = [], link.scope if link else None
+    while scope is not None:
+        if not scope.has_ended:
+            scopes.append(scope)
+        scope = scope.outer
+    return scopes
+
+
+class _Question(ctypes.Structure):
+    _fields_ = (
+        ("thread", ctypes.c_ulong),
+        ("context", c_void_p),
+        ("pool", c_void_p),
+        ("size", c_size_t),
+        ("text", c_char_p),
+    )
 
 
 _stacks: dict[bytes, bytes] = {}
 
 
-def _with_stack(label: bytes | None, most: int) -> bytes:
+def _describe_stack(question: "ctypes._Pointer[_Question]") -> int | None:
     """The text lives for good, since the allocator reads it after this has returned."""
-    frames = traceback.walk_stack(sys._getframe(1).f_back or sys._getframe(1))
+    innermost, label = sys._current_frames().get(question[0].thread), question[0].text
     places = (
         f"{frame.f_code.co_filename.rpartition('site-packages/')[2]}:{line} {frame.f_code.co_name}"
-        for frame, line in frames
+        for frame, line in (traceback.walk_stack(innermost) if innermost else ())
         # Each call of a PyTorch module has two frames that say nothing.
         if not frame.f_code.co_name.endswith("_call_impl")
     )
-    stack = " < ".join(itertools.islice(places, most)).encode(errors="replace")
+    stack = " < ".join(itertools.islice(places, question[0].size)).encode(errors="replace")
     text = label + b" at " + stack if label else stack
-    return _stacks.setdefault(text, text)
+    return ctypes.cast(c_char_p(_stacks.setdefault(text, text)), c_void_p).value
 
 
-def _make_room(handle: int, requested: int, message: bytes) -> bool:
-    pool, scopes = pools.get(handle), _scopes.get()
+def _make_room(question: "ctypes._Pointer[_Question]") -> int:
+    asked, context = question[0], contextvars.Context()
+    if asked.context:
+        context = ctypes.cast(asked.context, ctypes.py_object).value.copy()
     try:
-        return pool is not None and pool._make_room(requested, message.decode())
+        pool, message = pools.get(asked.pool), asked.text.decode()
+        return int(bool(pool and context.run(pool._make_room, asked.size, message, asked.thread)))
     except BaseException:
         # It cannot pass through the engine, and ctypes would give an arbitrary answer.
         traceback.print_exc()
-        return False
-    finally:
-        _keep_if_left(scopes)
+        return 0
 
 
-_FindRoute = CFUNCTYPE(None, c_void_p, POINTER(_Route))
-_MakeRoom = CFUNCTYPE(c_int, c_void_p, c_size_t, c_char_p)
+_Answer = CFUNCTYPE(c_void_p, POINTER(_Question))
+
+
+class _List(c_void_p):
+    """As a subclass, this is read from a structure in place, and not as a number."""
 
 
 class _Interpreter(ctypes.Structure):
     _fields_ = (
         ("is_running", c_bool),
-        ("has_routes", c_bool),
+        ("has_scopes", c_bool),
         ("context_offset", c_size_t),
-        ("find_route", _FindRoute),
-        ("make_room", _MakeRoom),
+        ("type_offset", c_size_t),
+        ("contents_offset", c_size_t),
+        ("link_type", c_void_p),
+        ("tree_types", c_void_p * 4),
+        ("traverse_tree", c_void_p * 4),
+        ("traverse_context", c_void_p),
+        ("make_room", _Answer),
+        ("describe_stack", _Answer),
+        ("with_stacks", _List),
     )
 
 
-_interpreter = _Interpreter(True, False, 0, _FindRoute(_find_route), _MakeRoom(_make_room))
-# Tensors are still being made while the modules are torn down.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_interpreter))
+_interpreter = _Interpreter.in_dll(glue, "interpreter")
+_interpreter.make_room, _interpreter.describe_stack = _Answer(_make_room), _Answer(_describe_stack)
+_interpreter.is_running = True
+keep_for_good((_interpreter, _Link))
 atexit.register(setattr, _interpreter, "is_running", False)
 
-
-def start_routing() -> None:
-    if not _interpreter.has_routes:
-        context = contextvars.Context()
-        _interpreter.context_offset = context.run(_find_context_fields, context)
-        _interpreter.has_routes = True
+_PY_TP_TRAVERSE = 71
+_UNKNOWN = f"cannot follow the contexts of Python {sys.version}; 3.10 to 3.14 are known"
 
 
-def _find_context_fields(context: contextvars.Context) -> int:
-    """Where a `PyThreadState` has them. Each version of Python has another place."""
+def _start_routing() -> None:
+    if _interpreter.has_scopes:
+        return
+    get_slot = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_int)(
+        ("PyType_GetSlot", ctypes.pythonapi)
+    )
+    trees = [it for it in object.__subclasses__() if it.__name__.startswith("hamt")]
+    trees = [it for it in trees if it.__module__ == "builtins"]
+    if len(trees) != len(_interpreter.tree_types):
+        raise Error(_UNKNOWN)
+    _interpreter.tree_types[:] = [id(it) for it in trees]
+    _interpreter.traverse_tree[:] = [get_slot(it, _PY_TP_TRAVERSE) for it in trees]
+    _interpreter.traverse_context = get_slot(contextvars.Context, _PY_TP_TRAVERSE)
+    _interpreter.type_offset = object.__basicsize__ - ctypes.sizeof(c_void_p)
+    _interpreter.contents_offset, _interpreter.link_type = bytes.__basicsize__ - 1, id(_Link)
+    context = contextvars.Context()
+    _interpreter.context_offset = context.run(_find_context, context)
+    _interpreter.has_scopes = True
+
+
+def _find_context(context: contextvars.Context) -> int:
+    """Where a `PyThreadState` has it, two words before its id. Each Python has another place."""
     state = ctypes.PYFUNCTYPE(c_void_p)(("PyThreadState_Get", ctypes.pythonapi))()
     thread = ctypes.PYFUNCTYPE(c_uint64, c_void_p)(("PyThreadState_GetID", ctypes.pythonapi))(state)
     for offset in range(0, 400, 8):
         fields = (c_uint64 * 3).from_address(state + offset)
         if (fields[0], fields[2]) == (id(context), thread):
-            switches = fields[1]
-            contextvars.Context().run(int)
-            if fields[1] > switches:
-                return offset
-    raise Error(f"cannot follow the contexts of Python {sys.version}; 3.10 to 3.14 are known")
-
-
-_connected: list[ctypes.CDLL] = []
+            return offset
+    raise Error(_UNKNOWN)
 
 
 def connect(allocator: ctypes.CDLL) -> None:
-    """For each library that includes cpp/interpreter.h, before its first use."""
-    allocator.use_interpreter(ctypes.byref(_interpreter))
-    _connected.append(allocator)
-
-
-@functools.cache
-def glue() -> ctypes.PyDLL:
-    """numpy_handler.c and dlpack.c."""
-    loaded = ctypes.PyDLL(str(NATIVE / "libdevice_arena_python.so"))
-    connect(loaded)
-    return loaded
+    """For each C++ library that includes cpp/interpreter.h, before its first use."""
+    allocator.use_interpreter(glue.current_route)
 
 
 def watch_refusals(pool: Client) -> None:
     """Has `pool._make_room` called before a request of a Python thread fails."""
-    hook = (_connected[0] if _connected else glue()).before_refusal
-    library.da_pool_on_out_of_memory(pool._handle, hook, pool._handle)
+    library.da_pool_on_out_of_memory(pool._handle, glue.before_refusal, pool._handle)

@@ -14,6 +14,7 @@ from typing import NoReturn
 from . import _dlpack
 from ._arguments import c_string, count
 from ._library import KvFigures, KvOptions, Prompt, library, read_size
+from ._plane import Plane
 from ._pool import Pool
 
 _NO_BLOCK = 2**32 - 1
@@ -144,15 +145,23 @@ class KvCache:
 
     def plane(
         self, plane: int, dtype: object = "uint8", shape: tuple[int, ...] | None = None
-    ) -> _dlpack.View:
-        """A plane for `torch.from_dlpack`, indexed by block, place in the block, and `shape`.
-
-        It never moves. **Only the blocks in a sequence's table have memory**, so index it before
-        anything else: printing or copying the whole tensor can crash the process.
+    ) -> Plane:
+        """A plane to read and write by a sequence's positions, as in `plane[sequence, 5:9]`.
 
         Args:
             dtype: A type of PyTorch's or NumPy's, or its name.
             shape: Of one token, such as `(heads, head_size)`. By default it is flat.
+        """
+        return Plane(self, plane, dtype, self.raw_plane(plane, dtype, shape))
+
+    def raw_plane(
+        self, plane: int, dtype: object = "uint8", shape: tuple[int, ...] | None = None
+    ) -> _dlpack.View:
+        """A plane's whole range of addresses, for a kernel that goes by block tables.
+
+        `torch.from_dlpack` makes a tensor of it, indexed by block, place in the block, and `shape`.
+        It never moves. **Only the blocks in a sequence's table have memory**: to read any other, as
+        printing or copying the tensor does, can crash the process.
         """
         address, (_, size) = self._base(plane), _dlpack.describe(dtype)
         token_bytes = self._token_bytes[plane]
@@ -248,7 +257,7 @@ class Sequence:
             return [None if it == _NO_BLOCK else it for it in table[: length.value]]
 
     def locate(self, position: int, *, write: bool = False) -> tuple[int, int]:
-        """The block of a token and its place there, with which to index a plane.
+        """The block of a token and its place there, with which to index a raw plane.
 
         The tokens that `grow` has just added can be written at once. Before changing any other,
         pass `write=True`: a block that is shared or published is then copied first.

@@ -3,14 +3,16 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_void_p
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO, NoReturn, TypeVar, cast
 
-from . import _arguments, _garbage, _interpreter, _process
+from . import _arguments, _blocks, _garbage, _interpreter, _process
 from ._arguments import Size, Time
 from ._library import (
     ChildOptions,
@@ -54,9 +56,15 @@ class _Family:
 
     device: str
     addresses: range
-    has_engine: bool = False
+    given: c_void_p = dataclasses.field(default_factory=c_void_p)
+    """The list of those that engines have, as the allocators read it."""
+    describe_weights: Callable[[list[range]], str] | None = None
+    """Names the engine's weights that are outside these addresses."""
+    has_refused: bool = False
+    """Whether a request has failed, and so may have left garbage, since that was last collected."""
 
 
+_Work = TypeVar("_Work")
 _families: weakref.WeakValueDictionary[int, _Family] = weakref.WeakValueDictionary()
 
 
@@ -78,8 +86,7 @@ class Pool:
             default they stay until `trim` is called.
         capacity: The addresses to claim; for "pinned:N", the memory to allocate at once.
         stack_frames: Labels each tensor and array with so many frames of the Python stack that
-            made it. That takes microseconds, and the GIL, for each. It can deadlock if one thread
-            seeds a PyTorch generator while another draws from it.
+            made it. That takes a change of thread, and the GIL, for each.
 
     Raises:
         ValueError: An argument is malformed or out of range.
@@ -98,8 +105,7 @@ class Pool:
         idle = 0 if trim_after is None else _arguments.milliseconds(trim_after, "trim_after")
         if trim_after is not None and not 0 < idle < 2**64 - 1:
             raise ValueError(f"trim_after is {trim_after}, which is not a positive, finite time")
-        if _arguments.count(stack_frames, "stack_frames"):
-            _interpreter.start_routing()
+        _arguments.count(stack_frames, "stack_frames")
         # The library reads a name in any letter case, and the engines' modules go by this one.
         name = str(device).lower()
         most = 0 if _is_share(limit) else _arguments.bound(limit, "limit")
@@ -120,9 +126,11 @@ class Pool:
         self._handle, self._family, self._parent = handle, family, parent
         self._stack_frames = frames
         self._hook: Callable[[OutOfMemoryError], object] | None = None
-        self._last_refusal = threading.local()
+        self._last_refusals: dict[int, str | None] = {}
+        self._is_given = False
         self._recording = threading.Lock()
-        self._entered: list[None] = []
+        release = functools.partial(library.da_pool_release_reservation, handle)
+        self._blocks = _blocks.Blocks(release if parent else lambda: None)
         # Other threads may still be using the pool when the interpreter exits.
         weakref.finalize(self, library.da_pool_destroy, handle).atexit = False
         _interpreter.pools[handle.value] = self
@@ -132,7 +140,7 @@ class Pool:
 
         In a `with` block, the child serves the tensors and arrays that this thread or asyncio task
         would have got from its family. They stay valid after the block. An operator's own worker
-        threads, and threads that are started in the block, go on using the pool that `use` got.
+        threads go on using the pool that `use` got. For other threads and generators, see `wrap`.
 
         Args:
             limit: Bounds the child's held bytes.
@@ -154,16 +162,24 @@ class Pool:
         return child
 
     def __enter__(self) -> "Pool":
-        _interpreter.watch_refusals(self)
-        _interpreter.enter(self)
-        self._entered.append(None)
+        self._blocks.begin(self._begin_serving(), sys._getframe(1))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        _interpreter.leave(self)
-        self._entered.pop()
-        if self._parent and not self._entered:
-            library.da_pool_release_reservation(self._handle)
+    def __exit__(self, _kind: object, failure: BaseException | None, _traceback: object) -> None:
+        self._blocks.end(sys._getframe(1), failure)
+
+    def wrap(self, work: _Work) -> _Work:
+        """Gives a function, generator or coroutine that this pool serves, wherever it runs.
+
+        It is like a `with` block around each call or step, and does not reach the caller. If the
+        pool's own block ends first, its reservation lasts until the calls that are running and the
+        generators have ended or been dropped.
+        """
+        return cast(_Work, _blocks.wrap(work, self._blocks, self._begin_serving))
+
+    def _begin_serving(self) -> _interpreter.Scope:
+        _interpreter.watch_refusals(self)
+        return _interpreter.Scope(self, self._family.given)
 
     @contextlib.contextmanager
     def label(self, label: str) -> Iterator[None]:
@@ -171,12 +187,11 @@ class Pool:
 
         It covers the pool's whole family. Reports and recordings show the innermost label.
         """
-        encoded = _arguments.c_string(label, "label")
-        _interpreter.enter(self, encoded)
+        scope = _interpreter.Scope(self, self._family.given, _arguments.c_string(label, "label"))
         try:
             yield
         finally:
-            _interpreter.leave(self, encoded)
+            _blocks.end_scope(scope, sys.exc_info()[1])
 
     @property
     def device(self) -> str:
@@ -214,24 +229,45 @@ class Pool:
     def on_out_of_memory(self, hook: Callable[[OutOfMemoryError], object] | None) -> None:
         """Sets the function that is called before a request fails. None removes it.
 
-        It is called after garbage has been collected, on the request's thread and in the middle of
-        an operator, but never on an operator's worker threads. If it frees memory or moves the
-        limit and returns True, the request is tried again. An exception in it is only printed.
+        It is called after garbage has been collected, on a helper thread, while the request waits
+        in the middle of an operator; but never for an operator's worker threads. It sees a copy of
+        the request's context variables. If it frees memory or moves the limit and returns True, the
+        request is tried again. An exception in it is only printed.
         """
         if hook is not None and not callable(hook):
             raise TypeError(f"hook is {hook!r}, which is not a function")
         self._hook = hook
         _interpreter.watch_refusals(self)
 
-    def _make_room(self, requested: int, message: str) -> bool:
-        self._last_refusal.message = message
-        live = {pool: pool.stats().live_bytes for pool in self._lineage()}
-        if all(requested <= (pool.limit or len(self._family.addresses)) for pool in live):
-            _garbage.collect()
-            if any(pool.stats().live_bytes < before for pool, before in live.items()):
-                return True
+    def _make_room(self, requested: int, message: str, thread: int) -> bool:
+        if thread in self._last_refusals:
+            self._last_refusals[thread] = message
+        # To wait for room is ordinary, and no sign of garbage.
+        is_reservation = "cannot reserve" in message or "cannot admit" in message
+        if (self._family.has_refused or not is_reservation) and self._free_garbage(requested):
+            return True
         hook = self._hook
-        return hook is not None and bool(hook(OutOfMemoryError(message)))
+        if hook is not None and hook(OutOfMemoryError(message)):
+            return True
+        self._family.has_refused |= not is_reservation
+        return False
+
+    def _free_garbage(self, requested: int) -> bool:
+        """Gives whether that may have made room."""
+        lineage, addresses = self._lineage(), self._family.addresses
+        if any(requested > (pool.limit or len(addresses)) for pool in lineage):
+            return False
+        self._family.has_refused = False
+        live = {pool: pool.stats().live_bytes for pool in lineage}
+
+        def has_freed() -> bool:
+            is_less = any(pool.stats().live_bytes < before for pool, before in live.items())
+            return is_less or self.available() >= requested
+
+        _garbage.collect()
+        if not has_freed():
+            _garbage.free_failed_futures(requested - self.available(), addresses)
+        return has_freed()
 
     def stats(self) -> Stats:
         """The current figures."""
@@ -246,14 +282,17 @@ class Pool:
     def report(self) -> str:
         """What is in use, as text to print: a line for each label, largest first.
 
-        Once an engine has the pool, a last line says how much of the process is outside all pools.
+        Once an engine has the pool, a last line says how much of the process is outside all pools,
+        and names the weights that are.
         """
         text = c_void_p()
         library.da_pool_report(self._handle, text)
         report = take_text(text).decode()
-        if self._family.has_engine:
+        if self._family.given:
             families = (family() for family in _families.valuerefs())
-            report += _process.describe_outside(it.addresses for it in families if it)
+            pools = [it.addresses for it in families if it]
+            weights = self._family.describe_weights
+            report += f"{_process.describe_outside(pools)}{weights(pools) if weights else ''}\n"
         return report
 
     @contextlib.contextmanager
@@ -304,8 +343,10 @@ class Pool:
 
     def _lend(self) -> c_void_p:
         """The handle, for an engine that will use it for as long as the process lives."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        self._family.has_engine = True
+        if not self._is_given:
+            self._is_given = True
+            _interpreter.keep_for_good(self)
+            _interpreter.note_given(self, self._family.given)
         for pool in self._lineage():
             _interpreter.watch_refusals(pool)
         return self._handle

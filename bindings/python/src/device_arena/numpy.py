@@ -41,7 +41,7 @@ def use(pool: Pool) -> None:
     global _in_use
     with _changing:
         # `PyDataMem_SetHandler` would reach only this thread, so the default handler is changed.
-        default, use_pool = _default_handler(), _interpreter.glue().use_pool
+        default, use_pool = _default_handler(), _interpreter.glue.use_pool
         use_pool.argtypes, use_pool.restype = (c_void_p, c_void_p), c_void_p
         handler = use_pool(pool._lend(), _get_pointer(default, b"mem_handler"))
         if handler is None:
@@ -58,7 +58,7 @@ def stop_using(pool: Pool) -> None:
     with _changing:
         if pool is not _in_use:
             raise ValueError(f"NumPy is not using {pool!r}")
-        _interpreter.glue().stop_using()
+        _interpreter.glue.stop_using()
         _in_use = None
     pool.trim()
 

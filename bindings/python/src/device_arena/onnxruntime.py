@@ -54,7 +54,8 @@ def explain_refusals(pool: Pool) -> Iterator[None]:
     Put the `with` block around `session.run`, or around making a session. Any other exception
     passes as it is, and so does a `bad_alloc` if the pool has refused nothing.
     """
-    failures, pool._last_refusal.message = pool.stats().failures, None
+    failures, thread = pool.stats().failures, threading.get_ident()
+    pool._last_refusals[thread] = None
     try:
         yield
     except Exception as cause:
@@ -63,7 +64,9 @@ def explain_refusals(pool: Pool) -> Iterator[None]:
             raise
         # A refusal on one of the runtime's own threads leaves no message.
         figures = f"{pool!r} refused a request, with up to {stats.live_peak} bytes live"
-        raise OutOfMemoryError(pool._last_refusal.message or figures) from cause
+        raise OutOfMemoryError(pool._last_refusals.get(thread) or figures) from cause
+    finally:
+        pool._last_refusals.pop(thread, None)
 
 
 @functools.cache

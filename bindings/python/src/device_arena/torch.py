@@ -1,11 +1,12 @@
 """A pool as PyTorch's allocator."""
 
 import ctypes
+import functools
 import threading
 
 import torch
 
-from . import _adopt, _garbage, _torch_shim
+from . import _adopt, _garbage, _torch_shim, _weights
 from ._library import Error
 from ._pool import Pool
 
@@ -45,6 +46,7 @@ def use(pool: Pool) -> None:
             _use_on_gpu(pool, device.index)
         else:
             _use_on_cpu(pool)
+        pool._family.describe_weights = functools.partial(_weights.describe_outside, device)
         replaced, _in_use[device] = _in_use.get(device), pool
     if replaced and replaced._family is not pool._family:
         replaced.trim()
@@ -75,8 +77,8 @@ def adopt(module: torch.nn.Module) -> None:
 
     `from_pretrained` leaves weights in a mapped file, outside the limit. They move one at a time
     and stay the same objects, so tied weights stay tied and an optimiser keeps working. Memory that
-    is shared with another process stays where it is, as do sparse and quantised tensors. No other
-    thread may use the module meanwhile.
+    is shared with another process stays where it is, as do sparse and quantised tensors and those
+    whose storage has been released. No other thread may use the module meanwhile.
 
     Raises:
         Error: No pool is in use.
