@@ -28,6 +28,14 @@ assert model.lm_head.weight is model.model.embed_tokens.weight
     assert 0 < live_peak < 256 << 20
 
 
+def test_the_manuals_pipeline_gets_hits(run_python: Callable[..., str]) -> None:
+    manual = (PACKAGE / "../../docs/python-service.md").read_text()
+    [program] = (
+        it for it in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "pipeline" in it
+    )
+    assert run_python(program + "print(cache.stats().plain_reasons)") == "{}\n"
+
+
 def test_the_chat_service_queues_its_requests_and_refuses_a_large_one() -> None:
     # Beside the weights, there is room for two requests.
     options = ["--port=0", "--limit=400MiB", "--each=56MiB", "--tokens=8"]

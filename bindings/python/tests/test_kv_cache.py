@@ -116,7 +116,7 @@ def test_tiers_windows_and_moves() -> None:
     cache, local = KvCache(near, 2, 64, spill_to=lower), KvCache(Pool(), 2, 64, window=20)
     for each in (cache, local):
         published(each)
-    near.child(reserve=MIB)
+    KvCache(near, 1, MIB // 16).lookup().grow(16)
     full, windowed = KvCache.lookup_all([cache, local], PROMPT)
     assert (len(full), cache.stats().lower_hit_tokens, windowed.left_out) == (96, 96, 64)
     full.move_to(lower)

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import device_arena.torch
-from device_arena import Pool, _layers
+from device_arena import KvCache, Pool, _layers
 from device_arena.transformers import PrefixCache
 
 MIB = 1 << 20
@@ -149,7 +149,7 @@ def test_a_lower_tier_keeps_what_is_evicted(model: PreTrainedModel) -> None:
     near = Pool(limit=MIB)
     cache = PrefixCache(near, model, spill_to=Pool())
     compare(cache, **padded(text(0, 100)))
-    near.child(reserve=MIB)
+    KvCache(near, 1, MIB // 16).lookup().grow(16)
     assert cache.stats().idle_blocks == 0
     assert compare(cache, **padded(text(0, 100))) == 96
     assert cache.stats().lower_hit_tokens > 0
