@@ -22,3 +22,8 @@ def reset_peak() -> None:
 def misuse() -> str:
     """The breaches of the driver's rules since it was last asked."""
     return str(_driver.stand_in_report(b"misuse").decode())
+
+
+def races() -> str:
+    """The accesses to the same memory that nothing ordered, since it was last asked."""
+    return str(_driver.stand_in_report(b"races").decode())

@@ -2,11 +2,12 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::driver::*;
-use crate::graph::Nodes;
+use crate::graph::{Graph, Nodes};
 use crate::streams::Kind;
 use crate::work::Work;
 
@@ -111,9 +112,9 @@ impl Driver {
         Ok(())
     }
 
-    fn add_graph(&mut self, work: Vec<Work>) -> usize {
+    fn add_graph(&mut self, graph: Arc<Graph>) -> usize {
         let handle = self.new_handle();
-        self.graphs.insert(handle, work);
+        self.graphs.insert(handle, graph);
         handle
     }
 }
@@ -144,18 +145,23 @@ export! {
         }
         require(!capture.invalidated, CAPTURE_INVALIDATED)?;
         require(capture.loose.iter().all(|&stream| stream == key), CAPTURE_UNJOINED)?;
-        *graph = driver.add_graph(capture.nodes.in_order());
+        *graph = driver.add_graph(capture.nodes.in_order().into());
     }
 
     fn cuGraphInstantiateWithFlags(driver, executable: *mut usize, graph: usize, _flags: u64) {
-        let work = driver.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
-        *executable = driver.add_graph(work);
+        let graph = driver.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
+        *executable = driver.add_graph(graph);
     }
 
     fn cuGraphLaunch(driver, executable: usize, stream: usize) {
-        for work in driver.graphs.get(&executable).ok_or(INVALID_VALUE)?.clone() {
-            driver.queue(stream, work)?;
+        let graph = driver.graphs.get(&executable).ok_or(INVALID_VALUE)?.clone();
+        let key = driver.stream(stream)?;
+        if driver.streams[&key].capture.is_some() {
+            return graph.work.iter().try_for_each(|work| driver.queue(stream, work.clone()));
         }
+        driver.order_implicitly(key)?;
+        driver.races.replay(key, &graph, &driver.memory);
+        driver.streams.get_mut(&key).unwrap().queue.extend(graph.work.iter().cloned());
     }
 
     fn cuGraphDestroy(driver, graph: usize) {

@@ -85,6 +85,7 @@ unsafe extern "C" fn stand_in_report(what: *const c_char) -> *const c_char {
     let report = match text(what).as_deref() {
         Some("leaks") => leaks(&mut driver),
         Some("misuse") => std::mem::take(&mut driver.misuse).join("; "),
+        Some("races") => std::mem::take(&mut driver.races.reports).join("; "),
         Some("failed") => driver.failed.to_owned(),
         other => panic!("the stand-in does not report {other:?}"),
     };

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::capture::Capture;
+use crate::graph::Graph;
 use crate::memory::Memory;
+use crate::races::Detector;
 use crate::streams::{Event, Stream};
-use crate::work::Work;
 
 pub type Code = u32;
 pub const INVALID_VALUE: Code = 1;
@@ -100,7 +101,8 @@ pub struct Driver {
     pub events: BTreeMap<usize, Event>,
     pub captures: BTreeMap<usize, Capture>,
     /// Graphs and executable graphs.
-    pub graphs: BTreeMap<usize, Vec<Work>>,
+    pub graphs: BTreeMap<usize, Arc<Graph>>,
+    pub races: Detector,
     pub modules: BTreeMap<usize, String>,
     pub resets: usize,
     pub handles: usize,

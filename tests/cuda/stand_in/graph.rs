@@ -38,20 +38,48 @@ impl Nodes {
     }
 
     /// The newest node that is ready runs first: the order least likely to hide a missing edge.
-    pub fn in_order(self) -> Vec<Work> {
+    pub fn in_order(self) -> Graph {
         let mut awaited: Vec<_> = self.all.iter().map(|(_, earlier)| earlier.len()).collect();
         let mut later = vec![Vec::new(); self.all.len()];
         for (node, (_, earlier)) in self.all.iter().enumerate() {
             earlier.iter().for_each(|&other| later[other].push(node));
         }
         let mut ready: BTreeSet<_> = (0..later.len()).filter(|&node| awaited[node] == 0).collect();
-        let mut order = Vec::new();
+        let (mut graph, mut places) = (Graph::default(), vec![0; later.len()]);
         while let Some(node) = ready.pop_last() {
-            order.push(self.all[node].0.clone());
+            let (work, earlier) = &self.all[node];
+            places[node] = graph.work.len();
+            graph.push(work.clone(), earlier.iter().map(|&other| places[other]));
             later[node].iter().for_each(|&next| awaited[next] -= 1);
             ready.extend(later[node].iter().filter(|&&next| awaited[next] == 0));
         }
-        order
+        graph
+    }
+}
+
+/// A graph that has been captured.
+#[derive(Default)]
+pub struct Graph {
+    /// In the order of a replay.
+    pub work: Vec<Work>,
+    /// For each piece, a bit for each earlier one that a path of edges leads from.
+    ancestors: Vec<Vec<u64>>,
+}
+
+impl Graph {
+    fn push(&mut self, work: Work, parents: impl Iterator<Item = usize>) {
+        let mut bits = vec![0; self.work.len().div_ceil(64)];
+        for parent in parents {
+            bits[parent / 64] |= 1 << (parent % 64);
+            bits.iter_mut().zip(&self.ancestors[parent]).for_each(|(own, more)| *own |= more);
+        }
+        self.work.push(work);
+        self.ancestors.push(bits);
+    }
+
+    /// Whether `later` depends on `earlier`, which runs before it.
+    pub fn precedes(&self, earlier: usize, later: usize) -> bool {
+        self.ancestors[later][earlier / 64] & 1 << (earlier % 64) != 0
     }
 }
 
@@ -109,6 +137,6 @@ export! {
     // Only counts them.
     fn cuGraphGetNodes(driver, graph: usize, nodes: *mut usize, count: *mut usize) {
         require(nodes.is_null(), NOT_SUPPORTED)?;
-        *count = driver.graphs.get(&graph).ok_or(INVALID_VALUE)?.len();
+        *count = driver.graphs.get(&graph).ok_or(INVALID_VALUE)?.work.len();
     }
 }

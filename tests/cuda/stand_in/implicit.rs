@@ -34,9 +34,11 @@ impl Driver {
         let waits: Vec<_> = (self.partners(key).filter(|(_, other)| !other.queue.is_empty()))
             .map(|(stream, other)| Work::Wait { stream, count: other.end() })
             .collect();
+        let partners: Vec<_> = self.partners(key).map(|(partner, _)| partner).collect();
         let stream = self.streams.get_mut(&key).unwrap();
         if stream.capture.is_none() {
             stream.queue.extend(waits);
+            partners.into_iter().for_each(|partner| self.races.wait_for_stream(key, partner));
         }
         Ok(())
     }

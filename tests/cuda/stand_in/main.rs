@@ -1,7 +1,8 @@
 //! A stand-in for `libcuda`, with two GPUs, for testing unchanged code on a machine that has none.
 //!
 //! It is strict where `cuda.h` is. It runs a stream's work only when something waits for it, so a
-//! missing wait shows as wrong bytes. Its GPU addresses mean nothing to the host.
+//! missing wait shows as wrong bytes, and `races` reports it whatever the order. Its GPU addresses
+//! mean nothing to the host.
 //!
 //! `build` makes it a shared library, and `tests/cuda/support` controls it. Cargo sees this folder
 //! as a test without cases, which keeps it formatted and linted.
@@ -17,6 +18,7 @@ mod graph;
 mod implicit;
 mod kernels;
 mod memory;
+mod races;
 mod streams;
 mod strided;
 mod work;

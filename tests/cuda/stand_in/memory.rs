@@ -133,6 +133,24 @@ impl Memory {
         Ok(pieces)
     }
 
+    /// The allocations behind `range`, as far as it is mapped: each piece's address, the allocation,
+    /// and the bytes within that.
+    pub fn behind(&self, range: Range<usize>) -> Vec<(usize, usize, Range<usize>)> {
+        let (mut at, mut pieces) = (range.start, Vec::new());
+        while at < range.end {
+            let mapped = self.mappings.range(..=at).next_back();
+            let pinned = self.pinned.range(..=at).next_back();
+            let mapped = mapped.map(|(&start, it)| (start, it.len, it.physical));
+            let pinned = pinned.map(|(&start, layout)| (start, layout.size(), start));
+            let around = mapped.into_iter().chain(pinned).find(|(start, len, _)| at < start + len);
+            let Some((start, len, allocation)) = around else { break };
+            let end = range.end.min(start + len);
+            pieces.push((at, allocation, at - start..end - start));
+            at = end;
+        }
+        pieces
+    }
+
     pub fn read(&self, gpu: usize, address: usize, len: usize) -> Outcome<Vec<u8>> {
         if self.is_pinned(address, len) {
             // SAFETY: the bytes are allocated, and a GPU may read pinned memory.
@@ -247,6 +265,7 @@ impl Driver {
             self.misuse.push(format!("{len} bytes at {address:#x} were freed under queued work"));
             return Err(INVALID_VALUE);
         }
+        self.races.unmap(address..address + len, &self.memory);
         Ok(())
     }
 }

@@ -33,6 +33,7 @@ size_t stand_in_count(const char *what);
 /* Text that is empty if there is nothing to tell, and valid until the next report:
  *   "leaks"   runs all queued work, and lists what has not been freed
  *   "misuse"  lists the breaches of the driver's rules since it was last asked
+ *   "races"   lists the accesses to the same memory that nothing ordered, likewise
  *   "failed"  names the function that stand_in_fail hit */
 const char *stand_in_report(const char *what);
 

@@ -73,7 +73,10 @@ impl Driver {
         let stream = self.streams.get_mut(&key).unwrap();
         match stream.capture {
             Some(capture) => self.captures.get_mut(&capture).unwrap().add(key, work)?,
-            None => stream.queue.push_back(work),
+            None => {
+                self.races.queue(key, &work, &self.memory);
+                stream.queue.push_back(work);
+            }
         }
         Ok(())
     }
@@ -95,12 +98,18 @@ impl Driver {
         }
     }
 
+    /// The host waits for the stream.
+    pub fn finish(&mut self, key: usize) {
+        self.run(key, usize::MAX);
+        self.races.see_stream(key);
+    }
+
     /// Newest stream first: the order least likely to hide a missing wait.
     pub fn run_all(&mut self, gpu: Option<usize>) {
         let streams =
             self.streams.iter().filter(|(_, found)| gpu.is_none_or(|gpu| found.gpu == gpu));
         for key in streams.map(|(&key, _)| key).rev().collect::<Vec<_>>() {
-            self.run(key, usize::MAX);
+            self.finish(key);
         }
         self.streams.values_mut().for_each(|stream| stream.queue.shrink_to_fit());
     }
@@ -137,7 +146,7 @@ export! {
         }
         driver.unsafe_during_capture()?;
         driver.order_implicitly(key)?;
-        driver.run(key, usize::MAX);
+        driver.finish(key);
         driver.sticky.map_or(Ok(()), Err)?;
     }
 
@@ -147,15 +156,19 @@ export! {
             return Err(driver.invalidate(capture, CAPTURE_UNSUPPORTED));
         }
         require(driver.streams[&key].queue.is_empty(), NOT_READY)?;
+        driver.races.see_stream(key);
     }
 
     fn cuStreamWaitEvent(driver, handle: usize, event: usize, flags: u32) {
         require(flags == 0, INVALID_VALUE)?;
         let key = driver.stream(handle)?;
-        let event = driver.events.get(&event).ok_or(INVALID_HANDLE)?;
-        match (event.state, driver.streams[&key].capture) {
+        let state = driver.events.get(&event).ok_or(INVALID_HANDLE)?.state;
+        match (state, driver.streams[&key].capture) {
             (Recorded::Never, _) => {}
-            (Recorded::At { stream, count }, None) => driver.queue(handle, Work::Wait { stream, count })?,
+            (Recorded::At { stream, count }, None) => {
+                driver.queue(handle, Work::Wait { stream, count })?;
+                driver.races.wait_for_event(key, event);
+            }
             (Recorded::At { .. }, Some(own)) => return Err(driver.invalidate(own, CAPTURE_ISOLATION)),
             (Recorded::InCapture { stream, capture, mark }, _) => driver.follow(key, stream, capture, mark)?,
         }
@@ -169,11 +182,13 @@ export! {
 
     fn cuEventDestroy_v2(driver, handle: usize) {
         driver.events.remove(&handle).ok_or(INVALID_HANDLE)?;
+        driver.races.destroy(handle);
     }
 
     fn cuEventRecord(driver, event: usize, handle: usize) {
         let key = driver.stream(handle)?;
         driver.order_implicitly(key)?;
+        driver.races.record(event, key);
         let stream = &driver.streams[&key];
         let event = driver.events.get_mut(&event).filter(|event| event.gpu == stream.gpu);
         event.ok_or(INVALID_HANDLE)?.state = match stream.capture {
@@ -188,12 +203,14 @@ export! {
     fn cuEventQuery(driver, event: usize) {
         if let Some((stream, count)) = driver.awaited(event)? {
             require(driver.streams[&stream].done >= count, NOT_READY)?;
+            driver.races.see_event(event);
         }
     }
 
     fn cuEventSynchronize(driver, event: usize) {
         if let Some((stream, count)) = driver.awaited(event)? {
             driver.run(stream, count);
+            driver.races.see_event(event);
         }
         driver.sticky.map_or(Ok(()), Err)?;
     }

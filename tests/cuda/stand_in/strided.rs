@@ -34,10 +34,10 @@ impl Strided {
         })
     }
 
-    /// The starts and lengths of the memory that is used, with the gaps in it.
+    /// The starts and lengths of the memory that is used, with the gaps in it. The target is first.
     pub fn spans(&self) -> Vec<(usize, usize)> {
         let (from, to) = self.place(self.units - 1);
-        [(self.source, from), (self.target, to)]
+        [(self.target, to), (self.source, from)]
             .map(|(first, last)| (first, last - first + self.unit))
             .into()
     }

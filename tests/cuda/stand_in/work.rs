@@ -50,7 +50,7 @@ pub enum Work {
 }
 
 impl Work {
-    /// The GPU and host memory that the work uses.
+    /// The GPU and host memory that the work uses. It writes the first range, and reads the others.
     pub fn ranges(&self) -> Vec<Range<usize>> {
         let spans = match *self {
             Self::Wait { .. } | Self::Free(_) => vec![],
@@ -152,7 +152,7 @@ export! {
         driver.queue(stream, Work::Download { host, source, len })?;
         if !driver.defers(stream, host, len)? {
             let key = driver.stream(stream)?;
-            driver.run(key, usize::MAX);
+            driver.finish(key);
         }
     }
 }

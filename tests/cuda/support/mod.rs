@@ -38,8 +38,8 @@ pub fn pinned(capacity: usize) -> device_arena::Result<device_arena::PinnedDevic
 
 /// A fresh driver, which one test has to itself: others wait in `start`.
 ///
-/// Dropping it fails the test if anything was leaked or a rule of the driver was broken, so it is
-/// declared before whatever uses the driver.
+/// Dropping it fails the test if anything was leaked, work raced or a rule of the driver was broken,
+/// so it is declared before whatever uses the driver.
 pub struct StandIn(MutexGuard<'static, Library>);
 
 impl StandIn {
@@ -103,6 +103,11 @@ impl StandIn {
         self.report("misuse")
     }
 
+    /// Takes the list of accesses to the same memory that nothing ordered.
+    pub fn races(&self) -> String {
+        self.report("races")
+    }
+
     fn report(&self, what: &str) -> String {
         type Report = extern "C" fn(*const c_char) -> *const c_char;
         let what = CString::new(what).unwrap();
@@ -125,6 +130,7 @@ impl Drop for StandIn {
         if !std::thread::panicking() {
             assert_eq!(self.leaks(), "", "leaked");
             assert_eq!(self.misuse(), "", "the driver was misused");
+            assert_eq!(self.races(), "", "work raced");
         }
     }
 }
