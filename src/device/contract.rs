@@ -44,10 +44,10 @@ use crate::error::{Result, Size, error};
 /// - `data` is aligned to `alignment`, and neither it plus `capacity` nor `capacity` exceeds
 ///   `isize::MAX`.
 /// - The first `size` bytes, and every range that `commit` accepted, are *held*: they stay usable
-///   and keep their contents until they are released or the device is dropped.
+///   and keep their contents until they are released or moved, or the device is dropped.
 /// - Nothing else uses that memory, and no safe method of the type reads, writes or returns it
 ///   through `&self`.
-/// - Threads may `commit` and `release` different pages at once.
+/// - Threads may `commit`, `release` and move different pages at once.
 /// - Queued work keeps its memory when the device is dropped.
 /// - Held [`Data::Host`] memory is initialised, and such a device has no stream.
 pub unsafe trait Device: Send + Sync {
@@ -271,6 +271,24 @@ pub unsafe trait Device: Send + Sync {
     /// otherwise it stays held. [`trim`](Device::trim) can cut one.
     fn first_bundle(&self) -> Option<usize> {
         None
+    }
+
+    /// Moves the memory of the held pages `from` to the pages `to`, which is quicker than to release
+    /// the first and commit the second, and waits for no queued work. Its contents are left-overs
+    /// there. False if the caller has to do that instead.
+    ///
+    /// # Errors
+    /// `OutOfMemory` or `System`. After an error, or false, none of `to` is held. After an error, some
+    /// of `from` may have been returned.
+    ///
+    /// # Safety
+    /// Both are whole pages within the capacity, as many in all. None of `to` is held, and no other
+    /// thread commits or releases any of them meanwhile. Nothing uses `from` but work that is queued
+    /// already. Until that has finished, `from` is not committed or moved to, and all work on `to`
+    /// is ordered after it.
+    unsafe fn move_pages(&self, from: &[Range<usize>], to: &[Range<usize>]) -> Result<bool> {
+        let _ = (from, to);
+        Ok(false)
     }
 
     /// A hint that `range` came to be held page by page, and would be faster on larger pages.

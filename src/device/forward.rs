@@ -13,6 +13,8 @@ macro_rules! forward_device {
         $crate::device::forward_device! { @methods $this, $inner,
             [] commit(range: std::ops::Range<usize>) -> $crate::Result<()>;
             [unsafe] release(range: std::ops::Range<usize>) -> $crate::Result<()>;
+            [unsafe] move_pages(from: &[std::ops::Range<usize>], to: &[std::ops::Range<usize>])
+                -> $crate::Result<bool>;
             [unsafe] confine(end: usize) -> ();
             [] consolidate(range: std::ops::Range<usize>) -> ();
         }

@@ -29,8 +29,6 @@ pub(crate) mod pages;
 pub(crate) mod poison;
 mod stream;
 pub(crate) mod strided;
-#[cfg(feature = "cuda")]
-mod virtual_memory;
 mod wrapped;
 
 pub use contract::Device;

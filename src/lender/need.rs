@@ -30,6 +30,8 @@ pub(crate) struct Need<'a> {
     pub asker: Option<Ticket>,
     /// The users whose pages must not be lent, since no stream can wait for them now.
     pub avoid: &'a [User],
+    /// Whether free pages are to be traded even where the limit has room, since the system has none.
+    pub must_trade: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +58,7 @@ impl Need<'_> {
             arrival,
             asker: None,
             avoid: &[],
+            must_trade: false,
         }
     }
 
@@ -71,7 +74,7 @@ pub(crate) enum Terms {
     Free,
     /// Committing pages, where the limit has room for them.
     Commit,
-    /// Releasing free pages to make that room, and waiting for other streams.
+    /// Moving or releasing free pages to make that room, and waiting for other streams.
     Trade,
     /// Evicting cached contents.
     Evict,
@@ -87,7 +90,7 @@ pub(crate) struct Loan {
     pub(super) cold: Vec<Range<usize>>,
     /// Vacant pages after them, which are worth committing in the same call. They will be free.
     pub(super) slack: Range<usize>,
-    /// Free pages that have to be released first, to make room for the cold ones.
+    /// Free pages that are moved to the cold ones, or else released to make room for those.
     pub(super) traded: Vec<Range<usize>>,
     /// Whether there is room for the cold pages once those are released.
     pub(super) is_funded: bool,
@@ -122,6 +125,8 @@ pub(crate) enum Refusal {
     Waiters(PoolId),
     /// No range of addresses is long enough.
     Addresses,
+    /// The addresses that would serve are those of moved pages, which queued work may still use.
+    LeftBehind,
     /// Not on these terms, or not until another thread has finished with some pages.
     NotYet,
     Other(Error),

@@ -34,6 +34,9 @@ pub(crate) struct Lender {
     state: Lock<State>,
     /// The threads that have the turn, or wait for it.
     pub(super) turns: Queue,
+    /// Keeps the ticks of `trim_after` out of a check.
+    #[cfg(any(test, feature = "invariants"))]
+    pub(super) checks: Queue,
     poisoned: poison::Regions,
 }
 
@@ -54,6 +57,8 @@ impl Lender {
             watch: Watch::new(),
             state: Lock::new(Rank::Lender, state),
             turns: Queue::new(),
+            #[cfg(any(test, feature = "invariants"))]
+            checks: Queue::new(),
             poisoned: poison::Regions::of(&*device),
             device,
         };

@@ -47,6 +47,8 @@ pub(crate) enum Rank {
     Streams,
     /// Taken by the one thread that waits for a CPU device's pages, so that it gets them next.
     DeviceLine,
+    /// The addresses that a GPU's pages have moved from.
+    OldAddresses,
     /// Which pages a device holds.
     DevicePages,
     /// The OpenCL contexts that are open.

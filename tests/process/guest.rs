@@ -6,12 +6,12 @@ use device_arena::{Arena, CpuDevice, Device, ErrorKind, Pool};
 
 use crate::{MIB, alone, resident, status_bytes, written};
 
-fn small_device() -> CpuDevice {
+pub fn small_device() -> CpuDevice {
     CpuDevice::builder().capacity(1 << 30).build().unwrap()
 }
 
 /// The bytes of each of the device's mappings, and its lines in `smaps`.
-fn mappings(device: &dyn Device) -> Vec<(usize, String)> {
+pub fn mappings(device: &dyn Device) -> Vec<(usize, String)> {
     let start = device.data().address().unwrap() as usize;
     let (end, mut found, mut inside) = (start + device.capacity(), Vec::new(), false);
     for line in read_to_string("/proc/self/smaps").unwrap().lines() {
@@ -29,7 +29,7 @@ fn mappings(device: &dyn Device) -> Vec<(usize, String)> {
 }
 
 /// The sum of a field of `smaps`, such as `Rss:`, over the device.
-fn total(device: &dyn Device, field: &str) -> usize {
+pub fn total(device: &dyn Device, field: &str) -> usize {
     let text: String = mappings(device).into_iter().map(|(_, text)| text).collect();
     let values = text.lines().filter_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
     values.map(|kib| kib.trim().parse::<usize>().unwrap() * 1024).sum()

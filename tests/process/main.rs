@@ -7,6 +7,7 @@
 mod checkpoint;
 mod fork;
 mod guest;
+mod moves;
 mod recording;
 mod threads;
 

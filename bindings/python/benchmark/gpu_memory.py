@@ -6,9 +6,6 @@ It runs on the stand-in driver, which counts the memory and the calls. Each allo
 """
 
 import argparse
-import csv
-import dataclasses
-import functools
 import gc
 import json
 import os
@@ -21,9 +18,8 @@ from pathlib import Path
 
 import stand_in
 import torch
+from trace_replay import SETTINGS, TRACES, Trace
 
-TRACES = Path(__file__).parents[3] / "benches/traces"
-SETTINGS = {"pool": "", "default": "", "expandable": "expandable_segments:True"}
 MIB = 1 << 20
 PAGE = 2 * MIB
 GPU_MEMORY = 80 << 30
@@ -31,37 +27,6 @@ BATCHES = [1, 2, 4, 8, 12, 16, 24, 32, 48, 64]
 
 # For each row of a table, its figure.
 Column = dict[str, float]
-
-
-@dataclasses.dataclass
-class Trace:
-    name: str
-    # Each is a block's number and its size, or 0 to free it.
-    steps: list[tuple[int, int]]
-    live_peak: int
-
-    @classmethod
-    def load(cls, path: Path, scale: int) -> "Trace":
-        events = []
-        with path.open(newline="") as file:
-            for number, row in enumerate(csv.DictReader(file)):
-                size = int(row["size"]) * scale
-                events += [(int(row["lower"]), size, number), (int(row["upper"]), -size, number)]
-        events.sort()
-        live = peak = 0
-        for _, change, _ in events:
-            live += change
-            peak = max(peak, live)
-        return cls(path.stem, [(number, max(change, 0)) for _, change, number in events], peak)
-
-    def replay(self) -> None:
-        empty = functools.partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda", 0))
-        live = {}
-        for number, size in self.steps:
-            if size:
-                live[number] = empty(size)
-            else:
-                live.pop(number, None)
 
 
 def held_peak(work: Callable[[], object]) -> int:

@@ -169,6 +169,18 @@ unsafe impl Device for CpuDevice {
         unsafe { self.pages.release(self.pages.page.inward(range)) }
     }
 
+    #[cfg(target_os = "linux")]
+    unsafe fn move_pages(&self, from: &[Range<usize>], to: &[Range<usize>]) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        let has_moved = unsafe { self.pages.move_pages(from, to)? };
+        if has_moved && self.prefault {
+            for run in to {
+                self.pages.prefault(run.clone());
+            }
+        }
+        Ok(has_moved)
+    }
+
     fn total_memory(&self) -> Option<usize> {
         let memory = system::machine_memory();
         #[cfg(target_os = "linux")]

@@ -10,9 +10,13 @@
 //! But each stretch of one access is a mapping in the kernel, and a process may have only about
 //! 65,000. So a device has a budget of 256. Once that is spent, a range that should be `Closed` or
 //! `Huge` is `Small` instead, which is never wrong.
+//!
+//! Pages that have moved count against the same budget. The kernel never merges their mapping with its
+//! neighbours, so each of its ends is a *seam*, until the addresses around it are mapped anew.
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use rangemap::RangeMap;
@@ -39,13 +43,17 @@ pub(super) enum Access {
 pub(super) trait Apply: Fn(Range<usize>, Access, Access) -> Result<()> {}
 impl<F: Fn(Range<usize>, Access, Access) -> Result<()>> Apply for F {}
 
-/// Each run of one access is one mapping.
+/// Each run of one access is one mapping, and each seam may make one more.
 #[derive(Debug)]
-pub(super) struct Layout(RangeMap<usize, Access>);
+pub(super) struct Layout {
+    access: RangeMap<usize, Access>,
+    seams: BTreeSet<usize>,
+}
 
 impl Layout {
     pub fn new(len: usize) -> Self {
-        Self((len > 0).then_some((0..len, Access::Closed)).into_iter().collect())
+        let access = (len > 0).then_some((0..len, Access::Closed)).into_iter().collect();
+        Self { access, seams: BTreeSet::new() }
     }
 
     /// Gives `range` the access `to` if the budget and the system allow, and otherwise leaves it.
@@ -72,7 +80,7 @@ impl Layout {
     /// The least range around `range` that can be made `Small` within the budget.
     fn widen(&self, mut range: Range<usize>) -> Range<usize> {
         while !self.affords(&range, Access::Small, BUDGET) {
-            let run = |at: usize| self.0.get_key_value(&at).map(|(run, _)| run.clone());
+            let run = |at: usize| self.access.get_key_value(&at).map(|(run, _)| run.clone());
             match range.start.checked_sub(1).and_then(run) {
                 Some(below) => range.start = below.start,
                 None => range.end = run(range.end).map_or(range.end, |above| above.end),
@@ -82,27 +90,103 @@ impl Layout {
     }
 
     fn affords(&self, range: &Range<usize>, to: Access, budget: usize) -> bool {
-        if self.0.len() + 2 <= budget {
+        if self.access.len() + self.seams.len() + 2 <= budget {
             return true;
         }
         let sides = [range.start.checked_sub(1), Some(range.end)];
-        let sides = sides.map(|at| at.and_then(|at| self.0.get(&at)));
+        let sides = sides.map(|at| at.and_then(|at| self.access.get(&at)));
         let after = 1 + sides.into_iter().flatten().filter(|&&access| access != to).count();
-        after <= self.0.overlapping(range.start.saturating_sub(1)..range.end + 1).count()
+        after <= self.access.overlapping(range.start.saturating_sub(1)..range.end + 1).count()
     }
 
     fn runs(&self, range: &Range<usize>) -> Vec<(Range<usize>, Access)> {
         let clip = |run: &Range<usize>| run.start.max(range.start)..run.end.min(range.end);
-        let runs = self.0.overlapping(range).map(|(run, &access)| (clip(run), access));
+        let runs = self.access.overlapping(range).map(|(run, &access)| (clip(run), access));
         runs.filter(|(run, _)| !run.is_empty()).collect()
     }
 
     fn set(&mut self, range: Range<usize>, to: Access, apply: &impl Apply) -> Result<()> {
         for (run, from) in self.runs(&range).into_iter().filter(|&(_, from)| from != to) {
             apply(run.clone(), from, to)?;
-            self.0.insert(run, to);
+            self.access.insert(run, to);
         }
         Ok(())
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl Layout {
+    /// The parts of `range` that each lie in one mapping.
+    pub fn mappings(&self, range: &Range<usize>) -> Vec<(Range<usize>, Access)> {
+        let mut parts = Vec::new();
+        for (mut run, access) in self.runs(range) {
+            for &seam in self.seams.range(run.start + 1..run.end) {
+                parts.push((run.start..seam, access));
+                run.start = seam;
+            }
+            parts.push((run, access));
+        }
+        parts
+    }
+
+    /// The seams after a move: at the ends of `to`, and at those of `from` if it is a whole mapping.
+    /// The kernel then forgets what that was a part of.
+    fn new_seams(&self, from: &Range<usize>, to: &Range<usize>) -> Vec<usize> {
+        let changes_at = |at: usize| at == 0 || self.access.get(&(at - 1)) != self.access.get(&at);
+        let is_end = |at: usize| self.seams.contains(&at) || changes_at(at);
+        let mut seams = vec![to.start, to.end];
+        if is_end(from.start) && is_end(from.end) {
+            seams.extend([from.start, from.end]);
+        }
+        seams.retain(|seam| !self.seams.contains(seam));
+        seams
+    }
+
+    pub fn affords_move(&self, from: &Range<usize>, to: &Range<usize>) -> bool {
+        let (more, fewer) =
+            (self.new_seams(from, to).len(), self.seams.range(to.start + 1..to.end).count());
+        more <= fewer || self.access.len() + self.seams.len() + more - fewer <= BUDGET
+    }
+
+    /// The mapping at `from`, which has the access `moved`, has taken the place of those at `to`.
+    pub fn note_move(
+        &mut self,
+        from: &Range<usize>,
+        to: Range<usize>,
+        moved: Access,
+        apply: &impl Apply,
+    ) {
+        let (wanted, seams) = (self.runs(&to), self.new_seams(from, &to));
+        self.seams.extend(seams);
+        self.note_mapping(to, moved);
+        for (run, access) in wanted {
+            // All of it is held, so either access is right.
+            let _ = self.set(run, access, apply);
+        }
+    }
+
+    /// Opens `range`, which has a new, closed mapping.
+    pub fn reopen(&mut self, range: Range<usize>, apply: &impl Apply) -> Result<()> {
+        self.seams.extend([range.start, range.end]);
+        self.note_mapping(range.clone(), Access::Closed);
+        self.replace(range, Access::Closed, apply)
+    }
+
+    /// The longest closed part of `hole` that starts and ends at seams, if it has any in between.
+    /// The claim's ends, 0 and `len`, count as seams.
+    pub fn part_to_map_anew(&self, hole: Range<usize>, len: usize) -> Option<Range<usize>> {
+        let inside = || self.seams.range(hole.start..=hole.end).copied();
+        let start = if hole.start == 0 { 0 } else { inside().next()? };
+        let end = if hole.end == len { len } else { inside().next_back()? };
+        let has_seams = inside().any(|seam| start < seam && seam < end);
+        (has_seams && self.runs(&(start..end)) == [(start..end, Access::Closed)])
+            .then_some(start..end)
+    }
+
+    /// `range` is one new mapping.
+    pub fn note_mapping(&mut self, range: Range<usize>, access: Access) {
+        self.seams.retain(|&seam| seam <= range.start || range.end <= seam);
+        self.access.insert(range, access);
     }
 }
 
@@ -124,7 +208,7 @@ mod tests {
                 layout.replace(range.clone(), access, &apply).unwrap();
                 assert!(layout.runs(&range).iter().all(|run| run.1 != access));
             }
-            most = most.max(layout.0.len());
+            most = most.max(layout.access.len());
         }
         assert!((BUDGET - 1..=BUDGET).contains(&most), "{most}");
     }

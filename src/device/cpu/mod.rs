@@ -3,6 +3,7 @@
 //! ```text
 //! device ─┬─► pages    which are held ─┬─► claim    the range of addresses
 //!         │                            └─► layout   which parts may be touched
+//!         ├─► moving   pages that go to other addresses
 //!         └─► cgroup   a container's limit on memory
 //! ```
 //!
@@ -13,6 +14,8 @@ mod cgroup;
 mod claim;
 mod device;
 mod layout;
+#[cfg(target_os = "linux")]
+mod moving;
 mod pages;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]

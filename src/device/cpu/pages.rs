@@ -32,9 +32,9 @@ pub(super) struct Pages {
     state: Lock<State>,
 }
 
-struct State {
-    held: RangeSet,
-    layout: Layout,
+pub(super) struct State {
+    pub held: RangeSet,
+    pub layout: Layout,
     /// The ranges that threads are opening piece by piece. They are not held yet, and stay open.
     opening: Vec<Range<usize>>,
 }
@@ -49,7 +49,7 @@ impl Pages {
 
     /// Locks the state, after the thread that is waiting for it. A `Lock` alone would go back to
     /// the thread that has just had it, piece after piece.
-    fn lock(&self) -> Guard<'_, State> {
+    pub fn lock(&self) -> Guard<'_, State> {
         let _next = self.next_in_line.lock();
         self.state.lock()
     }
@@ -244,7 +244,8 @@ impl Pages {
         result.map_err(|cause| error!(System, "cpu: cannot return {}: {cause}", Size(range.len())))
     }
 
-    /// Closes the hole that `range` lies in, unless it is too small to be worth two mappings.
+    /// Closes the hole that `range` lies in, unless it is too small to be worth two mappings, and rids
+    /// it of seams.
     /// A range that another thread is opening ends the hole.
     fn close(&self, state: &mut State, range: Range<usize>) {
         if range.is_empty() {
@@ -259,11 +260,18 @@ impl Pages {
             }
         }
         if hole.len() >= HUGE_PAGE.get() || hole.end == self.claim.len() {
-            state.layout.prefer(hole, Access::Closed, &self.apply());
+            state.layout.prefer(hole.clone(), Access::Closed, &self.apply());
+        }
+        #[cfg(target_os = "linux")]
+        if let Some(part) = state.layout.part_to_map_anew(hole, self.claim.len())
+            // SAFETY: they are whole pages of the claim, and closed.
+            && unsafe { system::map_anew(self.claim.at(part.clone())) }
+        {
+            state.layout.note_mapping(part, Access::Closed);
         }
     }
 
-    fn apply(&self) -> impl Apply {
+    pub fn apply(&self) -> impl Apply {
         |range: Range<usize>, from, to| {
             let len = Size(range.len());
             // SAFETY: the layout deals in whole pages, and closes only those that are not held.

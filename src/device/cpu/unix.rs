@@ -79,7 +79,10 @@ pub unsafe fn back(_: Pages) -> Result<()> {
 }
 
 #[cfg(target_os = "linux")]
-pub use linux::{collapse, discard, is_locked, populate, split, zero_sparingly};
+pub use linux::{
+    Move, collapse, discard, is_locked, map_anew, may_fail_half_way, move_pages, populate, split,
+    zero_sparingly,
+};
 
 /// Returns the pages, which nothing uses. Outside Linux `MADV_DONTNEED` promises nothing, but a
 /// fresh mapping in the same place does.
@@ -98,6 +101,7 @@ mod linux {
     const MADV_POPULATE_WRITE: c_int = 23;
     const MADV_DONTNEED_LOCKED: c_int = 24;
     const MADV_COLLAPSE: c_int = 25;
+    const MREMAP_DONTUNMAP: c_int = 4;
 
     unsafe fn advise(pages: Pages, advice: c_int) -> Result<()> {
         // SAFETY: the caller's promise.
@@ -168,6 +172,70 @@ mod linux {
     pub unsafe fn is_locked(page: Pages) -> bool {
         // SAFETY: this advice changes no contents. It is refused where pages are locked.
         unsafe { advise(page, libc::MADV_COLD) }.is_err()
+    }
+
+    /// Puts one new, closed mapping in the place of closed `pages`. False if they stay as they were.
+    pub unsafe fn map_anew(pages: Pages) -> bool {
+        // SAFETY: the caller's promise. A new mapping would not be locked like the old ones.
+        unsafe { !is_locked(pages) && map_closed(pages, libc::MAP_FIXED) }
+    }
+
+    unsafe fn map_closed(pages: Pages, flag: c_int) -> bool {
+        let start = pages.as_ptr().cast();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let is_mapped =
+                libc::mmap(start, pages.len(), libc::PROT_NONE, PRIVATE | flag, -1, 0) == start;
+            if is_mapped {
+                prepare(pages);
+            }
+            is_mapped
+        }
+    }
+
+    /// Under strict overcommit a move is charged for after its target is unmapped. If another process
+    /// took the last memory just then, the claim would have a gap that any `mmap` could fill.
+    pub fn may_fail_half_way() -> bool {
+        static IS_STRICT: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+            std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
+        });
+        *IS_STRICT
+    }
+
+    pub enum Move {
+        Done,
+        /// Nothing has changed.
+        Refused,
+        /// Nothing has moved, and the target has lost its mapping or has a new, closed one.
+        TargetClosed,
+    }
+
+    /// Moves the memory of `from` to `to`, which is as long (Linux 5.7). Both are open, and nothing
+    /// uses them. `from` stays mapped, and reads as zeros.
+    pub unsafe fn move_pages(from: Pages, to: Pages) -> Move {
+        let (source, len) = (from.as_ptr().cast(), from.len());
+        let target: *mut libc::c_void = to.as_ptr().cast();
+        let failed_with = |code| Error::last_os_error().raw_os_error() == Some(code);
+        // SAFETY: the caller's promise.
+        unsafe {
+            // Most kernels unmap the target before they find that the source is several mappings,
+            // as it is if the user has advised on a part. Trying to lengthen it in place finds that
+            // out first. It always fails, since a claim ends with spare addresses.
+            libc::mremap(source, len, len + page_size(), 0);
+            if !failed_with(libc::ENOMEM) {
+                return Move::Refused;
+            }
+            let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | MREMAP_DONTUNMAP;
+            if libc::mremap(source, len, len, flags, target) == target {
+                Move::Done
+            } else if failed_with(libc::EINVAL)
+                || (!map_closed(to, libc::MAP_FIXED_NOREPLACE) && failed_with(libc::EEXIST))
+            {
+                Move::Refused
+            } else {
+                Move::TargetClosed
+            }
+        }
     }
 
     /// Makes the pages resident. False if the kernel cannot.

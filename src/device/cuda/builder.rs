@@ -13,7 +13,7 @@ use super::physical::{Physical, Sharing};
 use crate::align::Alignment;
 use crate::device::addresses::claim_share;
 use crate::device::mapping::Mapping;
-use crate::device::virtual_memory::while_doing;
+use crate::device::mapping::while_doing;
 use crate::device::{DeviceId, DeviceKind, Stream};
 use crate::error::{Result, Size, error};
 

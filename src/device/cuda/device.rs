@@ -121,7 +121,8 @@ impl CudaDevice {
 }
 
 // SAFETY: the device has the range to itself, and the range never moves. A page is unmapped only
-// by `release`, `trim` or on drop, each after the whole context has finished its work.
+// by `release`, `trim` or on drop, each after the whole context has finished its work. An address
+// that a page has moved from is unmapped then too, or when the mover allows it to be used again.
 unsafe impl Device for CudaDevice {
     fn id(&self) -> DeviceId {
         self.context.id
@@ -210,6 +211,16 @@ unsafe impl Device for CudaDevice {
         let (_entered, stream) = (queue.enter_to_queue()?, queue.cudarc().cu_stream());
         // SAFETY: the caller vouches for both ranges and the stream.
         unsafe { call!(self.id(), cuMemcpyDtoDAsync_v2(self.at(offset), source, len, stream)) }
+    }
+
+    unsafe fn move_pages(&self, from: &[Range<usize>], to: &[Range<usize>]) -> Result<bool> {
+        match self.mapping() {
+            // SAFETY: the caller's promise.
+            Some(mapping) if !mapping.driver.may_be_exported() => unsafe {
+                mapping.move_pages(from, to)
+            },
+            _ => Ok(false),
+        }
     }
 
     fn total_memory(&self) -> Option<usize> {

@@ -12,7 +12,7 @@ use cudarc::driver::sys::{
 use super::context::{Context, Entered};
 use super::driver::call;
 use crate::align::Alignment;
-use crate::device::virtual_memory::VirtualMemory;
+use crate::device::mapping::VirtualMemory;
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Result, Size, error};
 use crate::sync::Mutex;
@@ -80,6 +80,11 @@ impl Physical {
             }
         }
         Ok(())
+    }
+
+    /// Whether another process or a network card may know the memory by its handle or its address.
+    pub fn may_be_exported(&self) -> bool {
+        self.exportable || self.rdma
     }
 
     /// The unit of every allocation and mapping.

@@ -7,7 +7,7 @@ use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
 use super::context::Context;
 use super::driver::call;
 use crate::align::Alignment;
-use crate::device::virtual_memory::while_doing;
+use crate::device::mapping::while_doing;
 use crate::device::{Data, Device, DeviceId, DeviceKind};
 use crate::error::{Result, Size, error};
 

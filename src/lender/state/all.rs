@@ -16,6 +16,9 @@ pub struct State {
     pub budget: Budget,
     pub(in crate::lender) space: Space,
     pub(in crate::lender) unfinished: Unfinished,
+    /// Addresses whose pages have moved, and that queued work may still use. Nothing is mapped in
+    /// their place until it has finished.
+    pub(in crate::lender) left_behind: Unfinished,
     pub(in crate::lender) borrowers: Borrowers,
     pub(in crate::lender) waiters: Waiters,
     /// The committed bytes: those that are lent, free, or on their way in or out.
@@ -41,6 +44,7 @@ impl State {
             budget,
             space,
             unfinished: Unfinished::default(),
+            left_behind: Unfinished::default(),
             borrowers: Borrowers::default(),
             waiters: Waiters::default(),
             held: 0,
@@ -72,6 +76,11 @@ impl State {
     /// The addresses that no borrower has. During an offer, those that its terms allow.
     pub fn vacant(&self) -> &RangeSet {
         &self.space.vacant
+    }
+
+    /// Whether any queued work may still use free pages.
+    pub fn has_unfinished_work(&self) -> bool {
+        !self.unfinished.batches.is_empty()
     }
 
     /// Whether another thread has the turn, so that claims should not rise without it.
@@ -164,6 +173,23 @@ impl State {
         self.space.free.extend(pages.iter().cloned());
         for user in users {
             self.unfinished.add(user, pages);
+        }
+    }
+
+    /// The busy pages `from` are now at `to`, where the work of their `users` still matters.
+    pub(in crate::lender) fn note_move(
+        &mut self,
+        from: &[Range<usize>],
+        to: &[Range<usize>],
+        users: &[User],
+    ) {
+        for pages in from {
+            self.unfinished.remove(pages);
+            self.space.busy.remove(pages.clone());
+        }
+        for user in users {
+            self.left_behind.add(user, from);
+            self.unfinished.add(user, to);
         }
     }
 

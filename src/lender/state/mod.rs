@@ -16,4 +16,5 @@ pub(crate) use budget::{Arrival, Budget, Claim, PoolId};
 pub(crate) use offer::Offer;
 pub(crate) use space::Site;
 pub(super) use space::Space;
+pub(super) use unfinished::Unfinished;
 pub(crate) use unfinished::User;

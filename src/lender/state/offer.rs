@@ -37,6 +37,7 @@ impl State {
             _ => need.avoid.contains(user),
         };
         let unusable = self.unfinished.pages_of(is_avoided).chain(self.space.busy.iter());
+        let unusable = unusable.chain(self.left_behind.pages_of(|_| true));
         let hidden: Vec<_> = unusable.flat_map(|pages| self.space.vacant.present(pages)).collect();
         for pages in &hidden {
             self.space.vacant.remove(pages.clone());
@@ -45,21 +46,38 @@ impl State {
         self.space.vacant.extend(hidden);
         match outcome {
             Err(Refusal::Addresses) if self.space.busy.total() > 0 => Err(Refusal::NotYet),
+            Err(Refusal::Addresses) if !self.left_behind.batches.is_empty() => {
+                Err(Refusal::LeftBehind)
+            }
             outcome => outcome,
         }
     }
 
     /// Finds room under the root's limit for the loan's cold pages: room that is left, and then free
-    /// pages to release. Changes nothing if that is not enough, unless the loan `may_exceed`.
-    pub(in crate::lender) fn fund(&mut self, loan: &mut Loan, may_exceed: bool) {
-        let cold = total(&loan.cold);
+    /// pages to trade. Changes nothing if that is not enough, unless the loan `may_exceed`.
+    pub(in crate::lender) fn fund(&mut self, need: &Need<'_>, loan: &mut Loan, may_exceed: bool) {
+        let (cold, free) = (total(&loan.cold), self.space.free.total());
         let lacking = (self.held + cold).saturating_sub(self.limit());
-        if lacking <= self.space.free.total() || may_exceed {
-            loan.traded = self.space.take_to_release(lacking, usize::MAX);
+        if lacking <= free || may_exceed {
+            let bytes = if need.must_trade { lacking.max(cold) } else { lacking };
+            loan.traded = self.take_to_trade(need, bytes);
             loan.room = cold.saturating_sub(total(&loan.traded));
             loan.is_funded = true;
             self.held += loan.room;
         }
+    }
+
+    /// Makes about `bytes` of free pages busy. Those that cannot move come last.
+    fn take_to_trade(&mut self, need: &Need<'_>, bytes: usize) -> Vec<Range<usize>> {
+        let fixed = self.unfinished.pages_of(|user| user.holds_pages_in_place(need));
+        let fixed: Vec<_> = fixed.flat_map(|pages| self.space.free.present(pages)).collect();
+        for pages in &fixed {
+            self.space.free.remove(pages.clone());
+        }
+        let mut traded = self.space.take_to_release(bytes, usize::MAX);
+        self.space.free.extend(fixed);
+        traded.extend(self.space.take_to_release(bytes.saturating_sub(total(&traded)), usize::MAX));
+        traded
     }
 
     /// The loan's pages are ready for use.
@@ -134,11 +152,6 @@ impl Offer<'_> {
         children.filter(is_too_low).last().map_or(Refusal::Addresses, Refusal::limit_of)
     }
 
-    /// Whether any queued work may still use free pages.
-    pub fn has_unfinished_work(&self) -> bool {
-        !self.state.unfinished.batches.is_empty()
-    }
-
     /// Books `pages`, which are vacant or set aside by the caller, and claims them.
     pub fn accept(&mut self, pages: &[Range<usize>]) -> Result<Loan, Refusal> {
         let bytes = total(pages);
@@ -173,7 +186,7 @@ impl Offer<'_> {
         }
         state.budget.lend(pool, total(pages));
         if self.terms == Terms::Exceed || state.budget.excess(pool, 0).is_none() {
-            state.fund(&mut loan, self.terms == Terms::Exceed);
+            state.fund(self.need, &mut loan, self.terms == Terms::Exceed);
         }
         let has_work = !(loan.cold.is_empty() && loan.traded.is_empty() && loan.users.is_empty());
         loan.is_pending = has_work || !loan.is_funded;
@@ -202,6 +215,9 @@ impl Offer<'_> {
         };
         if self.terms < least || loan.pages.iter().any(is_busy) {
             return Err(Refusal::NotYet);
+        }
+        if state.left_behind.users(&loan.cold).next().is_some() {
+            return Err(Refusal::LeftBehind);
         }
         Ok(())
     }
@@ -236,6 +252,7 @@ impl Offer<'_> {
         let slack = end..ample.min(vacant.end);
         if loan.has_addresses
             && loan.is_funded
+            && loan.traded.is_empty()
             && slack.len() <= state.room_to_commit()
             && state.space.free.count(slack.clone()) == 0
         {

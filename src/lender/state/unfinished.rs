@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use crate::device::{Event, Stream};
+use crate::lender::need::Need;
 use crate::range_set::RangeSet;
 
 /// Whose work may still use some pages.
@@ -19,6 +20,11 @@ pub enum User {
 impl User {
     pub fn is(&self, stream: Option<&Stream>) -> bool {
         matches!(self, Self::Stream(own) if Some(own) == stream)
+    }
+
+    /// Whether its pages cannot move for `need`, whose stream has no way to wait for it.
+    pub(in crate::lender) fn holds_pages_in_place(&self, need: &Need<'_>) -> bool {
+        *self == Self::AnyStream || need.avoid.contains(self)
     }
 
     /// This asks the driver.

@@ -9,8 +9,9 @@ use crate::lender::state::PoolId;
 use crate::range_set::RangeSet;
 
 impl Lender {
-    /// Panics unless every invariant holds. No other thread may be using the family.
+    /// Panics unless every invariant holds. No other thread of the user's may be using the family.
     pub fn check(&self) {
+        let _no_tick = self.checks.join();
         let borrowers = self.with(|state| state.borrowers.within(PoolId::ROOT, &state.budget));
         let owned: usize = borrowers.iter().map(|borrower| borrower.check()).sum();
         self.with(|state| {

@@ -1,4 +1,4 @@
-//! Making a booked loan's pages ready: evicting, trading and committing, with no lock and no turn.
+//! Making a booked loan's pages ready: evicting, moving and committing, with no lock and no turn.
 
 #![forbid(unsafe_code)]
 
@@ -29,18 +29,25 @@ impl Lender {
         }
         let mut loan = scopeguard::guard(loan, |loan| taker.cancel(self, need, &loan));
         self.evict_until_funded(need, &mut loan)?;
-        for user in &loan.users {
-            match (user, need.stream) {
-                (User::Stream(earlier), Some(stream)) => order_after(stream, earlier)?,
-                _ => self.device().synchronize()?,
-            }
-        }
+        self.order_after_all(need, &loan.users)?;
+        self.move_traded(need, &mut loan)?;
         self.release_traded(&mut loan)?;
         self.commit_cold(&mut loan)?;
 
         let loan = ScopeGuard::into_inner(loan);
         taker.finish();
         self.with(|state| state.complete(need.pool, &loan));
+        Ok(())
+    }
+
+    /// Makes the work on the request's stream follow what `users` have queued.
+    pub(super) fn order_after_all(&self, need: &Need<'_>, users: &[User]) -> Result<()> {
+        for user in users.iter().filter(|user| !user.is(need.stream)) {
+            match (user, need.stream) {
+                (User::Stream(earlier), Some(stream)) => order_after(stream, earlier)?,
+                _ => self.device().synchronize()?,
+            }
+        }
         Ok(())
     }
 
@@ -52,7 +59,7 @@ impl Lender {
             let (excess, has_caches) = self.with(|state| {
                 let excess = state.budget.excess(need.pool, 0);
                 if excess.is_none() {
-                    state.fund(loan, false);
+                    state.fund(need, loan, false);
                 }
                 (excess, excess.is_some_and(|it| state.borrowers.caches(it.0).next().is_some()))
             });
@@ -62,7 +69,8 @@ impl Lender {
                 Some((pool, bytes)) if has_caches => _ = self.evict_oldest(pool, bytes, need),
                 // The claim fitted, so this takes live blocks that are strewn over shared pages.
                 Some((pool, _)) => {
-                    if !self.collect_empty_pages(Urge::Need)? {
+                    let is_as_before = || self.with(|it| it.budget.excess(need.pool, 0)) == excess;
+                    if !self.collect_empty_pages(Urge::Need)? && is_as_before() {
                         return Err(Refusal::limit_of(pool));
                     }
                 }

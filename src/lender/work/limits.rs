@@ -40,7 +40,8 @@ impl Lender {
             fits
         };
         while !self.with(fits) {
-            if !self.collect_empty_pages(Urge::Need)? {
+            // Another thread may have collected them just before.
+            if !self.collect_empty_pages(Urge::Need)? && !self.with(fits) {
                 return Err(Refusal::limit_of(pool));
             }
         }
@@ -97,7 +98,7 @@ impl Lender {
         };
         while !self.with(moved) {
             if !self.collect_empty_pages(Urge::Need)? && !self.evict_for_addresses(need) {
-                return Err(Refusal::Addresses);
+                return if self.with(moved) { Ok(()) } else { Err(Refusal::Addresses) };
             }
         }
         Ok(())
@@ -143,12 +144,15 @@ impl Lender {
     /// no room for them.
     pub fn warm(&self, pool: PoolId, range: Range<usize>) -> Result<bool> {
         let _no_fork = ForkDelay::new();
+        self.settle_left_behind(true)?;
         let turn = self.take_turn();
         let cold = self.with(|state| {
             let space = &state.space;
             let vacant = space.vacant.present(self.page().outward(range.clone()));
             let cold = vacant.flat_map(|pages| space.free.missing(&pages));
-            let cold: Vec<_> = cold.flat_map(|pages| space.busy.missing(&pages)).collect();
+            let mut taken = space.busy.clone();
+            taken.extend(state.left_behind.pages_of(|_| true));
+            let cold: Vec<_> = cold.flat_map(|pages| taken.missing(&pages)).collect();
             let room = state.room_to_commit().min(state.budget.of(pool).limit);
             if range.end > space.ceiling || total(&cold) > room {
                 return None;

@@ -6,6 +6,7 @@ mod ask_back;
 mod check;
 mod fulfil;
 mod limits;
+mod moving;
 mod release;
 mod steps;
 mod streams;

@@ -21,6 +21,7 @@ impl Lender {
             borrower.give_back(Urge::Trim)?;
         }
         self.settle(|_| true, true)?;
+        self.settle_left_behind(true)?;
         let keep = self.page().outward(0..keep.min(held)).end;
         // Free pages are nobody's, so a child releases as many as it has just given back.
         let given_back = || held.saturating_sub(keep.max(self.held(pool).0));
@@ -45,6 +46,8 @@ impl Lender {
     /// have not been lent in between.
     pub fn tick(&self) -> Result<()> {
         let _no_fork = ForkDelay::new();
+        #[cfg(any(test, feature = "invariants"))]
+        let _no_check = self.checks.join();
         let caches: Vec<_> = self.with(|state| {
             let tickets = state.borrowers.caches(PoolId::ROOT);
             tickets.map(|(_, ticket)| state.borrowers.get(ticket)).collect()
@@ -113,14 +116,19 @@ impl Lender {
         // Some may have gone before an error. They count as held only if all can be had back.
         if released.is_ok() || self.device().commit(range).is_err() {
             scopeguard::ScopeGuard::into_inner(still_held);
-            self.watch.tell(Change::Released, pages.clone());
-            self.with(|state| {
-                state.unfinished.remove(&pages);
-                state.space.busy.remove(pages.clone());
-                state.held -= pages.len() - if released.is_ok() { kept } else { 0 };
-            });
+            self.note_gone(pages, if released.is_ok() { kept } else { 0 });
         }
         released
+    }
+
+    /// The device holds these busy pages no more. `kept` bytes go on counting as held.
+    pub(super) fn note_gone(&self, pages: Range<usize>, kept: usize) {
+        self.watch.tell(Change::Released, pages.clone());
+        self.with(|state| {
+            state.unfinished.remove(&pages);
+            state.space.busy.remove(pages.clone());
+            state.held -= pages.len() - kept;
+        });
     }
 
     pub(super) fn trace_release(&self, returned: usize) {

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use super::ask_back::Turn;
 use super::taker::Taker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lender::need::{Loan, Need, Priority, Refusal, Terms};
@@ -64,11 +65,17 @@ impl Lender {
         taker: &mut dyn Taker,
     ) -> Result<(), Refusal> {
         let _no_fork = ForkDelay::new();
+        let (mut must_trade, mut least_held) = (false, usize::MAX);
         loop {
-            let loan = self.book_with_the_turn(need, taker)?;
+            let turn = self.take_turn();
+            let avoid = self.users_in_captures(need);
+            let need = &Need { avoid: &avoid, must_trade, ..*need };
+            let loan = self.book_with(turn, need, taker)?;
             match self.fulfil(need, loan, taker) {
                 Err(Refusal::Other(error)) if error.kind() == ErrorKind::OutOfMemory => {
-                    self.relieve_the_system(need, error)?;
+                    if std::mem::replace(&mut must_trade, true) {
+                        self.relieve_the_system(need, error, &mut least_held)?;
+                    }
                 }
                 done => return done,
             }
@@ -86,10 +93,12 @@ impl Lender {
     }
 
     /// Decides whether the request fits. If it does, the booking keeps its room from then on.
-    fn book_with_the_turn(&self, need: &Need<'_>, taker: &mut dyn Taker) -> Result<Loan, Refusal> {
-        let _turn = self.take_turn();
-        let avoid = self.users_in_captures(need);
-        let need = &Need { avoid: &avoid, ..*need };
+    fn book_with(
+        &self,
+        _turn: Turn<'_>,
+        need: &Need<'_>,
+        taker: &mut dyn Taker,
+    ) -> Result<Loan, Refusal> {
         // A heap finds a better site once its own empty pages are back. Other borrowers gain nothing.
         if need.grid.is_none()
             && let Ok(loan) = taker.book(need, Terms::Trade)
@@ -108,6 +117,7 @@ impl Lender {
                 Refusal::Other(_) | Refusal::Waiters(_) => return Err(refusal),
                 _ if has_collected => {}
                 Refusal::NotYet => backoff.pause(),
+                Refusal::LeftBehind => self.wait_for_left_behind()?,
                 _ if pending > 0 && self.could_share_a_page(need) => backoff.pause(),
                 Refusal::Addresses if self.evict_for_addresses(need) => {}
                 Refusal::Limit { .. } if need.priority == Priority::BeyondLimit => {
@@ -125,19 +135,30 @@ impl Lender {
         need.grid.is_some() && need.size.saturating_sub(2 * self.page().get()) <= room
     }
 
-    /// The system has refused memory. Gives it the free pages or, failing those, cached ones. With
-    /// nothing left to give, its `error` stands.
-    fn relieve_the_system(&self, need: &Need<'_>, error: Error) -> Result<(), Refusal> {
-        let has_free_pages = || self.with(|state| state.space.free.total() > 0);
+    /// The system has refused memory. Gives it the free pages, and cached ones until less is held than
+    /// after any earlier time: the loan that failed may have left free pages of its own. With nothing
+    /// more to give, its `error` stands.
+    fn relieve_the_system(
+        &self,
+        need: &Need<'_>,
+        error: Error,
+        least_held: &mut usize,
+    ) -> Result<(), Refusal> {
         if !self.paging.can_release() {
             return Err(error.into());
         }
         self.collect_empty_pages(Urge::Need)?;
-        while !has_free_pages() {
+        loop {
+            let has_free_pages = self.with(|state| state.space.free.total() > 0);
+            self.release_down_to(0)?;
+            let held = self.with(|state| state.held);
+            if has_free_pages && held < *least_held {
+                *least_held = held;
+                return Ok(());
+            }
             if !self.evict_oldest(PoolId::ROOT, need.size, need) {
                 return Err(error.into());
             }
         }
-        Ok(self.release_down_to(0)?)
     }
 }

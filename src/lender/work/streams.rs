@@ -2,17 +2,18 @@
 
 #![forbid(unsafe_code)]
 
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, error};
 use crate::lender::fence::Fence;
 use crate::lender::need::Need;
 use crate::lender::shared::Lender;
-use crate::lender::state::User;
+use crate::lender::state::{State, Unfinished, User};
 
 impl Lender {
     /// Lets `need` have the free pages that other streams have finished with. False if there were
     /// none to ask about.
     pub(super) fn settle_for(&self, need: &Need<'_>) -> Result<bool> {
-        self.settle(|user| !user.is(need.stream), false)
+        let has_addresses = self.settle_left_behind(false)?;
+        Ok(self.settle(|user| !user.is(need.stream), false)? || has_addresses)
     }
 
     /// Lets every stream have the free pages that the `wanted` users have finished with. With
@@ -23,19 +24,60 @@ impl Lender {
             batches.filter(|batch| wanted(&batch.user)).map(|batch| batch.id).collect()
         });
         for &id in ids.iter().rev() {
-            self.settle_batch(id, wait)?;
+            self.settle_batch(|state| &mut state.unfinished, id, wait)?;
         }
         Ok(!ids.is_empty())
     }
 
-    fn settle_batch(&self, id: u64, wait: bool) -> Result<()> {
+    /// Lets pages go to the addresses that others have moved from, where the work on those has
+    /// finished. With `wait`, the host waits for that. False if there were none such.
+    pub(super) fn settle_left_behind(&self, wait: bool) -> Result<bool> {
+        let batches: Vec<_> = self.with(|state| {
+            state.left_behind.batches.iter().map(|it| (it.id, it.user.clone())).collect()
+        });
+        let (mut has_settled, mut running) = (false, Vec::new());
+        for (id, user) in batches {
+            // A stream's later batch stays open meanwhile, so it has two at most.
+            if running.contains(&user) {
+                continue;
+            }
+            if self.settle_batch(|state| &mut state.left_behind, id, wait)? {
+                has_settled = true;
+            } else {
+                running.push(user);
+            }
+        }
+        Ok(has_settled)
+    }
+
+    /// For a request that no other addresses would serve, and before a capture, during which the
+    /// driver would not answer.
+    pub fn wait_for_left_behind(&self) -> Result<()> {
+        // Another thread may have been quicker.
+        if self.settle_left_behind(true)? || self.with(|it| it.left_behind.batches.is_empty()) {
+            return Ok(());
+        }
+        let id = self.device().id();
+        Err(error!(
+            Capturing,
+            "{id}: cannot reuse the addresses of moved pages during graph capture"
+        ))
+    }
+
+    /// Whether the batch has finished.
+    fn settle_batch(
+        &self,
+        list: fn(&mut State) -> &mut Unfinished,
+        id: u64,
+        wait: bool,
+    ) -> Result<bool> {
         let sealed = self.with(|state| {
-            let at = state.unfinished.position(id)?;
-            let batch = &mut state.unfinished.batches[at];
+            let at = list(state).position(id)?;
+            let batch = &mut list(state).batches[at];
             batch.is_sealed = true;
             Some((batch.user.clone(), batch.event.take(), batch.pages.total() == 0))
         });
-        let Some((user, mut event, is_empty)) = sealed else { return Ok(()) };
+        let Some((user, mut event, is_empty)) = sealed else { return Ok(true) };
         let has_passed = match user {
             _ if is_empty => true,
             User::Stream(stream) => {
@@ -52,14 +94,14 @@ impl Lender {
         };
         // Dropping a stream or an event calls the driver, so that is left until after the lock.
         let _finished = self.with(|state| {
-            let at = state.unfinished.position(id)?;
+            let at = list(state).position(id)?;
             if has_passed {
-                return Some(state.unfinished.batches.remove(at));
+                return Some(list(state).batches.remove(at));
             }
-            std::mem::swap(&mut state.unfinished.batches[at].event, &mut event);
+            std::mem::swap(&mut list(state).batches[at].event, &mut event);
             None
         });
-        Ok(())
+        Ok(has_passed)
     }
 
     /// The users of free pages that are being captured into a graph. No other stream can wait for

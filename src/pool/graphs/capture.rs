@@ -42,6 +42,8 @@ impl Pool {
         if !self.state().for_graphs {
             return Err(error!(InvalidInput, "a capture needs a child pool with `for_graphs`"));
         }
+        // If this fails, the capture only has fewer addresses to choose from.
+        let _ = self.state().lender.wait_for_left_behind();
         self.state().announced.count.fetch_add(1, SeqCst);
         #[cfg(feature = "cuda")]
         let queue = self.device().stream().and_then(Stream::downcast_ref);

@@ -130,7 +130,7 @@ impl Taker for Search<'_> {
         let (mut chosen, mut has_work) = (None, false);
         let loan = self.heap.pool.lender.offer(need, terms, |offer| {
             let (node, site, loan) = self.choose(state, offer)?;
-            has_work = need.stream.is_some() && offer.has_unfinished_work();
+            has_work = need.stream.is_some() && offer.state.has_unfinished_work();
             chosen = Some((node, site));
             Ok(loan)
         })?;
@@ -143,6 +143,9 @@ impl Taker for Search<'_> {
     }
 
     fn finish(&mut self) {
+        // The pages may have moved here from a cache that has evicted since the booking.
+        let has_work = || self.heap.pool.lender.with(|state| state.has_unfinished_work());
+        self.may_have_work |= self.need.stream.is_some() && has_work();
         self.node = self.keep_block(&mut self.heap.state.lock(), self.node);
     }
 

@@ -15,6 +15,7 @@ mod graph_memory;
 mod graph_model;
 mod graphs;
 mod kv_cache;
+mod moves;
 mod pages;
 mod pool;
 mod shapes;

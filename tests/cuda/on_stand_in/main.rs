@@ -17,6 +17,7 @@ mod default_streams;
 mod faults;
 mod kv_tiers;
 mod memory;
+mod moves;
 mod operands;
 mod pool;
 mod raw;

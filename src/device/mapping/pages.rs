@@ -14,13 +14,16 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Condvar;
 use scopeguard::ScopeGuard;
 
+use super::old_addresses::{OldAddresses, PageId};
 use super::virtual_memory::{VirtualMemory, while_doing};
-use super::{Device, DeviceId};
 use crate::align::Alignment;
+use crate::device::{Device, DeviceId};
 use crate::error::{Result, Size, error};
 use crate::range_set::RangeSet;
 use crate::sync::{Mutex, Rank};
@@ -35,6 +38,8 @@ pub(crate) struct Mapping<D: VirtualMemory> {
     pub page: Alignment,
     state: Mutex<State<D>>,
     turn_ended: Condvar,
+    /// Taken while one of them is unmapped, since a turn covers only where a page is now.
+    pub(super) old: Mutex<OldAddresses>,
     pub driver: D,
 }
 
@@ -46,9 +51,16 @@ struct State<D: VirtualMemory> {
     turns: Vec<Range<usize>>,
 }
 
-struct Allocation<D: VirtualMemory> {
-    len: usize,
-    memory: D::Memory,
+pub(super) struct Allocation<D: VirtualMemory> {
+    pub id: PageId,
+    pub len: usize,
+    memory: Arc<D::Memory>,
+}
+
+impl<D: VirtualMemory> Clone for Allocation<D> {
+    fn clone(&self) -> Self {
+        Self { memory: self.memory.clone(), ..*self }
+    }
 }
 
 /// What growth is made of.
@@ -60,7 +72,7 @@ pub(crate) enum Units {
 }
 
 /// Allocations, each with the offset that it is for.
-type Placed<D> = Vec<(usize, Allocation<D>)>;
+pub(super) type Placed<D> = Vec<(usize, Allocation<D>)>;
 
 impl<D: VirtualMemory> Mapping<D> {
     /// Claims `len` bytes of addresses, rounded up to at least one page.
@@ -80,7 +92,8 @@ impl<D: VirtualMemory> Mapping<D> {
         })?;
         let (held, allocations, turns, turn_ended) = Default::default();
         let state = Mutex::new(Rank::DevicePages, State { held, allocations, turns });
-        Ok(Self { address, len, page, state, turn_ended, driver })
+        let old = Mutex::new(Rank::OldAddresses, OldAddresses::default());
+        Ok(Self { address, len, page, state, turn_ended, old, driver })
     }
 
     /// Everything below this offset is held.
@@ -105,7 +118,7 @@ impl<D: VirtualMemory> Mapping<D> {
     /// Backs all the pages that `range` touches, or none.
     pub fn commit(&self, range: Range<usize>, units: Units) -> Result<()> {
         let range = self.page.outward(range);
-        let _turn = self.take_turn(range.clone());
+        let _turn = self.take_turn(std::slice::from_ref(&range));
         let (missing, held) = {
             let state = self.state.lock();
             (state.held.missing(&range), state.held.total())
@@ -117,6 +130,8 @@ impl<D: VirtualMemory> Mapping<D> {
         let entered = self.driver.enter()?;
         let grow = || {
             self.driver.check_free(more, &entered)?;
+            // SAFETY: whoever moved pages from here vouched that no work would still use them.
+            unsafe { self.unmap_old_addresses_in(&missing, &entered)? };
             let placed = self.allocate(&missing, units, &entered)?;
             self.map(&placed, &missing, &entered).map(|()| self.keep(placed))
         };
@@ -137,19 +152,24 @@ impl<D: VirtualMemory> Mapping<D> {
         if range.is_empty() {
             return Ok(());
         }
-        let _turn = self.take_turn(range.clone());
+        let _turn = self.take_turn(std::slice::from_ref(&range));
         let inside: Vec<_> = (self.state.lock().allocations.range(range.clone()))
-            .map(|(&start, allocation)| start..start + allocation.len)
-            .filter(|part| part.end <= range.end)
+            .map(|(&start, allocation)| (start..start + allocation.len, allocation.id))
+            .filter(|(part, _)| part.end <= range.end)
             .collect();
         if inside.is_empty() {
             return Ok(());
         }
         let entered = self.driver.wait()?;
-        inside.into_iter().try_for_each(|part| {
+        for (part, id) in inside {
             // SAFETY: the part is mapped, earlier work has finished, and the caller queues no more.
-            unsafe { self.unmap(&part, &entered) }.map(|()| drop(self.forget(part)))
-        })
+            unsafe {
+                self.unmap_old_addresses(|old| old.of(id), &entered)?;
+                self.unmap(&part, &entered)?;
+            }
+            drop(self.forget(part));
+        }
+        Ok(())
     }
 
     /// If a bundle lies across `end`, moves its bytes before `end` to single pages at the same
@@ -183,14 +203,16 @@ impl<D: VirtualMemory> Mapping<D> {
         moved
     }
 
-    /// Has the driver grant access to all that is held again, after it has gained a peer.
+    /// Has the driver grant access to all that is mapped again, after it has gained a peer.
     pub fn renew_access(&self) -> Result<()> {
-        let (_turn, _entered) = (self.take_turn(0..self.len), self.driver.enter()?);
-        let held: Vec<_> = self.state.lock().held.present(0..self.len).collect();
+        let all = 0..self.len;
+        let (_turn, _entered) = (self.take_turn(std::slice::from_ref(&all)), self.driver.enter()?);
+        let mut mapped = self.state.lock().held.clone();
+        mapped.extend(self.old.lock().within(all).into_iter().map(|at| at..at + self.page.get()));
         // SAFETY: each range is made of whole mappings, which stay during the turn.
         let allow =
             |it: Range<usize>| unsafe { self.driver.allow_access(self.at(it.start), it.len()) };
-        held.into_iter().try_for_each(allow)
+        mapped.iter().try_for_each(allow)
     }
 
     fn id(&self) -> DeviceId {
@@ -201,17 +223,15 @@ impl<D: VirtualMemory> Mapping<D> {
         self.address + offset as u64
     }
 
-    fn take_turn(
-        &self,
-        range: Range<usize>,
-    ) -> ScopeGuard<Range<usize>, impl FnOnce(Range<usize>)> {
+    pub(super) fn take_turn(&self, ranges: &[Range<usize>]) -> impl Drop + use<'_, D> {
+        let overlaps = |other: &Range<usize>| {
+            ranges.iter().any(|range| other.start < range.end && range.start < other.end)
+        };
         let mut state = self.state.lock();
-        state.wait_while(&self.turn_ended, |state| {
-            state.turns.iter().any(|other| other.start < range.end && range.start < other.end)
-        });
-        state.turns.push(range.clone());
-        scopeguard::guard(range, |range| {
-            self.state.lock().turns.retain(|other| *other != range);
+        state.wait_while(&self.turn_ended, |state| state.turns.iter().any(overlaps));
+        state.turns.extend_from_slice(ranges);
+        scopeguard::guard(ranges.to_vec(), |ranges| {
+            self.state.lock().turns.retain(|other| !ranges.contains(other));
             self.turn_ended.notify_all();
         })
     }
@@ -223,6 +243,7 @@ impl<D: VirtualMemory> Mapping<D> {
         units: Units,
         entered: &D::Entered,
     ) -> Result<Placed<D>> {
+        static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
         let (page, mut placed) = (self.page.get(), Vec::new());
         let bundle = page.max(BUNDLE);
         for range in ranges {
@@ -231,7 +252,9 @@ impl<D: VirtualMemory> Mapping<D> {
                 // Small blocks gather at the start of a device, and most trims end there.
                 let fits = bundle <= at && at + bundle <= range.end;
                 let len = if units == Units::Bundles && fits { bundle } else { page };
-                placed.push((at, Allocation { len, memory: self.driver.allocate(len, entered)? }));
+                let memory = Arc::new(self.driver.allocate(len, entered)?);
+                placed
+                    .push((at, Allocation { id: ALLOCATIONS.fetch_add(1, Relaxed), len, memory }));
                 at += len;
             }
         }
@@ -239,10 +262,15 @@ impl<D: VirtualMemory> Mapping<D> {
     }
 
     /// Makes all of `placed` usable, or none. Together they fill `ranges`, where nothing is mapped.
-    fn map(&self, placed: &Placed<D>, ranges: &[Range<usize>], entered: &D::Entered) -> Result<()> {
+    pub(super) fn map(
+        &self,
+        placed: &Placed<D>,
+        ranges: &[Range<usize>],
+        entered: &D::Entered,
+    ) -> Result<()> {
         // SAFETY: nothing has been told of the memory that is unmapped again.
         let mut mapped = scopeguard::guard(0, |n| unsafe { self.unmap_all(&placed[..n], entered) });
-        for (offset, Allocation { len, memory }) in placed {
+        for (offset, Allocation { len, memory, .. }) in placed {
             // SAFETY: the addresses are ours and unmapped, and the allocation is as long.
             unsafe { self.driver.map(self.at(*offset), *len, memory)? };
             *mapped += 1;
@@ -256,7 +284,7 @@ impl<D: VirtualMemory> Mapping<D> {
     }
 
     /// Counts mapped allocations as held.
-    fn keep(&self, placed: Placed<D>) {
+    pub(super) fn keep(&self, placed: Placed<D>) {
         let mut state = self.state.lock();
         for (offset, allocation) in placed {
             state.held.insert(offset..offset + allocation.len);
@@ -266,10 +294,44 @@ impl<D: VirtualMemory> Mapping<D> {
     }
 
     /// Stops counting the allocation that was mapped at `range`, and gives it.
-    fn forget(&self, range: Range<usize>) -> Allocation<D> {
+    pub(super) fn forget(&self, range: Range<usize>) -> Allocation<D> {
         let mut state = self.state.lock();
         state.held.remove(range.clone());
         state.allocations.remove(&range.start).expect("the caller has the turn at this range")
+    }
+
+    /// What is mapped from `offset` on, if an allocation starts there.
+    pub(super) fn allocation_at(&self, offset: usize) -> Option<Allocation<D>> {
+        self.state.lock().allocations.get(&offset).cloned()
+    }
+
+    /// # Safety
+    /// No queued work uses `ranges`, where the caller has the turn.
+    pub(super) unsafe fn unmap_old_addresses_in(
+        &self,
+        ranges: &[Range<usize>],
+        entered: &D::Entered,
+    ) -> Result<()> {
+        let within =
+            |old: &OldAddresses| ranges.iter().flat_map(|it| old.within(it.clone())).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.unmap_old_addresses(within, entered) }
+    }
+
+    /// # Safety
+    /// No queued work uses the offsets that `choose` gives.
+    unsafe fn unmap_old_addresses(
+        &self,
+        choose: impl FnOnce(&OldAddresses) -> Vec<usize>,
+        entered: &D::Entered,
+    ) -> Result<()> {
+        let mut old = self.old.lock();
+        for offset in choose(&old) {
+            // SAFETY: one page is mapped there, and the caller's promise.
+            unsafe { self.unmap(&(offset..offset + self.page.get()), entered)? };
+            old.remove(offset);
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -294,13 +356,14 @@ impl<D: VirtualMemory> Mapping<D> {
 impl<D: VirtualMemory> Drop for Mapping<D> {
     fn drop(&mut self) {
         let allocations = mem::take(&mut self.state.get_mut().allocations);
-        // SAFETY: each allocation is mapped there, and whoever drops it has entered and waited.
-        let unmap = |(&offset, allocation): (&usize, &Allocation<D>)| unsafe {
-            self.driver.unmap(self.at(offset), allocation.len)
-        };
+        let held = allocations.iter().map(|(&offset, allocation)| (offset, allocation.len));
+        let old =
+            self.old.get_mut().within(0..self.len).into_iter().map(|at| (at, self.page.get()));
+        // SAFETY: each is mapped there, and whoever drops the mapping has entered and waited.
+        let unmap = |(offset, len)| unsafe { self.driver.unmap(self.at(offset), len) };
         // SAFETY: this is exactly what was reserved, and nothing is mapped in it.
         let free = |()| unsafe { self.driver.unclaim(self.address, self.len) };
-        if let Err(error) = allocations.iter().map(unmap).fold(Ok(()), Result::and).and_then(free) {
+        if let Err(error) = held.chain(old).map(unmap).fold(Ok(()), Result::and).and_then(free) {
             tracing::warn!(%error, "cannot return a dropped device's memory");
         }
     }

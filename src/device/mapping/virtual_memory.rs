@@ -1,9 +1,9 @@
-//! The calls that a GPU's driver needs for a [`Mapping`](super::mapping::Mapping) to grow on it.
+//! The calls that a GPU's driver needs for a [`Mapping`](super::Mapping) to grow on it.
 
 use std::fmt::Display;
 
-use super::DeviceId;
 use crate::align::Alignment;
+use crate::device::DeviceId;
 use crate::error::{Error, Result};
 
 /// A driver that hands out addresses and memory separately, and maps one onto the other.
@@ -37,6 +37,8 @@ pub(crate) unsafe trait VirtualMemory {
     /// Takes `len` bytes, which are whole pages.
     fn allocate(&self, len: usize, _: &Self::Entered) -> Result<Self::Memory>;
 
+    /// The same memory may be mapped at several addresses.
+    ///
     /// # Safety
     /// The addresses are claimed and unmapped, and `memory` is as long. The thread has entered.
     unsafe fn map(&self, address: u64, len: usize, memory: &Self::Memory) -> Result<()>;
