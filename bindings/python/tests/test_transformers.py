@@ -265,8 +265,12 @@ def test_a_hit_fails_no_request_that_a_plain_call_serves(known: int, layers: int
         (transformers.Gemma3TextConfig(**SIZES, use_bidirectional_attention=True), "later ones"),
         (transformers.DogeConfig(**SIZES, keep_window_size=8), "window depends"),
         (transformers.MoshiConfig(**SIZES, ffn_dim=48, sliding_window=8), "window depends"),
+        (
+            transformers.XLMConfig(vocab_size=99, emb_dim=32, n_layers=1, n_heads=4),
+            "adds a token|no argument",
+        ),
     ],
-    ids=["convolution", "dynamic rope", "bidirectional", "Doge", "Moshi"],
+    ids=["convolution", "dynamic rope", "bidirectional", "Doge", "Moshi", "XLM"],
 )
 def test_other_models_get_a_warning_and_a_plain_call(
     config: transformers.PreTrainedConfig, cause: str

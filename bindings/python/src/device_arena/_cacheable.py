@@ -12,6 +12,7 @@ import torch
 import transformers
 from transformers import cache_utils
 
+REFUSALS = (MemoryError, torch.OutOfMemoryError)
 CACHE_ARGUMENTS = ("cache", "past_key_values")
 """What transformers calls a model's cache today, and what it did at first."""
 
@@ -58,9 +59,14 @@ def run(model: Any, past: Any, positions: range) -> None:
         "input_ids": [[(7919 * (at + 1)) % words for at in positions]],
         "position_ids": [list(positions)],
     }
-    with torch.no_grad():
-        tensors = {name: torch.tensor(it, device=device) for name, it in inputs.items()}
-        model.forward(**tensors, **{cache_argument(model): past}, use_cache=True)
+    try:
+        with torch.no_grad():
+            tensors = {name: torch.tensor(it, device=device) for name, it in inputs.items()}
+            model.forward(**tensors, **{cache_argument(model): past}, use_cache=True)
+    except REFUSALS:
+        raise
+    except Exception as cause:
+        raise Uncacheable(f"a trial run of the model raised {type(cause).__name__}") from cause
 
 
 def check_model(model: Any) -> None:
@@ -80,6 +86,8 @@ def check_model(model: Any) -> None:
     parts = (config, *model.modules())
     if any(getattr(part, "is_causal", True) is False for part in parts):
         raise Uncacheable("the model's tokens attend to later ones")
+    if hasattr(config, "mask_token_id") and hasattr(config, "causal"):  # XLM and its like.
+        raise Uncacheable("the model adds a token of its own to each step")
     ropes = " ".join(str(getattr(part, "rope_type", "")) for part in parts)
     if "dynamic" in ropes or "longrope" in ropes:
         raise Uncacheable("the model's position encoding changes with the length of the prompt")

@@ -66,8 +66,8 @@ def take(model: Any) -> Fingerprint:
     return Fingerprint(weights, walk.found, probe, samples, walk.is_foreign)
 
 
-class _Enough(Exception):
-    """Ends the probe."""
+class _Enough(BaseException):
+    """Ends the probe, past any handler of errors."""
 
 
 def _probe(model: Any, last_layer: int | None) -> list[int]:

@@ -15,11 +15,9 @@ import torch
 import transformers
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from ._cacheable import Batch
+from ._cacheable import REFUSALS, Batch
 from ._kv_cache import KvCache, Sequence
 from ._layers import Layers
-
-REFUSALS = (MemoryError, torch.OutOfMemoryError)
 
 # Until it is saved, a windowed layer keeps the tokens that have left its window.
 _SAVE_EVERY = 64

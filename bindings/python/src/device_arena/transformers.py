@@ -14,9 +14,9 @@ import transformers
 
 from . import _cacheable, _fingerprint, _layers
 from ._arguments import c_string, count
-from ._cacheable import Uncacheable
+from ._cacheable import REFUSALS, Uncacheable
 from ._fingerprint import Fingerprint
-from ._generation import REFUSALS, Call, Streamer
+from ._generation import Call, Streamer
 from ._kv_cache import KvStats
 from ._layers import Layers
 from ._library import Error
