@@ -14,7 +14,7 @@ from test_transformers import SIZES, build, compare, padded, text
 from transformers import PreTrainedModel
 from transformers.models.llama import modeling_llama
 
-from device_arena import Pool, _checksum
+from device_arena import Pool, _checksum, _fingerprint
 from device_arena.transformers import PrefixCache, disable_prefix_cache, enable_prefix_cache
 
 PROMPT = padded(text(0, 40))
@@ -61,6 +61,11 @@ CHANGES: dict[str, Change] = {
     "adapter added": lambda it, _: peft.get_peft_model(it, lora()),
     "class patched": lambda _, patch: patch.setattr(
         modeling_llama.LlamaMLP, "forward", lambda self, x: x
+    ),
+    "one layer's call patched": lambda it, patch: patch.setattr(
+        modeling_llama.LlamaMLP,
+        "__call__",
+        lambda self, x: self.forward(x) + (self is it.model.layers[2].mlp),
     ),
     "function patched": lambda _, patch: patch.setattr(modeling_llama, "rotate_half", lambda x: x),
     "operator patched": lambda _, patch: patch.setattr(torch.nn.functional, "silu", torch.tanh),
@@ -157,8 +162,12 @@ class Steered(torch.nn.Module):
 
 @pytest.mark.parametrize(
     ("where", "hits"),
-    [(lambda ids: ids == text(0, 40)[5], 32), (lambda _: (..., -1, slice(None)), 0)],
-    ids=["one word", "the last position"],
+    [
+        (lambda ids: ids == text(0, 40)[5], 32),
+        (lambda _: (..., -1, slice(None)), 0),
+        (lambda _: (0, slice(20)), 0),
+    ],
+    ids=["one word", "the last position", "the first positions"],
 )
 def test_a_module_of_the_users_is_followed_to_its_variables(
     llama: PreTrainedModel, where: Callable[..., object], hits: int, monkeypatch: pytest.MonkeyPatch
@@ -183,6 +192,11 @@ def test_a_call_in_which_the_weights_change_saves_nothing(llama: PreTrainedModel
     cache.generate(**PROMPT, max_new_tokens=4, streamer=Sync())
     weight.neg_()
     assert compare(cache, **PROMPT) == 0
+
+
+def test_a_stock_model_gets_only_the_short_probe(llama: PreTrainedModel) -> None:
+    for model in (llama, peft.get_peft_model(copy.deepcopy(llama), lora()).get_base_model()):
+        assert not _fingerprint.take(model).is_foreign
 
 
 def test_a_released_weight_is_not_read(llama: PreTrainedModel) -> None:

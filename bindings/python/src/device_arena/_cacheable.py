@@ -5,6 +5,7 @@ Whatever is not known to be such is left to a plain `generate`.
 
 import dataclasses
 import inspect
+import itertools
 import sys
 from typing import Any
 
@@ -100,11 +101,13 @@ def check_model(model: Any) -> None:
         raise Uncacheable("the model is spread over several devices")
 
 
-def check_split(model: Any) -> None:
-    """Raises `Uncacheable` unless a prompt in two parts gives what it does in one."""
+def check_split(model: Any, width: int) -> None:
+    """Raises `Uncacheable` unless a prompt of that width gives in parts what it does whole."""
     whole, split = (transformers.DynamicCache(config=model.config) for _ in range(2))
-    for past, positions in ((whole, range(12)), (split, range(7)), (split, range(7, 12))):
-        run(model, past, positions)
+    ends = (0, 7, (width := min(max(width, 12), 256)) - 1, width)
+    run(model, whole, range(width))
+    for start, stop in itertools.pairwise(ends):
+        run(model, split, range(start, stop))
     for one, other in zip(whole.layers, split.layers, strict=True):
         if getattr(one, "values", None) is not None:
             noise = max(16 * torch.finfo(one.values.dtype).eps, 2e-3)

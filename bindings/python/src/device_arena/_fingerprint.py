@@ -27,7 +27,11 @@ import transformers
 from . import _adopt, _cacheable, _checksum
 from ._cacheable import Uncacheable
 
-_LIBRARIES = {"abc", "builtins", "contextlib", "kernels", "peft", "torch", "transformers"}
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    *("device_arena", "huggingface_hub", "kernels", "peft", "torch", "transformers"),
+    *("safetensors", "typing_extensions"),
+}
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 # transformers leaves these on a model for good. They do nothing in a call that can be cached.
@@ -38,6 +42,7 @@ _UNREAD = {
     *("_output_capturing_hooks_installed", "_require_grads_hook", "_require_grads_hooks"),
 }
 _DEEPEST = 8
+_MOST_SETTINGS = 2_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +106,7 @@ class _Walk:
         self._device = model.device
         modules = dict(model.named_modules())
         self._seen: dict[int, tuple[int, object]] = {}
+        self._searched: set[str] = set()
         for module in modules.values():
             self._is_new(module)
         self._check_hooks(torch.nn.modules.module, "_global")
@@ -108,6 +114,7 @@ class _Walk:
             if id(type(module)) not in self._seen and (number := re.search(r"\.(\d+)", name)):
                 self.last_new_layer = max(self.last_new_layer, int(number[1]))
             self._add_module(module, 0)
+        self._add_patches(vars(torch.nn.functional), "torch.nn.functional")
         attention = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
         self._add(attention.get(model.config._attn_implementation), 0)
 
@@ -161,7 +168,7 @@ class _Walk:
         elif isinstance(it, torch.nn.Module):
             self._add_module(it, depth + 1)
         elif isinstance(it, type):
-            self._add_class(it)
+            self._add_class(it, depth)
         elif isinstance(it, types.FunctionType):
             self._add_function(it, depth)
         elif isinstance(it, types.MethodType):
@@ -170,6 +177,8 @@ class _Walk:
             self._add_all((it.func, it.args, it.keywords), depth)
         elif isinstance(it, types.BuiltinFunctionType | types.ModuleType | logging.Logger):
             self.found.append(it)
+        elif kind.__module__.startswith("device_arena."):
+            self.found.append(kind)
         elif hasattr(it, "__array_interface__"):
             self.found += (it.shape, it.dtype, hash(it.tobytes()))
         elif hasattr(it, "__dict__") and not isinstance(it, torch.ScriptObject):
@@ -181,18 +190,33 @@ class _Walk:
             self.is_foreign = True
 
     def _add_all(self, parts: list[Any] | tuple[Any, ...], depth: int) -> None:
+        if len(self.found) + len(parts) > _MOST_SETTINGS:
+            raise Uncacheable("the model refers to too many objects to check")
         self.found.append(len(parts))
         for part in parts:
             self._add(part, depth + 1)
 
-    def _add_class(self, kind: Any) -> None:
+    def _add_class(self, kind: Any, depth: int) -> None:
         self.found.append(kind)
-        for base in kind.__mro__ if issubclass(kind, torch.nn.Module) else (kind,):
+        is_module = issubclass(kind, torch.nn.Module)
+        for base in kind.__mro__ if is_module else (kind,):
             if _is_foreign(base):
                 members = tuple(vars(base).items())
-                self._add({k: v for k, v in members if not k.startswith("__")}, 0)
-        if issubclass(kind, torch.nn.Module):
+                self._add({k: v for k, v in members if k == "__call__" or k[:2] != "__"}, depth)
+            elif is_module:
+                self._add_patches(vars(base), f"{base.__module__}.{base.__qualname__}")
+                if "forward" in vars(base) and base.__module__ in sys.modules:
+                    self._add_patches(vars(sys.modules[base.__module__]), base.__module__)
+        if is_module:
             self._add(kind.forward, 0)
+
+    def _add_patches(self, members: Any, owner: str) -> None:
+        """The foreign functions that have been put into a library's class or module."""
+        if owner not in self._searched:
+            self._searched.add(owner)
+            for name, it in tuple(members.items()):
+                if type(it) is types.FunctionType and _is_foreign(it):
+                    self._add_all((owner, name, it), 0)
 
     def _add_function(self, function: types.FunctionType, depth: int) -> None:
         self.found.append(function.__code__)
@@ -208,7 +232,7 @@ class _Walk:
             with contextlib.suppress(ValueError):
                 variables.append(cell.cell_contents)
         for home in [it for it in variables if isinstance(it, types.ModuleType)]:
-            if home.__name__.partition(".")[0] not in _LIBRARIES | sys.stdlib_module_names:
+            if home.__name__.partition(".")[0] not in _LIBRARIES:
                 variables += map(vars(home).get, names)
         self._add_all(variables, depth)
 

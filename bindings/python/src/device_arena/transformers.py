@@ -143,7 +143,8 @@ class PrefixCache:
         batch = _cacheable.read_call(model, inputs.pop("generation_config", None), inputs)
         fingerprint = _fingerprint.take(model)
         with self._lock:
-            state, kinds, clears = self._find_state(fingerprint), self._kinds, self._clears
+            state = self._find_state(fingerprint, batch.width)
+            kinds, clears = self._kinds, self._clears
         if state.obstacle:
             raise Uncacheable(state.obstacle)
 
@@ -168,7 +169,7 @@ class PrefixCache:
         call.finish()
         return output
 
-    def _find_state(self, fingerprint: Fingerprint) -> _State:
+    def _find_state(self, fingerprint: Fingerprint, width: int) -> _State:
         state = next((it for it in self._states if it.fingerprint == fingerprint), None)
         if state is None:
             # An adapter is likely to be chosen again, but old weights are gone for good.
@@ -179,7 +180,7 @@ class PrefixCache:
                 _cacheable.check_model(self._model)
                 self._fit_kinds()
                 if fingerprint.is_foreign:
-                    _cacheable.check_split(self._model)
+                    _cacheable.check_split(self._model, width)
             except Uncacheable as reason:
                 obstacle = str(reason)
             state = _State(fingerprint, next(self._numbers), obstacle)
