@@ -99,6 +99,12 @@ def test_a_generator_keeps_the_reservation_until_it_ends(pool: Pool, ending: typ
     assert pool.available() == 64 * MIB
 
 
+def test_a_function_keeps_the_reservation_until_it_has_run(pool: Pool) -> None:
+    with pool.child(reserve="40MiB") as request:
+        later = request.wrap(pool.available)
+    assert (later(), pool.available()) == (24 * MIB, 64 * MIB)
+
+
 def test_a_block_that_has_ended_applies_nowhere(pool: Pool) -> None:
     variables = [contextvars.ContextVar(str(it)) for it in range(300)]
     with pool.child(limit="8MiB"), pool.label("ended"):

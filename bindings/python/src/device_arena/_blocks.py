@@ -68,25 +68,34 @@ def _generator_of(frame: types.FrameType) -> int | None:
     return id(frame) if frame.f_code.co_flags & RESUMABLE else None
 
 
+class _Hold:
+    """Keeps a pool's reservation until it is ended or dropped."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._held = [blocks]
+        blocks.add_users(1)
+
+    def end(self) -> None:
+        try:
+            blocks = self._held.pop()
+        except IndexError:
+            return
+        blocks.add_users(-1)
+
+    __del__ = end
+
+
 class Lease:
-    """Keeps a pool's reservation for one piece of work, until that ends or is dropped."""
+    """A pool and its reservation, for work that runs in steps."""
 
     def __init__(self, blocks: Blocks, begin: Callable[[], Scope]) -> None:
         # The work's own `with` blocks stay in this, between its steps and away from its caller.
         self.context = contextvars.copy_context()
-        self._parts = [(blocks, self.context.run(begin))]
-        blocks.add_users(1)
+        self._scope, self._hold = self.context.run(begin), _Hold(blocks)
 
     def end(self) -> None:
-        if self._parts:
-            blocks, scope = self._parts.pop()
-            scope.end()
-            blocks.add_users(-1)
-            self.context = contextvars.Context()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_parts"):
-            self.end()
+        self._scope.end()
+        self._hold.end()
 
 
 def wrap(work: Any, blocks: Blocks, begin: Callable[[], Scope]) -> Any:
@@ -101,17 +110,25 @@ def wrap(work: Any, blocks: Blocks, begin: Callable[[], Scope]) -> Any:
     if not callable(work):
         raise TypeError(f"work is {work!r}, which is not a function, generator or coroutine")
 
+    # The pool's block may end before another thread has begun the call.
+    until_called = _Hold(blocks)
+
+    def make_lease() -> Lease:
+        lease = Lease(blocks, begin)
+        until_called.end()
+        return lease
+
     # Frameworks look at the kind of a function, so the wrapper is of the same.
     def function(*args: Any, **kwargs: Any) -> Any:
-        scope = begin()
-        blocks.add_users(1)
+        scope, hold = begin(), _Hold(blocks)
+        until_called.end()
         try:
             result = work(*args, **kwargs)
             is_lazy = isinstance(result, _LAZY)
             return wrap(result, blocks, begin) if is_lazy else result
         finally:
             scope.end()
-            blocks.add_users(-1)
+            hold.end()
 
     def generator(*args: Any, **kwargs: Any) -> Any:
         return (yield from function(*args, **kwargs))
@@ -125,7 +142,7 @@ def wrap(work: Any, blocks: Blocks, begin: Callable[[], Scope]) -> Any:
     elif inspect.iscoroutinefunction(work):
         wrapper = coroutine
     elif inspect.isasyncgenfunction(work):
-        wrapper = _async_generator_function(work, functools.partial(Lease, blocks, begin))
+        wrapper = _async_generator_function(work, make_lease)
     return functools.wraps(work)(wrapper)
 
 

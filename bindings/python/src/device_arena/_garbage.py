@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import inspect
+import itertools
 import sys
 import traceback
 import types
@@ -42,17 +43,21 @@ def free_failed_futures(wanted: int, addresses: range) -> None:
     sizes = {start: size for *_, tensors in variables for start, size in tensors.items()}
     if sum(sizes.values()) >= wanted:
         for frame, name, _ in variables:
-            frame.f_locals[name] = None
-            if sys.version_info < (3, 13):
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+            _drop(frame, name)
+
+
+def _drop(frame: types.FrameType, variable: str) -> None:
+    if sys.version_info >= (3, 14):
+        frame.clear()  # It would keep a value that has been overwritten.
+    else:
+        frame.f_locals[variable] = None
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
 def _refused_frames() -> Iterator[types.FrameType]:
     homes = (sys.modules.get(name) for name in ("asyncio", "concurrent.futures"))
-    kinds = tuple(kind for home in homes if home for kind in _with_subclasses(home.Future))
-    # An instance refers to its class. Listing all objects instead would break `tuple(generator)`
-    # on other threads, which needs the only reference to its result.
-    futures = [it for it in gc.get_referrers(*kinds) if issubclass(type(it), kinds)]
+    futures = instances_of(*(home.Future for home in homes if home))
     errors: list[Any] = [getattr(it, "_exception", None) for it in futures]
     running = _running_frames()
     for error in [it for it in errors if issubclass(type(it), tuple(refusals))]:
@@ -75,9 +80,18 @@ def _has_ended(frame: types.FrameType) -> bool:
     return sys.version_info >= (3, 11) and frame.f_code in gc.get_referents(frame)
 
 
-def _with_subclasses(kind: type) -> list[type]:
-    children: list[type] = type.__subclasses__(kind)
-    return [kind, *(it for child in children for it in _with_subclasses(child))]
+def instances_of(*bases: type) -> list[Any]:
+    """Those that the collector knows, and `gc.freeze` has not hidden."""
+    kinds, fresh = set[type](), list(bases)
+    while fresh:
+        kinds.update(fresh)
+        fresh = [child for kind in fresh for child in type.__subclasses__(kind)]
+    # One call lists and filters, so no other thread runs while the list of all objects exists. That
+    # would break its `tuple(generator)`, which needs the only reference to its result. The Nones
+    # push the last objects out of `tee`'s buffer.
+    objects = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    these, those = itertools.tee(itertools.chain(objects, itertools.repeat(None, 100)))
+    return list(itertools.compress(these, map(kinds.__contains__, map(type, those))))
 
 
 def _tensors_in(value: object, addresses: range) -> dict[int, int]:

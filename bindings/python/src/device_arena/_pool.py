@@ -172,8 +172,8 @@ class Pool:
         """Gives a function, generator or coroutine that this pool serves, wherever it runs.
 
         It is like a `with` block around each call or step, and does not reach the caller. If the
-        pool's own block ends first, its reservation lasts until the calls that are running and the
-        generators have ended or been dropped.
+        pool's own block ends first, its reservation lasts until the generators, and each function's
+        first call and those that overlap it, have ended or been dropped.
         """
         return cast(_Work, _blocks.wrap(work, self._blocks, self._begin_serving))
 

@@ -1,12 +1,10 @@
 """Finds the weights that lie outside the pools, for a report."""
 
-import gc
-import itertools
 import weakref
 
 import torch
 
-from . import _adopt
+from . import _adopt, _garbage
 
 _MOST_MODELS = 5
 _registered: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
@@ -47,20 +45,7 @@ def describe_outside(device: torch.device, pools: list[range]) -> str:
 
 def _models() -> list[torch.nn.Module]:
     """The modules that are part of no other."""
-    found = [*_listed_modules(), *(it() for it in _registered.valuerefs())]
+    found = [*_garbage.instances_of(torch.nn.Module), *(it() for it in _registered.valuerefs())]
     modules = {id(it): it for it in found if it is not None and "_modules" in vars(it)}
     parts = {id(part) for it in modules.values() for part in tuple(it._modules.values())}
     return [it for key, it in modules.items() if key not in parts]
-
-
-def _listed_modules() -> list[torch.nn.Module]:
-    kinds, fresh = set[type](), [torch.nn.Module]
-    while fresh:
-        kinds.update(fresh)
-        fresh = [child for kind in fresh for child in type.__subclasses__(kind)]
-    # One call lists and filters, so no other thread runs while the list of all objects exists. That
-    # would break its `tuple(generator)`, which needs the only reference to its result.
-    objects = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    ending = itertools.chain(objects, itertools.repeat(None, 100))
-    these, those = itertools.tee(ending)
-    return list(itertools.compress(these, map(kinds.__contains__, map(type, those))))
