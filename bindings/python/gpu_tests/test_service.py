@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib.util
+import subprocess
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -85,6 +87,15 @@ def test_use_can_be_undone_and_weights_adopted(run_python: Callable[[str], str])
         assert torch.equal(model.weight.cpu(), expected)
     """
     run_python(program)
+
+
+def test_the_launcher_limits_a_gpu() -> None:
+    program = "import torch; [torch.empty(it << 20, dtype=torch.uint8, device=0) for it in (9, 99)]"
+    options = ["--device=cuda:0", "--limit=64MiB", "--report"]
+    command = [sys.executable, "-m", "device_arena", *options, "-c", program]
+    errors = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "CUDA out of memory. cuda:0: cannot allocate 99.0 MiB" in errors
+    assert "cuda:0: peaks of 9.0 MiB live" in errors
 
 
 def test_a_plane_is_a_tensor_and_its_blocks_come_back_from_the_host(pool: Pool) -> None:

@@ -99,6 +99,11 @@ def test_a_generator_keeps_the_reservation_until_it_ends(pool: Pool, ending: typ
     assert pool.available() == 64 * MIB
 
 
+def test_a_generator_that_is_dropped_unstarted_lets_go_of_its_pool(pool: Pool) -> None:
+    pool.child(reserve="40MiB").wrap(it for it in range(3))
+    assert pool.available() == 64 * MIB
+
+
 def test_a_function_keeps_the_reservation_until_it_has_run(pool: Pool) -> None:
     with pool.child(reserve="40MiB") as request:
         later = request.wrap(pool.available)

@@ -97,6 +97,8 @@ class Lease:
         self._scope.end()
         self._hold.end()
 
+    __del__ = end
+
 
 def wrap(work: Any, blocks: Blocks, begin: Callable[[], Scope]) -> Any:
     """`begin` makes the pool serve in the current context."""

@@ -85,7 +85,7 @@ def instances_of(*bases: type) -> list[Any]:
     kinds, fresh = set[type](), list(bases)
     while fresh:
         kinds.update(fresh)
-        fresh = [child for kind in fresh for child in type.__subclasses__(kind)]
+        fresh = list(itertools.chain.from_iterable(map(type.__subclasses__, fresh)))
     # One call lists and filters, so no other thread runs while the list of all objects exists. That
     # would break its `tuple(generator)`, which needs the only reference to its result. The Nones
     # push the last objects out of `tee`'s buffer.
