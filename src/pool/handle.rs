@@ -145,8 +145,8 @@ impl Pool {
     /// A length that [`alloc`](Self::alloc) would serve now, if the system has the memory: what the
     /// limit leaves, in whole pages, or the longest free range if that is less.
     ///
-    /// This takes time for the blocks that were freed since it was last asked, and not for the number
-    /// of children or caches.
+    /// This takes time for each free range of a page or more, and not for the number of children or
+    /// caches.
     pub fn available(&self) -> usize {
         let pool = self.state();
         pool.lender.available(pool.id, Arrival::RUNNING).min(pool.room_for_live_bytes())

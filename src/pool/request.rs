@@ -11,7 +11,7 @@ use crate::align::Alignment;
 use crate::block::BlockOf;
 use crate::device::{Stream, poison};
 use crate::error::{Error, Result, error};
-use crate::lender::{Borrower, Grid, Loan, Need, Priority, Urge};
+use crate::lender::{Grid, Loan, Need, Priority};
 use crate::shape::Shape;
 use crate::sync::Quiet;
 use crate::tensor::{Dyn, Element, TensorOf, check_nested};
@@ -145,10 +145,7 @@ impl<'a> Request<'a> {
         let need = self.check(max_len, lender.page().max(self.alignment), lender.page())?;
         let _quiet = Quiet::new();
         let (heap, node, range) = if lender.paging.has_spare_addresses() && max_len > 0 {
-            let heap = self.core.heaps.open(pool, need.stream)?;
-            // The pages of a growable block that was dropped are the warmest start for the next.
-            heap.give_back(Urge::Share)?;
-            (heap, NodeId::NONE, self.set_aside(&need)?)
+            (self.core.heaps.open(pool, need.stream)?, NodeId::NONE, self.set_aside(&need)?)
         } else {
             self.take_range(&need)?
         };

@@ -214,6 +214,24 @@ fn a_small_request_is_lent_new_pages_while_another_thread_commits_or_trims_many(
 }
 
 #[test]
+fn asking_what_is_available_changes_no_placement() {
+    let offsets = |asks: bool| {
+        let (pool, mut random) = (cpu_pool(1 << 30), fastrand::Rng::with_seed(1));
+        let (mut live, mut offsets) = (Vec::new(), Vec::new());
+        for _ in 0..300 {
+            live.push(pool.alloc(random.usize(1..MIB)).unwrap());
+            offsets.extend(live.last().map(|block| block.offset()));
+            if live.len() > 20 {
+                live.swap_remove(random.usize(..20));
+            }
+            assert!(!asks || pool.available() > 512 * MIB);
+        }
+        offsets
+    };
+    assert_eq!(offsets(true), offsets(false));
+}
+
+#[test]
 fn what_is_available_is_served_whatever_the_limits_are_multiples_of() {
     let mut random = fastrand::Rng::with_seed(29);
     for round in 0..400 {

@@ -14,8 +14,8 @@ pub(crate) trait Borrower: Send + Sync {
     /// Gives back the pages that hold nothing.
     fn give_back(&self, urge: Urge) -> Result<()>;
 
-    /// The pages that will hold nothing once some stream has finished.
-    fn waiting_pages(&self) -> Vec<Range<usize>> {
+    /// The pages that it would give back for a request, which may wait for streams.
+    fn empty_pages(&self) -> Vec<Range<usize>> {
         Vec::new()
     }
 

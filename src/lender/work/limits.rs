@@ -14,6 +14,10 @@ use crate::lender::state::{Arrival, Budget, Claim, PoolId, State, Urge};
 use crate::range_set::RangeSet;
 use crate::sync::{Backoff, ForkDelay};
 
+/// A heap places blocks best while it keeps its empty pages, so a look ahead only counts those of
+/// this many, the last to be listed. The others give theirs back, and are not visited the next time.
+const LEFT_ALONE: usize = 32;
+
 impl Lender {
     /// Moves the limit of `pool`. `high_water` is where its blocks have ended at most. `accepted` is
     /// called before any other thread can move a limit.
@@ -108,26 +112,32 @@ impl Lender {
     /// asked for every empty page. It may try claims, and leaves the budget as it was.
     pub fn look_ahead<R>(&self, look: impl FnOnce(&mut Budget, &RangeSet) -> R) -> R {
         let _no_fork = ForkDelay::new();
-        // If the driver fails, the answer is only too low.
-        let _ = self.collect_empty_pages(Urge::Look);
-        let (returns, listed) =
-            self.with(|state| (state.returns, state.borrowers.listed().collect::<Vec<_>>()));
-        let mut waiting: Vec<_> = listed.iter().map(|it| (it.1, it.2.waiting_pages())).collect();
-        waiting.retain(|(_, pages)| !pages.is_empty());
-        self.with(|state| {
-            // Pages that have come back meanwhile must not count twice.
-            if waiting.is_empty() || state.returns != returns {
-                return look(&mut state.budget, &state.space.vacant);
+        let (mut look, mut left_alone) = (Some(look), LEFT_ALONE);
+        loop {
+            let listed: Vec<_> = self.with(|state| state.borrowers.listed().collect());
+            let (latest, earlier) = listed.split_at(listed.len().min(left_alone));
+            for (_, _, borrower) in earlier {
+                // If the driver fails, the answer is only too low.
+                let _ = borrower.give_back(Urge::Look);
             }
-            let claim = |(pool, pages): &(_, Vec<_>)| Claim::used(*pool, -(total(pages) as isize));
-            let claims: Vec<_> = waiting.iter().map(claim).collect();
-            let mut vacant = state.space.vacant.clone();
-            vacant.extend(waiting.iter().flat_map(|(_, pages)| pages.iter().cloned()));
-            claims.iter().for_each(|&claim| state.budget.apply(claim));
-            let result = look(&mut state.budget, &vacant);
-            claims.iter().for_each(|&claim| state.budget.apply(claim.undone()));
-            result
-        })
+            let returns = self.with(|state| state.returns);
+            let mut empty: Vec<_> = listed.iter().map(|it| (it.1, it.2.empty_pages())).collect();
+            empty.retain(|(_, pages)| !pages.is_empty());
+            let answer = self.with(|state| {
+                // Pages that have come back meanwhile must not count twice.
+                if state.returns != returns {
+                    if !latest.is_empty() {
+                        return None;
+                    }
+                    empty.clear();
+                }
+                Some(state.without(&empty, look.take()?))
+            });
+            match answer {
+                Some(answer) => return answer,
+                None => left_alone = 0,
+            }
+        }
     }
 
     /// The longest block that `pool` could serve now.
@@ -182,6 +192,28 @@ impl Lender {
 }
 
 impl State {
+    /// Shows `look` the budget and the vacant addresses as if these pools had given back these pages.
+    fn without<R>(
+        &mut self,
+        empty: &[(PoolId, Vec<Range<usize>>)],
+        look: impl FnOnce(&mut Budget, &RangeSet) -> R,
+    ) -> R {
+        let pages = || empty.iter().flat_map(|(_, pages)| pages.iter().cloned());
+        let claim = |(pool, pages): &(_, Vec<_>)| Claim::used(*pool, -(total(pages) as isize));
+        for entry in empty {
+            self.budget.apply(claim(entry));
+        }
+        self.space.vacant.extend(pages());
+        let result = look(&mut self.budget, &self.space.vacant);
+        for pages in pages() {
+            self.space.vacant.remove(pages);
+        }
+        for entry in empty {
+            self.budget.apply(claim(entry).undone());
+        }
+        result
+    }
+
     /// False if a borrower has addresses beyond the new `ceiling`.
     fn move_ceiling(&mut self, ceiling: usize, high_water: usize) -> bool {
         let (page, space) = (self.space.page(), &mut self.space);

@@ -167,10 +167,20 @@ fn users(Streams { own, others }: &mut Streams) -> Vec<User> {
 }
 
 impl Drop for Growable {
-    /// The pages join the heap, and `pooled` then frees them as it would any block's.
+    /// Pages that no stream uses go straight back, as the warmest start for the next growable block.
+    /// Others join the heap, and `pooled` then frees them as it would any block's.
     fn drop(&mut self) {
         let Some(lent_to) = self.lent_to else { return };
         let (heap, pages) = (self.pooled.heap(), self.range.start..lent_to);
+        if heap.stream.is_none() && !heap.pool.for_graphs {
+            let (id, lender) = (heap.pool.id, &heap.pool.lender);
+            lender.poison(pages.clone(), pages.len(), 0);
+            return lender.with(|state| {
+                state.take_back_pages(id, std::slice::from_ref(&pages), &[]);
+                state.claim(&[Claim::used(id, -(pages.len() as isize))]);
+                state.vacate(self.range.clone(), 0);
+            });
+        }
         let mut state = heap.state.lock();
         let node = (!pages.is_empty()).then(|| state.index.adopt(pages.clone(), pages.clone()));
         heap.pool.lender.with(|lender| lender.vacate(self.range.clone(), pages.len()));

@@ -43,19 +43,19 @@ impl Borrower for Heap {
         Ok(())
     }
 
-    fn waiting_pages(&self) -> Vec<Range<usize>> {
+    fn empty_pages(&self) -> Vec<Range<usize>> {
+        let (page, _visit) = (self.pool.lender.page(), self.visit.lock());
         let mut state = self.state.lock();
-        if state.waiting.is_empty() || self.pool.has_graphs() {
+        if state.has_left || self.pool.has_graphs() {
             return Vec::new();
         }
         // Short ranges make up whole pages once those that wait have merged with them.
-        let mut unused: Vec<_> =
-            state.waiting.iter().map(|it| state.index.range(it.node)).collect();
-        unused.extend(state.index.free_ranges(1));
+        let shortest = if state.waiting.is_empty() { page.get() } else { 1 };
+        let mut unused: Vec<_> = state.index.free_ranges(shortest).collect();
+        unused.extend(state.waiting.iter().map(|it| state.index.range(it.node)));
         drop(state);
         let unused = RangeSet::from_iter(unused);
-        let pages = unused.iter().map(|range| self.pool.lender.page().inward(range));
-        pages.filter(|pages| !pages.is_empty()).collect()
+        unused.iter().map(|range| page.inward(range)).filter(|pages| !pages.is_empty()).collect()
     }
 
     #[cfg(any(test, feature = "invariants"))]
