@@ -167,7 +167,7 @@ impl<D: Device> Arena<D> {
         self.marks.clear();
         self.free_from(self.start);
         if let (Some(streams), State::Ready) = (&mut self.memory.streams, self.state.get()) {
-            streams.others.get_mut().clear();
+            streams.take_others();
         }
     }
 
@@ -186,11 +186,13 @@ impl<D: Device> Arena<D> {
         }
     }
 
-    /// Orders the own stream after the others that used this arena's blocks. False if that fails.
+    /// For blocks that are being freed: ends the graphs that use them, and orders the own stream
+    /// after the others that did. False if that fails.
     #[inline]
     pub(super) fn join(&self) -> bool {
-        let joined =
-            self.memory.streams.as_ref().map_or(Ok(()), |streams| streams.join().map(drop));
+        let Some(streams) = &self.memory.streams else { return true };
+        streams.evict_graphs();
+        let joined = streams.join();
         joined.inspect_err(|error| tracing::warn!(%error, "cannot wait for another stream")).is_ok()
     }
 

@@ -5,7 +5,7 @@ use std::mem;
 use super::Arena;
 use super::bump::State;
 use crate::block::DeviceInUse;
-use crate::device::{Device, Streams, forward_device, poison};
+use crate::device::{Device, Source, Streams, forward_device, poison};
 use crate::error::{Error, Result};
 
 /// The arena that [`Arena::scope`] lends to its closure. A function that takes
@@ -66,7 +66,8 @@ impl<D: Device> Arena<D> {
         self.check_ready()?;
         self.check_limit()?;
         let DeviceInUse { data, base, streams, device } = &self.memory;
-        let streams = streams.as_ref().map(|streams| Streams::new(&streams.own));
+        let streams =
+            streams.as_ref().map(|it| Streams::from_source(&it.own, Source::now(self.allocator())));
         // SAFETY: the scope is dropped before this function ends. Meanwhile `work` only borrows it,
         // and all that it gives out is tied to that borrow.
         let device = unsafe { mem::transmute::<&dyn Device, &'static dyn Device>(device) };
@@ -84,6 +85,26 @@ impl<D: Device> Arena<D> {
         let open = HandOver { parent: reopen.0, scope };
         self.shut();
         work(&open.scope)
+    }
+
+    /// What a graph knows the arena and its scopes by.
+    #[inline]
+    pub(crate) fn allocator(&self) -> usize {
+        self.memory.base
+    }
+
+    /// Runs `work`. If it succeeds, all memory that its scopes had stays in use.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn keeping_scopes<R, E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> Result<R, E>,
+    ) -> Result<R, E> {
+        self.check_ready()?;
+        let earlier = self.peak.replace(self.cursor.get());
+        let _restore = scopeguard::guard((), |()| self.peak.set(self.peak.get().max(earlier)));
+        let result = work()?;
+        self.cursor.set(self.cursor.get().max(self.peak.get()));
+        Ok(result)
     }
 }
 
@@ -104,7 +125,7 @@ impl<D: Device> Drop for HandOver<'_, D> {
         if let (Some(own), Some(parents)) = (scope.memory.streams.take(), &parent.memory.streams)
             && !joined
         {
-            parents.others.lock().extend(own.others.into_inner());
+            own.all().iter().for_each(|stream| parents.remember(stream));
         }
         parent.state.set(if joined { State::Ready } else { State::Unjoined });
     }

@@ -1,7 +1,7 @@
 //! Fills and copies on any device, and their order between streams.
 
 use super::{BlockOf, BlockView, Owner, Writable};
-use crate::device::{Stream, Streams};
+use crate::device::{Steady, Stream};
 use crate::error::{Result, error};
 
 impl<O: Owner> BlockOf<O> {
@@ -20,7 +20,7 @@ impl<O: Owner> BlockOf<O> {
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
         Stream::check(self.stream(), stream)?;
         self.backing().device().note_stream(stream);
-        self.backing().streams().map_or(Ok(()), |streams| streams.admit(stream))
+        self.backing().streams().map_or(Ok(()), |streams| streams.admit(stream).map(drop))
     }
 
     /// Says that `stream` has work on the block, as PyTorch's method of this name does. Once the
@@ -49,12 +49,14 @@ impl<O: Owner> BlockOf<O> {
         if common_len(self.len, target.len())? == 0 {
             return Ok(());
         }
+        let _steady = self.begin_work()?;
         // SAFETY: the block's bytes are held, and `&self` keeps writers away.
-        unsafe { self.backing().device().read(self.offset(), target, self.joined()?) }
+        unsafe { self.backing().device().read(self.offset(), target, self.stream()) }
     }
 
-    fn joined(&self) -> Result<Option<&Stream>> {
-        self.backing().streams().map(Streams::join).transpose()
+    /// Prepares for a fill or a copy on the block's own stream, to be queued while the result lives.
+    fn begin_work(&self) -> Result<Option<Steady<'_>>> {
+        self.backing().streams().map(|streams| streams.admit(&streams.own)).transpose()
     }
 }
 
@@ -67,8 +69,9 @@ impl<O: Writable> BlockOf<O> {
         if self.is_empty() {
             return Ok(());
         }
+        let _steady = self.begin_work()?;
         // SAFETY: the block's bytes are held, and it has them to itself.
-        unsafe { self.backing().device().write_zeros(self.offset(), self.len, self.joined()?) }
+        unsafe { self.backing().device().write_zeros(self.offset(), self.len, self.stream()) }
     }
 
     /// Copies `source` into the block.
@@ -80,8 +83,9 @@ impl<O: Writable> BlockOf<O> {
         if common_len(source.len(), self.len)? == 0 {
             return Ok(());
         }
+        let _steady = self.begin_work()?;
         // SAFETY: the block's bytes are held, and it has them to itself.
-        unsafe { self.backing().device().write(self.offset(), source, self.joined()?) }
+        unsafe { self.backing().device().write(self.offset(), source, self.stream()) }
     }
 
     /// Copies another block into this one. Within one GPU context the copy is queued, and the host
@@ -100,9 +104,10 @@ impl<O: Writable> BlockOf<O> {
         if self.data().host().is_some() {
             return source.copy_to_host(self.as_mut_slice()?);
         }
-        let Some(stream) = self.joined()? else {
+        let Some(stream) = self.stream() else {
             return self.copy_through_host(source.view());
         };
+        let _steady = self.begin_work()?;
         source.use_on(stream)?;
         // SAFETY: both ranges are held, `&mut self` keeps them apart, and `use_on` has checked
         // that they share a context.

@@ -19,6 +19,7 @@ mod cpu;
 pub(crate) mod cuda;
 mod data;
 mod forward;
+mod graph_record;
 mod id;
 #[cfg(feature = "cuda")]
 mod mapping;
@@ -28,6 +29,7 @@ pub(crate) mod opencl;
 pub(crate) mod pages;
 pub(crate) mod poison;
 mod stream;
+mod streams;
 pub(crate) mod strided;
 mod wrapped;
 
@@ -37,11 +39,13 @@ pub use cpu::{CpuBuilder, CpuDevice};
 pub use cuda::{CudaBuilder, CudaDevice, PinnedDevice};
 pub use data::Data;
 pub(crate) use forward::forward_device;
+pub(crate) use graph_record::{GraphHold, GraphRecord, Source, UnderWay};
 pub use id::{DeviceId, DeviceKind};
 pub use open::{available, open};
 #[cfg(feature = "opencl")]
 pub use opencl::{OpenClBuilder, OpenClDevice};
-pub(crate) use stream::Streams;
+pub(crate) use stream::Steady;
 pub use stream::{CapturePoint, Event, RawStream, Stream};
+pub(crate) use streams::{Fate, Streams};
 pub use strided::StridedCopy;
 pub use wrapped::WrappedDevice;

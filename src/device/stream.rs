@@ -2,10 +2,13 @@
 
 use std::any::Any;
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
-use crate::error::{Result, error};
-use crate::sync::{Mutex, Rank};
+use super::GraphRecord;
+#[cfg(feature = "cuda")]
+use super::cuda::{Pass, Queue};
+use crate::error::{ErrorKind, Result, error};
 
 /// A CUDA stream or an OpenCL command queue. It lives as long as any clone of this handle, and a
 /// block keeps one for every stream that it is used on.
@@ -13,7 +16,16 @@ use crate::sync::{Mutex, Rank};
 /// [`Device::stream`](super::Device::stream) gives a device's own. Each GPU back end converts its
 /// driver's streams.
 #[derive(Clone)]
-pub struct Stream(Arc<dyn RawStream>);
+pub struct Stream(pub(super) Arc<dyn RawStream>);
+
+/// While this lives, no capture that this crate makes begins or ends in a stream's context, and no
+/// other is announced.
+#[must_use]
+pub(crate) struct Steady<'a> {
+    #[cfg(feature = "cuda")]
+    _pass: Option<Pass<'a>>,
+    _stream: PhantomData<&'a Stream>,
+}
 
 /// What a back end implements to provide a [`Stream`].
 ///
@@ -113,6 +125,74 @@ impl Stream {
         self.0.record()?.wait()
     }
 
+    pub(crate) fn hold_off_captures(&self) -> Steady<'_> {
+        Steady {
+            #[cfg(feature = "cuda")]
+            _pass: self.downcast_ref().map(Queue::pass),
+            _stream: PhantomData,
+        }
+    }
+
+    /// Makes later work on this stream follow what `earlier` has queued. The host waits only if this
+    /// one is being captured, and so cannot wait for anything outside its graph.
+    pub(crate) fn follow(&self, earlier: &Self) -> Result<()> {
+        let steady = self.hold_off_captures();
+        match self.0.wait_for(earlier) {
+            Err(error) if error.kind() == ErrorKind::Capturing => {
+                if earlier.is_drained() {
+                    return Ok(());
+                }
+                let end = earlier.0.record()?;
+                drop(steady);
+                end.wait()
+            }
+            other => other,
+        }
+    }
+
+    /// Whether it is being captured, and is known to have no unfinished work outside that capture.
+    pub(crate) fn is_drained(&self) -> bool {
+        GraphRecord::begun_on(self).is_some()
+    }
+
+    /// The driver's number for the capture that it is in, if the driver tells.
+    pub(crate) fn capture_id(&self) -> Option<u64> {
+        #[cfg(feature = "cuda")]
+        return self.downcast_ref().and_then(Queue::capture_id);
+        #[cfg(not(feature = "cuda"))]
+        None
+    }
+
+    /// An equal handle, for keeping. It does not count as a user's for
+    /// [`is_abandoned`](Self::is_abandoned).
+    pub(crate) fn to_remember(&self) -> Self {
+        #[cfg(feature = "cuda")]
+        if let Some(remembered) = self.downcast_ref().and_then(Queue::to_remember) {
+            return Self(remembered);
+        }
+        self.clone()
+    }
+
+    /// Whether nobody can queue work on it any more, though some may be unfinished.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        return self.downcast_ref().is_some_and(Queue::is_abandoned);
+        #[cfg(not(feature = "cuda"))]
+        false
+    }
+
+    /// Whether its work has finished for good.
+    pub(crate) fn is_retired(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        return self.downcast_ref().is_some_and(Queue::is_retired);
+        #[cfg(not(feature = "cuda"))]
+        false
+    }
+
+    pub(crate) fn shares_context_with(&self, other: &Self) -> bool {
+        self.context() == other.context()
+    }
+
     /// Implies equality, and is cheaper.
     #[inline]
     pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
@@ -126,7 +206,7 @@ impl Stream {
 
     /// Checks that `stream` can work on the memory of a device whose own stream is `own`.
     pub(crate) fn check(own: Option<&Self>, stream: &Self) -> Result<()> {
-        if own.is_some_and(|own| own.context() == stream.context()) {
+        if own.is_some_and(|own| own.shares_context_with(stream)) {
             return Ok(());
         }
         Err(error!(InvalidInput, "the stream belongs to another device or context than the memory"))
@@ -149,48 +229,5 @@ impl Eq for Stream {}
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Stream({:#x})", self.0.handle())
-    }
-}
-
-/// The stream that some memory belongs to, and the others that have been let in.
-#[derive(Debug)]
-pub struct Streams {
-    pub(crate) own: Stream,
-    pub(crate) others: Mutex<Vec<Stream>>,
-}
-
-impl Streams {
-    pub(crate) fn new(own: &Stream) -> Self {
-        Self { own: own.clone(), others: Mutex::new(Rank::Streams, Vec::new()) }
-    }
-
-    /// Orders `stream` after all the work on the memory so far, and remembers it.
-    pub(crate) fn admit(&self, stream: &Stream) -> Result<()> {
-        for earlier in
-            self.others.lock().iter().chain([&self.own]).filter(|&earlier| earlier != stream)
-        {
-            stream.0.wait_for(earlier)?;
-        }
-        self.remember(stream);
-        Ok(())
-    }
-
-    pub(crate) fn remember(&self, stream: &Stream) {
-        if *stream != self.own {
-            let mut others = self.others.lock();
-            if !others.contains(stream) {
-                others.push(stream.clone());
-            }
-        }
-    }
-
-    /// Whether `stream` is one of these.
-    pub(crate) fn contains(&self, stream: &Stream) -> bool {
-        *stream == self.own || self.others.lock().contains(stream)
-    }
-
-    /// Orders the own stream after all the work on the memory so far, and gives it.
-    pub(crate) fn join(&self) -> Result<&Stream> {
-        self.admit(&self.own).map(|()| &self.own)
     }
 }

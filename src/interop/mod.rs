@@ -14,7 +14,7 @@ mod opencl;
 mod safetensors;
 
 #[cfg(feature = "cuda")]
-pub use self::cudarc::{CudaOperand, CudaOperandMut, Graph, PinnedBuffer, Staging};
+pub use self::cudarc::{ArenaGraph, CudaOperand, CudaOperandMut, Graph, PinnedBuffer, Staging};
 #[cfg(feature = "opencl")]
 pub use self::opencl::SubBuffer;
 #[cfg(feature = "safetensors")]

@@ -11,6 +11,8 @@ pub(crate) struct Fence {
     pub event: Option<Box<dyn Event>>,
     /// Where it is in a capture, which takes no event.
     pub point: Option<CapturePoint>,
+    /// Whether it stands only for work outside any capture.
+    pub is_eager: bool,
 }
 
 impl Fence {
@@ -19,34 +21,29 @@ impl Fence {
         let event =
             (!stream.raw().is_capturing()).then(|| stream.raw().record_at_free().ok()).flatten();
         let point = event.is_none().then(|| stream.raw().capture_point()).flatten();
-        Self { stream, event, point }
+        Self { stream, event, point, is_eager: true }
     }
 
     pub fn later(stream: Stream) -> Self {
-        Self { stream, event: None, point: None }
+        Self { stream, event: None, point: None, is_eager: true }
     }
 
     /// Whether the device has passed the point, after a wait on the host if `wait` is set. The
     /// driver does not say how far a stream has come while that is being captured.
     pub fn has_passed(&mut self, wait: bool) -> Result<bool> {
+        let steady = self.stream.hold_off_captures();
         if self.stream.raw().is_capturing() {
-            return Ok(false);
+            return Ok(self.is_eager && self.stream.is_drained());
         }
         let event = match &mut self.event {
             Some(event) => event,
-            none => none.insert(self.stream.raw().record()?),
+            none => match self.stream.raw().record() {
+                Ok(event) => none.insert(event),
+                Err(error) if error.kind() == ErrorKind::Capturing => return Ok(false),
+                Err(error) => return Err(error),
+            },
         };
+        drop(steady);
         if wait { event.wait().map(|()| true) } else { event.is_done() }
-    }
-}
-
-/// Makes later work on `stream` follow what `earlier` has queued. The host waits only if `stream`
-/// is being captured, and so cannot wait for anything outside its graph.
-pub(crate) fn order_after(stream: &Stream, earlier: &Stream) -> Result<()> {
-    match stream.raw().wait_for(earlier) {
-        Err(error) if error.kind() == ErrorKind::Capturing && !earlier.raw().is_capturing() => {
-            earlier.synchronize()
-        }
-        other => other,
     }
 }

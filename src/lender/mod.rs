@@ -21,7 +21,7 @@ mod state;
 mod watch;
 mod work;
 
-pub(crate) use fence::{Fence, order_after};
+pub(crate) use fence::Fence;
 pub(crate) use grid::Grid;
 pub(crate) use need::{Loan, Need, Priority, Refusal, Terms};
 pub(crate) use shared::Lender;

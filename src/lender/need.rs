@@ -23,6 +23,8 @@ pub(crate) struct Need<'a> {
     pub grid: Option<Grid>,
     /// The stream that the pages are for.
     pub stream: Option<&'a Stream>,
+    /// Whether graphs will replay on them.
+    pub is_for_graph: bool,
     pub priority: Priority,
     /// When the work that makes this request began.
     pub arrival: Arrival,
@@ -54,6 +56,7 @@ impl Need<'_> {
             size: len,
             grid: None,
             stream: None,
+            is_for_graph: false,
             priority: Priority::Ordinary,
             arrival,
             asker: None,

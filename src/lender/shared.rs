@@ -30,6 +30,8 @@ pub(crate) struct Lender {
     arrivals: AtomicU64,
     /// How many borrowers have a share of the addresses, for want of a size of their own.
     pub address_shares: AtomicUsize,
+    /// See `Pool::use_pytorch_rules`.
+    pub has_pytorch_rules: AtomicBool,
     pub watch: Watch,
     state: Lock<State>,
     /// The threads that have the turn, or wait for it.
@@ -54,6 +56,7 @@ impl Lender {
             is_exceeded: AtomicBool::new(false),
             arrivals: AtomicU64::new(0),
             address_shares: AtomicUsize::new(0),
+            has_pytorch_rules: AtomicBool::new(false),
             watch: Watch::new(),
             state: Lock::new(Rank::Lender, state),
             turns: Queue::new(),
@@ -83,6 +86,11 @@ impl Lender {
     #[inline(always)]
     pub fn ceiling(&self) -> usize {
         self.ceiling.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn has_pytorch_rules(&self) -> bool {
+        self.has_pytorch_rules.load(Relaxed)
     }
 
     /// Whether a request has been let past a limit that does not hold again yet.

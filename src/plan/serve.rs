@@ -285,6 +285,7 @@ impl<D: Device> Drop for PlannedArena<D> {
 impl Drop for Planned<'_> {
     #[inline]
     fn drop(&mut self) {
+        self.streams.iter().for_each(Streams::evict_graphs);
         if let Some(Err(error)) = self.streams.as_ref().map(Streams::join) {
             return tracing::warn!(%error, "cannot wait for another stream: the planned block stays live");
         }

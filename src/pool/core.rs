@@ -8,12 +8,13 @@ use std::sync::{Arc, Weak};
 
 use super::device::LentDevice;
 use super::diagnostics::{EntryId, Report};
-use super::heap::{Extra, Freed, Heaps};
+use super::graphs::Parking;
+use super::heap::{Extra, Heaps};
 use super::idle::Timer;
 use super::raw::RawTable;
 use super::serving::PoolState;
 use crate::align::Alignment;
-use crate::device::{Stream, Streams, poison};
+use crate::device::{Source, Stream, Streams, poison};
 use crate::sync::{Lock, Rank, defer};
 
 pub(super) struct Core {
@@ -26,7 +27,7 @@ pub(super) struct Core {
     pub heaps: Heaps,
     pub state: Arc<PoolState>,
     pub device: LentDevice,
-    /// What the graphs of this pool use besides its own memory.
+    /// What the graphs that the user launches use besides this pool's own memory.
     pub kept: Lock<Vec<Box<dyn Send>>>,
     pub family: Arc<Family>,
     /// A child keeps its parent's hook and reservation.
@@ -38,8 +39,7 @@ pub(super) struct Family {
     pub timer: Option<Timer>,
     /// The blocks that were turned into raw pointers.
     pub raw: RawTable,
-    /// The blocks that were dropped while a graph that uses them was being captured.
-    pub parking: Arc<Lock<Vec<Freed>>>,
+    pub parking: Arc<Parking>,
 }
 
 impl Core {
@@ -74,7 +74,9 @@ impl Core {
     /// What a block of `len` bytes needs besides its range.
     pub fn extra(&self, len: usize, stream: Option<&Stream>, entry: Option<EntryId>) -> Extra {
         let parking = stream.map_or_else(Weak::new, |_| Arc::downgrade(&self.family.parking));
-        Extra { len, streams: stream.map(Streams::new), entry, parking, parked: false }
+        let streams =
+            stream.map(|it| Streams::from_source(it, Source::now(self.state.allocator())));
+        Extra { len, streams, entry, parking, parked: false }
     }
 
     pub fn report(&self) -> Report {
@@ -106,8 +108,7 @@ impl Drop for Core {
 
 impl Family {
     pub fn new(timer: Option<Timer>) -> Self {
-        let parking = Arc::new(Lock::new(Rank::Captured, Vec::new()));
-        Self { timer, raw: RawTable::default(), parking }
+        Self { timer, raw: RawTable::default(), parking: Arc::new(Parking::new()) }
     }
 }
 

@@ -97,9 +97,10 @@ impl Pool {
     /// # Errors
     /// As [`Device::release`].
     pub fn trim_to(&self, keep: usize) -> Result<()> {
+        let cleared = self.core.family.parking.clear(self.device());
         let trimmed = self.state().lender.trim(self.state().id, keep);
         self.core.heaps.drop_empty();
-        trimmed
+        trimmed.and(cleared)
     }
 
     /// The [limit](super::PoolBuilder::limit), if there is one.

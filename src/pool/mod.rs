@@ -41,7 +41,7 @@ pub use builder::PoolBuilder;
 pub use child::ChildBuilder;
 pub(crate) use diagnostics::{Changes, EntryId, Recording, Sighting};
 pub use diagnostics::{PoolStats, Report, ReportGroup};
-pub use graphs::{Capture, Captured};
+pub use graphs::Capture;
 pub use handle::Pool;
 pub use raw::RawBlock;
 pub use request::Request;

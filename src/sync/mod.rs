@@ -15,7 +15,7 @@ mod word;
 pub(crate) use defer::{Quiet, defer};
 pub(crate) use fork::{ForkDelay, forks};
 pub(crate) use lock::{Guard, Lock};
-pub(crate) use mutex::Mutex;
+pub(crate) use mutex::{Mutex, MutexGuard};
 pub(crate) use queue::{First, Queue};
 pub(crate) use rank::Rank;
 pub(crate) use word::{Backoff, Pace, thread_id, thread_local};

@@ -3,8 +3,9 @@
 //! A thread that has a lock may take only those further down the list. Debug builds check that, and
 //! release builds spend nothing on it.
 //!
-//! Three locks have no rank. One keeps waits for a whole GPU apart from captures, and has only leaves
-//! under it. Two serve one-off work outside any pool: claiming addresses, and probing ONNX Runtime.
+//! Five locks have no rank. One keeps waits for a whole GPU apart from captures, and one keeps a CUDA
+//! stream from being retired; those have only leaves under them. A CUDA context's gate is taken before
+//! `Streams`. Two serve one-off work outside any pool: claiming addresses, and probing ONNX Runtime.
 
 #![forbid(unsafe_code)]
 
@@ -19,7 +20,7 @@ pub(crate) enum Rank {
     ShapeTable,
     /// One part of a family's table of blocks that are freed by address.
     RawBlocks,
-    /// The blocks that captured graphs keep.
+    /// A pool's graphs, and the blocks that its family has parked.
     Captured,
     /// Taken while pages move between the heaps of a pool for graphs.
     GraphPages,
@@ -45,6 +46,8 @@ pub(crate) enum Rank {
     Watcher,
     /// The other streams that some memory is used on. They are ordered under it.
     Streams,
+    /// What a graph keeps, and the streams that its replays follow. It is launched under it.
+    Graph,
     /// Taken by the one thread that waits for a CPU device's pages, so that it gets them next.
     DeviceLine,
     /// The addresses that a GPU's pages have moved from.

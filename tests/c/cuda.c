@@ -170,11 +170,8 @@ static void a_graph_has_its_memory_until_its_pool_is_destroyed(void) {
     void *stream, *graph, *executable, *scratch, *other;
 
     CU(cuStreamCreate(&stream, NON_BLOCKING));
-    OK(da_pool_announce_all_captures(pool));
     OK(da_pool_alloc(pool, 8 * MIB, 0, &other));
-    const size_t calls = stand_in_count("calls");
     OK(da_pool_free(pool, other));
-    EXPECT(stand_in_count("calls") == calls);
     CU(cuStreamSynchronize(NULL));
     OK(da_pool_create_child(pool, &for_graphs, &memory));
     EXPECT(da_capture_begin(pool, &capture) == DA_INVALID_INPUT && !capture);
@@ -239,12 +236,50 @@ static void a_transient_stream_can_go_while_its_work_is_queued(void) {
     close_pool(pool);
 }
 
+static void a_stream_can_be_destroyed_after_one_call(void) {
+    da_pool *pool = open_pool(2 * MIB);
+    void *stream, *block;
+
+    for (int value = 1; value < 4; value++) {
+        CU(cuStreamCreate(&stream, NON_BLOCKING));
+        OK(da_pool_alloc_on(pool, 2 * MIB, 0, stream, &block));
+        CU(cuMemsetD8Async(block, value, 2 * MIB, stream));
+        OK(da_pool_forget_stream(pool, stream));
+        CU(cuStreamDestroy_v2(stream));
+        EXPECT(first_byte(block, NULL) == value);
+        OK(da_pool_free(pool, block));
+    }
+    EXPECT(da_pool_forget_stream(pool, NULL) == DA_INVALID_INPUT);
+    close_pool(pool);
+}
+
+static void under_pytorchs_rules_freed_memory_stays_with_its_stream(void) {
+    da_pool *pool = open_pool(0);
+    void *stream, *first, *second;
+
+    CU(cuStreamCreate(&stream, NON_BLOCKING));
+    OK(da_pool_use_pytorch_rules(pool));
+    OK(da_pool_alloc(pool, 2 * MIB, 0, &first));
+    const size_t calls = stand_in_count("calls");
+    OK(da_pool_free(pool, first));
+    EXPECT(stand_in_count("calls") == calls);
+    CU(cuStreamSynchronize(NULL));
+    OK(da_pool_alloc_on(pool, 2 * MIB, 0, stream, &second));
+    EXPECT(second != first);
+    OK(da_pool_forget_stream(pool, stream));
+    CU(cuStreamDestroy_v2(stream));
+    close_pool(pool);
+}
+
 int main(void) {
+    a_stream_can_be_destroyed_after_one_call();
+    under_pytorchs_rules_freed_memory_stays_with_its_stream();
     a_graph_has_its_memory_until_its_pool_is_destroyed();
     a_transient_stream_can_go_while_its_work_is_queued();
     a_peer_can_write_a_pools_blocks_once_it_is_allowed();
     a_block_waits_for_its_second_stream_which_can_go_after_a_trim();
     each_threads_default_stream_is_a_stream_of_its_own();
+    EXPECT(*stand_in_report("races") == 0);
     const char *misuse = stand_in_report("misuse");
     puts(*misuse ? misuse : "cuda: ok");
     return *misuse != 0;

@@ -57,7 +57,7 @@ static void null_arguments_are_errors(void) {
     INVALID(da_pool_use_on(NULL, &block, NULL), "null");
     INVALID(da_pool_free(NULL, &block), "null");
     INVALID(da_pool_trim(NULL, 0), "null");
-    INVALID(da_pool_release_captured(NULL), "null");
+    INVALID(da_pool_forget_stream(NULL, NULL), "null");
     INVALID(da_pool_get_stats(pool, NULL), "null");
     INVALID(da_shape_cache_create(NULL, 0, &cache), "null");
     INVALID(da_shape_intern(NULL, DA_F32, NULL, 0, &shape), "null");

@@ -113,9 +113,7 @@ pub extern "C" fn da_pool_alloc(
 /// program was compiled. With `--default-stream per-thread`, pass cudaStreamPerThread instead: it
 /// is the calling thread's default stream. On a device without streams, pass null.
 ///
-/// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
-/// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
-/// caches and their shapes.
+/// The pool goes on using the stream. Call da_pool_forget_stream before you destroy that.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_alloc_on(
     pool: Option<&da_pool>,

@@ -31,18 +31,23 @@ pub extern "C" fn da_capture_begin(
     })
 }
 
-/// Call this just after cudaStreamEndCapture. It destroys the handle. Blocks of other pools of the
-/// family that were freed on the captured streams stay live until the graph's pool is destroyed.
+/// Call this just after cudaStreamEndCapture. It destroys the handle. Blocks of other pools that
+/// were freed or prepared on the captured streams stay live until the graph's pool is destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_capture_end(capture: *mut da_capture) -> da_status {
     // SAFETY: the header's contract.
     guarded(|| unsafe { destroy(capture, "capture") })
 }
 
-/// Promises that every capture which uses the family's blocks will have a da_capture_begin. Outside
-/// those, a free then makes no driver call, where it would otherwise ask about its stream.
+/// Has the pool's family reuse memory only where PyTorch's CUDA allocator would. Call this before the
+/// first request. Freed memory then reaches another stream, or a pool for graphs, only after a wait
+/// for the whole GPU, and the streams of a capture share none. A child with `for_graphs` keeps its
+/// free pages from its first capture on.
+///
+/// Every capture that uses the family's blocks must have a da_capture_begin, since a free no longer
+/// asks the driver about its stream.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn da_pool_announce_all_captures(pool: Option<&da_pool>) -> da_status {
+pub unsafe extern "C" fn da_pool_use_pytorch_rules(pool: Option<&da_pool>) -> da_status {
     // SAFETY: the caller's promise.
-    guarded(|| given(pool, "pool").map(|pool| unsafe { pool.pool.announce_all_captures() }))
+    guarded(|| given(pool, "pool").map(|pool| unsafe { pool.pool.use_pytorch_rules() }))
 }

@@ -22,7 +22,22 @@ pub extern "C" fn da_pool_allow_peer(pool: Option<&da_pool>, gpu: usize) -> da_s
     guarded(|| given(pool, "pool")?.pool.allow_peer(gpu))
 }
 
-/// Lets you destroy `stream` as soon as its blocks are freed, with no trim. Call this before the
+/// Waits for `stream`, and has every pool and cache of its context forget it. You can then destroy
+/// it at once. Its blocks stay valid, and can be freed or prepared for another stream. The status is
+/// DA_INVALID_INPUT for a default stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_forget_stream(
+    pool: Option<&da_pool>,
+    stream: *mut c_void,
+) -> da_status {
+    guarded(|| {
+        let da_pool { pool, family } = given(pool, "pool")?;
+        // SAFETY: the stream is alive until this returns.
+        unsafe { family.streams.retire(pool.device(), stream) }
+    })
+}
+
+/// Lets you destroy `stream` as soon as its blocks are freed, with no wait. Call this before the
 /// pool's family first sees the stream.
 ///
 /// The pool then cannot ask how far the stream has come, so memory that was freed on it serves

@@ -212,8 +212,8 @@ pub extern "C" fn da_kv_cache_null_block(
     })
 }
 
-/// Prepares the whole cache for work on another stream, as da_pool_use_on does a block. The stream
-/// must outlive the pool and the cache.
+/// Prepares the whole cache for work on another stream, as da_pool_use_on does a block. Call
+/// da_pool_forget_stream before you destroy the stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_kv_cache_use_on(
     cache: Option<&da_kv_cache>,

@@ -189,16 +189,6 @@ pub unsafe extern "C" fn da_pool_on_out_of_memory(
     })
 }
 
-/// Waits for the GPU, and frees the blocks that were freed during graph capture. Until then they
-/// stay live for the graphs' replays.
-#[unsafe(no_mangle)]
-pub extern "C" fn da_pool_release_captured(pool: Option<&da_pool>) -> da_status {
-    guarded(|| {
-        let pool = &given(pool, "pool")?.pool;
-        pool.device().synchronize().map(|()| drop(pool.take_all_captured()))
-    })
-}
-
 /// Returns free pages to the system, wherever they lie, until at most `keep` bytes are held.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_pool_trim(pool: Option<&da_pool>, keep: usize) -> da_status {

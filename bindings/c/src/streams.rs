@@ -22,6 +22,14 @@ struct Entry {
     is_transient: bool,
 }
 
+#[cfg(feature = "cuda")]
+impl Entry {
+    /// False once the stream is retired. The driver may then give its handle to a new one.
+    fn is_alive(&self) -> bool {
+        self.stream.as_cuda().is_some()
+    }
+}
+
 impl Known {
     /// `None` for a null `handle`, which is the device's own stream: the legacy default stream.
     /// `cudaStreamPerThread` is the calling thread's default stream.
@@ -38,9 +46,10 @@ impl Known {
                 return Ok(Some(Stream::per_thread_cuda(own.context())));
             }
             let mut known = self.0.lock();
-            if let Some(known) = known.get(&handle.addr()) {
+            if let Some(known) = known.get(&handle.addr()).filter(|it| it.is_alive()) {
                 return Ok(Some(known.stream.clone()));
             }
+            known.retain(|_, it| it.is_alive());
             // SAFETY: the caller's promise.
             let stream = unsafe { Stream::from_raw_cuda(own.context(), handle)? };
             known.insert(handle.addr(), Entry { stream: stream.clone(), is_transient: false });
@@ -69,6 +78,23 @@ impl Known {
         }
         // SAFETY: the caller's promise.
         unsafe { self.get(device, handle) }.map(drop)
+    }
+
+    /// Waits for the stream, and has everything forget it.
+    ///
+    /// # Safety
+    /// `handle` is null, or a stream of the device's context.
+    pub unsafe fn retire(&self, device: &dyn Device, handle: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise.
+        match unsafe { self.get(device, handle)? } {
+            #[cfg(feature = "cuda")]
+            Some(stream) => {
+                stream.retire_cuda()?;
+                self.0.lock().remove(&handle.addr());
+                Ok(())
+            }
+            _ => Err(error!(InvalidInput, "a default stream is never destroyed")),
+        }
     }
 
     /// Lets go of the streams. Those of live blocks stay with the blocks.

@@ -2,7 +2,7 @@
 
 use super::{BlockView, host};
 use crate::device::strided::{Ends, StridedCopy};
-use crate::device::{Device, Stream};
+use crate::device::{Device, Steady, Stream};
 use crate::error::Result;
 use crate::shape::Walk;
 
@@ -14,6 +14,7 @@ pub(super) struct OnDevice<'a> {
     block: BlockView<'a>,
     device: &'a dyn Device,
     stream: &'a Stream,
+    _steady: Steady<'a>,
 }
 
 // Each copy gives false, with nothing written, if the device declines it.
@@ -23,8 +24,8 @@ impl<'a> OnDevice<'a> {
         let backing = block.backing();
         match backing.streams() {
             Some(streams) if walk.runs() > FEW_RUNS => {
-                let stream = streams.join()?;
-                Ok(Some(Self { block: block.view(), device: backing.device(), stream }))
+                let (stream, _steady) = (&streams.own, streams.admit(&streams.own)?);
+                Ok(Some(Self { block: block.view(), device: backing.device(), stream, _steady }))
             }
             _ => Ok(None),
         }

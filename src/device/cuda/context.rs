@@ -9,6 +9,7 @@ use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode, CUstreamCaptureSt
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::driver::{self, call, failure};
+use super::life::Life;
 use super::waits::Waits;
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Result, error};
@@ -16,7 +17,14 @@ use crate::sync::{Mutex, Rank};
 
 /// Every stream that this crate has been shown, by context. Waiting for a context ruins the
 /// captures in it, and the driver cannot list them, so these are asked first.
-static STREAMS: Mutex<Vec<(usize, Weak<CudaStream>)>> = Mutex::new(Rank::Leaf, Vec::new());
+static STREAMS: Mutex<Vec<Known>> = Mutex::new(Rank::Leaf, Vec::new());
+
+struct Known {
+    context: usize,
+    handle: usize,
+    stream: Weak<CudaStream>,
+    life: Arc<Life>,
+}
 
 /// Memory that was dropped when its context could not be waited for, by context.
 static RETIRED: Mutex<Vec<(usize, Box<dyn Send>)>> = Mutex::new(Rank::Leaf, Vec::new());
@@ -95,12 +103,18 @@ impl Context {
         Ok(entered)
     }
 
-    pub fn remember(&self, stream: &Arc<CudaStream>) {
+    /// Gives what all handles of `stream` share.
+    pub fn remember(&self, stream: &Arc<CudaStream>) -> Arc<Life> {
+        let (context, handle) = (self.handle(), stream.cu_stream().addr());
         let mut streams = STREAMS.lock();
-        if !streams.iter().any(|(_, known)| known.as_ptr() == Arc::as_ptr(stream)) {
-            streams.retain(|(_, known)| known.strong_count() > 0);
-            streams.push((self.handle(), Arc::downgrade(stream)));
+        streams.retain(|known| known.stream.strong_count() > 0 && !known.life.is_retired());
+        let same = streams.iter().find(|known| (known.context, known.handle) == (context, handle));
+        let life = same.map_or_else(Arc::default, |known| known.life.clone());
+        if !streams.iter().any(|known| known.stream.as_ptr() == Arc::as_ptr(stream)) {
+            let (stream, life) = (Arc::downgrade(stream), life.clone());
+            streams.push(Known { context, handle, stream, life });
         }
+        life
     }
 
     /// Whether `stream`, which is of this context, is being captured.
@@ -120,11 +134,12 @@ impl Context {
     /// Fails if a capture has been announced, or any known stream of the context is being captured.
     pub fn refuse_captures(&self, entered: &Entered) -> Result<()> {
         let streams: Vec<_> = (STREAMS.lock().iter())
-            .filter(|(context, _)| *context == self.handle())
-            .filter_map(|(_, stream)| stream.upgrade())
+            .filter(|known| known.context == self.handle())
+            .filter_map(|known| Some((known.stream.upgrade()?, known.life.clone())))
             .collect();
         let mut capturing = self.waits.expect_capture();
-        for stream in streams {
+        for (stream, life) in streams {
+            let Some(_alive) = life.hold() else { continue };
             capturing = capturing || self.is_capturing(&stream, entered)?;
         }
         if capturing {

@@ -4,15 +4,17 @@
 //! | --- | --- |
 //! | `builder`, `device`, `pinned` | the two public devices, and opening them |
 //! | `physical` | the driver's calls for pages; `../mapping.rs` decides which to make |
-//! | `stream`, `strided` | copies, fills and events |
-//! | `graph`, `nodes`, `waits` | capturing a graph, and keeping other threads from ruining that |
+//! | `stream`, `strided`, `life` | copies, fills and events; the end of a stream |
+//! | `graph`, `nodes`, `waits`, `gate` | capturing a graph, and keeping other threads from ruining that |
 //! | `context`, `driver` | what every call needs: a current context, and the loaded library |
 
 mod builder;
 mod context;
 mod device;
 mod driver;
+mod gate;
 mod graph;
+mod life;
 mod nodes;
 mod physical;
 mod pinned;
@@ -24,6 +26,7 @@ pub use builder::CudaBuilder;
 pub(crate) use context::current;
 pub use device::CudaDevice;
 pub(crate) use driver::available;
+pub(crate) use gate::Pass;
 pub(crate) use graph::Executable;
 pub use pinned::PinnedDevice;
 pub(crate) use stream::Queue;

@@ -64,6 +64,20 @@ pub(super) unsafe fn ends(stream: CUstream, _: &Entered) -> Option<CapturePoint>
     }
 }
 
+/// The driver's number for the capture that the stream is in. Unlike [`ends`], this may be asked
+/// while another thread adds work.
+///
+/// # Safety
+/// As [`ends`].
+pub(super) unsafe fn capture_of(stream: CUstream, _: &Entered) -> Option<u64> {
+    let (ask, mut status, mut capture) = (FUNCTIONS.as_ref()?.ends, 0, 0);
+    // SAFETY: the driver writes one of each, and leaves out what is null.
+    let code = unsafe {
+        ask(stream, &mut status, &mut capture, null_mut(), null_mut(), null_mut(), null_mut())
+    };
+    (code == CUresult::CUDA_SUCCESS && status == ACTIVE).then_some(capture)
+}
+
 /// The nodes that one stream has passed. They only grow in number, so each is asked about once.
 #[derive(Default)]
 pub(super) struct Passed {

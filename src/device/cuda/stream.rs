@@ -10,6 +10,8 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::context::{Context, Entered};
 use super::driver::{call, check};
+use super::gate::{Alone, Pass};
+use super::life::Life;
 use super::nodes::{self, Passed};
 use super::waits::Announcement;
 use crate::device::{CapturePoint, DeviceId, DeviceKind, Event, RawStream, Stream};
@@ -30,7 +32,13 @@ pub(crate) struct Queue {
     passed: Mutex<Passed>,
     /// Whether its owner may destroy it while a pool still has memory that was freed on it.
     transient: bool,
+    /// Whether whoever queues work on it has a share of `stream`.
+    is_counted: bool,
+    life: Arc<Life>,
 }
+
+/// The end of a retired stream's work.
+struct Finished;
 
 /// The end of a transient stream's work, which only a wait for the whole context can find.
 struct NextWait {
@@ -55,10 +63,9 @@ impl Stream {
     /// # Errors
     /// `InvalidInput` for the per-thread default stream, which is another stream on each thread.
     pub fn from_cuda(stream: &Arc<CudaStream>) -> Result<Self> {
-        refuse_per_thread(stream)?;
-        let context = Context::share(stream.context());
-        context.remember(stream);
-        Ok(Self::new(Queue::new(stream.clone(), context)))
+        let mut queue = Queue::known(stream)?;
+        queue.is_counted = !queue.is_legacy();
+        Ok(Self::new(queue))
     }
 
     /// Shares a `cudaStream_t` that another library made. Null is the legacy default stream.
@@ -67,11 +74,11 @@ impl Stream {
     /// As [`from_cuda`](Self::from_cuda).
     ///
     /// # Safety
-    /// `handle` is a stream of `context`, and outlives every clone of the result. A pool keeps a
-    /// clone while it has memory that was used on the stream, which a trim ends.
+    /// `handle` is a stream of `context`, and lives until it is [retired](Self::retire_cuda) or every
+    /// clone of the result is dropped. Memory that was used on the stream keeps a clone.
     pub unsafe fn from_raw_cuda(context: &Arc<CudaContext>, handle: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
-        Self::from_cuda(&unsafe { context.wrap_borrowed_stream(handle.cast()) })
+        Queue::known(&unsafe { context.wrap_borrowed_stream(handle.cast()) }).map(Self::new)
     }
 
     /// As [`from_raw_cuda`](Self::from_raw_cuda), for a stream that its owner may destroy as soon
@@ -125,9 +132,27 @@ impl Stream {
         Self::new(queue)
     }
 
-    /// cudarc's stream, if this is a CUDA stream.
+    /// Waits for the stream, and has every pool, arena and cache forget it, so that its owner can
+    /// destroy it at once. No work may be queued on it meanwhile.
+    ///
+    /// Blocks that belong to it can still be dropped, or [used on](crate::BlockOf::use_on) another
+    /// stream. Their own fills and copies fail.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a default stream, or one that is not CUDA's; `Capturing` or `System`.
+    pub fn retire_cuda(&self) -> Result<()> {
+        let queue = Queue::of(self)?;
+        if queue.is_legacy() {
+            return Err(error!(InvalidInput, "a default stream is never destroyed"));
+        }
+        self.0.record_at_free()?.wait()?;
+        queue.life.retire();
+        Ok(())
+    }
+
+    /// cudarc's stream, if this is a CUDA stream that has not been retired.
     pub fn as_cuda(&self) -> Option<&Arc<CudaStream>> {
-        self.downcast_ref().map(Queue::cudarc)
+        self.downcast_ref::<Queue>().filter(|queue| !queue.is_retired()).map(Queue::cudarc)
     }
 }
 
@@ -145,7 +170,63 @@ fn refuse_per_thread(stream: &CudaStream) -> Result<()> {
 impl Queue {
     pub(super) fn new(stream: Arc<CudaStream>, context: Context) -> Self {
         let (handle, passed) = (stream.cu_stream().addr().max(LEGACY), Mutex::default());
-        Self { stream: ManuallyDrop::new(stream), handle, context, passed, transient: false }
+        let (stream, life) = (ManuallyDrop::new(stream), Arc::default());
+        Self { stream, handle, context, passed, transient: false, is_counted: false, life }
+    }
+
+    /// One that a wait for the whole context asks about first.
+    fn known(stream: &Arc<CudaStream>) -> Result<Self> {
+        refuse_per_thread(stream)?;
+        let mut queue = Self::new(stream.clone(), Context::share(stream.context()));
+        queue.life = queue.context.remember(stream);
+        Ok(queue)
+    }
+
+    /// The handle that [`Life::remembered`] names. `None` if the stream's users cannot be counted.
+    pub fn to_remember(&self) -> Option<Arc<Self>> {
+        let mut remembered = self.is_counted.then(|| self.life.remembered.lock())?;
+        remembered.upgrade().or_else(|| {
+            let mut queue = Self::new(Arc::clone(&self.stream), self.context.clone());
+            (queue.is_counted, queue.life) = (true, self.life.clone());
+            let queue = Arc::new(queue);
+            *remembered = Arc::downgrade(&queue);
+            Some(queue)
+        })
+    }
+
+    /// Only for a handle from [`to_remember`](Self::to_remember).
+    pub fn is_abandoned(&self) -> bool {
+        self.is_counted && Arc::strong_count(&self.stream) == 1
+    }
+
+    #[inline]
+    pub fn is_retired(&self) -> bool {
+        self.life.is_retired()
+    }
+
+    fn refuse_retired(&self) -> Result<()> {
+        if self.is_retired() {
+            return Err(error!(InvalidInput, "{}: the stream has been retired", self.context.id));
+        }
+        Ok(())
+    }
+
+    /// The driver's number for the capture that the stream is in, if it tells.
+    pub fn capture_id(&self) -> Option<u64> {
+        let (_alive, entered) = (self.life.hold()?, self.context.enter().ok()?);
+        if self.is_legacy() {
+            return None;
+        }
+        // SAFETY: the stream is alive, and of this context.
+        unsafe { nodes::capture_of(self.stream.cu_stream(), &entered) }
+    }
+
+    pub fn pass(&self) -> Pass<'_> {
+        self.context.waits.gate.pass()
+    }
+
+    pub fn close_gate(&self) -> Alone<'_> {
+        self.context.waits.gate.close()
     }
 
     /// Call this before a capture begins on any stream of the context.
@@ -163,6 +244,7 @@ impl Queue {
 
     /// Enters the context for something that a graph cannot hold.
     pub(super) fn enter_uncaptured(&self, action: &str) -> Result<Entered> {
+        self.refuse_retired()?;
         let entered = self.context.enter_relaxed()?;
         if self.context.is_capturing(&self.stream, &entered)? {
             return Err(error!(
@@ -178,6 +260,7 @@ impl Queue {
     /// Enters the context to queue work that a graph can hold. The legacy stream cannot be
     /// captured, and work on it would invalidate the capture of any blocking stream.
     pub(super) fn enter_to_queue(&self) -> Result<Entered> {
+        self.refuse_retired()?;
         let entered = self.context.enter()?;
         if self.is_legacy() && self.context.is_capturing(&self.stream, &entered)? {
             return Err(error!(
@@ -202,7 +285,7 @@ impl Queue {
     /// # Safety
     /// `target` is held memory of this context. `source` stays as it is until the copy is done.
     pub unsafe fn upload(&self, target: u64, source: *const [u8]) -> Result<()> {
-        let _entered = self.enter_uncaptured("copy from the host")?;
+        let (_pass, _entered) = (self.pass(), self.enter_uncaptured("copy from the host")?);
         let (id, stream) = (self.context.id, self.stream.cu_stream());
         // SAFETY: the caller's promise.
         unsafe { call!(id, cuMemcpyHtoDAsync_v2(target, source.cast(), source.len(), stream)) }
@@ -213,7 +296,7 @@ impl Queue {
     /// # Safety
     /// `source` is held memory of this context. Nothing uses `target` until the copy is done.
     pub unsafe fn download(&self, target: *mut [u8], source: u64) -> Result<()> {
-        let _entered = self.enter_uncaptured("copy to the host")?;
+        let (_pass, _entered) = (self.pass(), self.enter_uncaptured("copy to the host")?);
         let (id, stream) = (self.context.id, self.stream.cu_stream());
         // SAFETY: the caller's promise.
         unsafe { call!(id, cuMemcpyDtoHAsync_v2(target.cast(), source, target.len(), stream)) }
@@ -222,7 +305,7 @@ impl Queue {
     /// Runs `queue`, and returns only when the stream has finished or failed. The context is
     /// entered first, so that nothing can come between the two.
     pub(super) fn finish(&self, queue: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
-        let _entered = self.context.enter_relaxed()?;
+        let (_pass, _entered) = (self.pass(), self.context.enter_relaxed()?);
         queue(self)?;
         // SAFETY: the stream is alive, and its context is current.
         unsafe { call!(self.context.id, cuStreamSynchronize(self.stream.cu_stream())) }
@@ -234,6 +317,7 @@ impl Queue {
         items: impl IntoIterator<Item = T>,
         queue: impl Fn(&Self, T) -> Result<()>,
     ) -> Result<()> {
+        let _pass = self.pass();
         self.refuse_capture("copy to or from the host")?;
         let mut queued = Ok(());
         let finished = self.finish(|own| {
@@ -246,20 +330,31 @@ impl Queue {
     /// Makes later work on `waiting`, a stream of this context, wait for the work queued here.
     pub fn precede(&self, waiting: &CudaStream) -> Result<()> {
         let Self { stream, context, .. } = self;
+        let _pass = self.pass();
+        let Some(_alive) = self.life.hold() else { return Ok(()) };
         let entered = context.enter()?;
         // One way the driver would invalidate the capture. The other way it would draw `waiting`
         // into a capture that knows nothing of it.
         // The legacy stream cannot be captured at all, only made unusable by a capture.
         let capturing = context.is_capturing(stream, &entered)?;
         let legacy = self.is_legacy() || waiting.cu_stream().addr() <= LEGACY;
+        let refusal = || {
+            let cause = "unless both or neither are being captured, into one graph";
+            Err(error!(Capturing, "{}: cannot order two streams {cause}", context.id))
+        };
         if capturing != context.is_capturing(waiting, &entered)? || (capturing && legacy) {
-            return Err(error!(
-                Capturing,
-                "{}: cannot order two streams while only one is being captured into a graph",
-                context.id
-            ));
+            return refusal();
+        }
+        // SAFETY: both streams are alive, and of this context.
+        let capture = |it: &CudaStream| unsafe { nodes::capture_of(it.cu_stream(), &entered) };
+        if capturing && capture(stream) != capture(waiting) {
+            return refusal();
         }
         let marker = self.mark(&entered)?;
+        // The user may have joined this stream to a capture meanwhile.
+        if !capturing && context.waits.expect_capture() && context.is_capturing(stream, &entered)? {
+            return refusal();
+        }
         // SAFETY: the stream and the event are alive, and the wait outlasts the event.
         unsafe { call!(context.id, cuStreamWaitEvent(waiting.cu_stream(), marker.event, 0)) }
     }
@@ -280,7 +375,8 @@ impl Queue {
 // refused or replaced. A context's handle is its own for as long as a stream keeps it alive.
 unsafe impl RawStream for Queue {
     fn handle(&self) -> usize {
-        self.handle
+        // The driver may give a new stream a retired one's handle, but not an odd one.
+        if self.is_retired() { Arc::as_ptr(&self.life).addr() | 1 } else { self.handle }
     }
 
     fn context(&self) -> usize {
@@ -288,7 +384,7 @@ unsafe impl RawStream for Queue {
     }
 
     fn record(&self) -> Result<Box<dyn Event>> {
-        if self.transient {
+        if self.transient && !self.is_retired() {
             let context = self.context.clone();
             return Ok(Box::new(NextWait { number: context.waits.next(), context }));
         }
@@ -296,10 +392,19 @@ unsafe impl RawStream for Queue {
     }
 
     fn record_at_free(&self) -> Result<Box<dyn Event>> {
-        Ok(Box::new(self.mark(&self.enter_uncaptured("wait for a stream")?)?))
+        let _pass = self.pass();
+        let Some(_alive) = self.life.hold() else { return Ok(Box::new(Finished)) };
+        let marker = self.mark(&self.enter_uncaptured("wait for a stream")?)?;
+        // The user may have joined the stream to a capture meanwhile. An event does no harm there
+        // until the host asks about it.
+        if self.context.waits.expect_capture() {
+            self.refuse_capture("wait for a stream")?;
+        }
+        Ok(Box::new(marker))
     }
 
     fn wait_for(&self, other: &Stream) -> Result<()> {
+        self.refuse_retired()?;
         match Self::of(other)? {
             other if other.transient => other.record()?.wait(),
             other => other.precede(&self.stream),
@@ -308,9 +413,7 @@ unsafe impl RawStream for Queue {
 
     /// A pool asks at every free, so the usual answer takes one driver call.
     fn is_capturing(&self) -> bool {
-        if self.transient {
-            return false;
-        }
+        let Some(_alive) = self.life.hold().filter(|_| !self.transient) else { return false };
         let Self { stream, context, .. } = self;
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive, and the driver writes one status.
@@ -330,7 +433,7 @@ unsafe impl RawStream for Queue {
         if self.is_legacy() || (self.transient && !self.context.waits.expect_capture()) {
             return None;
         }
-        let entered = self.context.enter().ok()?;
+        let (_alive, entered) = (self.life.hold()?, self.context.enter().ok()?);
         // SAFETY: the stream is alive, and of this context.
         unsafe { nodes::ends(self.stream.cu_stream(), &entered) }
     }
@@ -366,6 +469,16 @@ impl Event for Marker {
         let _entered = self.context.enter_relaxed()?;
         // SAFETY: the event is alive.
         unsafe { call!(self.context.id, cuEventSynchronize(self.event)) }
+    }
+}
+
+impl Event for Finished {
+    fn is_done(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
     }
 }
 

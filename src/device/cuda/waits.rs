@@ -13,11 +13,13 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
 
+use super::gate::Gate;
 use crate::error::Result;
 use crate::sync::{Mutex, Rank};
 
 #[derive(Debug, Default)]
 pub(super) struct Waits {
+    pub gate: Gate,
     announced: AtomicUsize,
     /// Each wait has it for reading, so whoever gets it for writing has seen them all end.
     under_way: RwLock<()>,

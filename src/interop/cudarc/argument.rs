@@ -8,11 +8,22 @@ use cudarc::driver::{DeviceRepr, LaunchArgs, PushKernelArg, ValidAsZeroBits};
 use crate::block::{BlockOf, Owner, Writable};
 use crate::tensor::{Bf16, F16, TensorOf};
 
+impl<O: Owner> BlockOf<O> {
+    /// The address, after a graph that is being captured has been told to keep the block.
+    #[inline]
+    fn as_argument(&self) -> &usize {
+        if let Some(streams) = self.backing().streams() {
+            streams.note_argument();
+        }
+        &self.position
+    }
+}
+
 // SAFETY: the position is the address, has a pointer's size, and is borrowed until the launch.
 unsafe impl<'a, 'b: 'a, O: Owner> PushKernelArg<&'b BlockOf<O>> for LaunchArgs<'a> {
     #[inline]
     fn arg(&mut self, block: &'b BlockOf<O>) -> &mut Self {
-        self.arg(&block.position)
+        self.arg(block.as_argument())
     }
 }
 
@@ -20,7 +31,7 @@ unsafe impl<'a, 'b: 'a, O: Owner> PushKernelArg<&'b BlockOf<O>> for LaunchArgs<'
 unsafe impl<'a, 'b: 'a, O: Writable> PushKernelArg<&'b mut BlockOf<O>> for LaunchArgs<'a> {
     #[inline]
     fn arg(&mut self, block: &'b mut BlockOf<O>) -> &mut Self {
-        self.arg(&block.position)
+        self.arg((*block).as_argument())
     }
 }
 

@@ -5,6 +5,6 @@ mod graph;
 mod operand;
 mod staging;
 
-pub use graph::Graph;
+pub use graph::{ArenaGraph, Graph};
 pub use operand::{CudaOperand, CudaOperandMut};
 pub use staging::{PinnedBuffer, Staging};

@@ -2,8 +2,8 @@
 
 use super::store::Store;
 use crate::block::{Backing, Block, BlockView};
-use crate::device::Stream;
-use crate::error::Result;
+use crate::device::{GraphRecord, Steady, Stream};
+use crate::error::{Result, error};
 
 /// Copies each of `sources` to one of `targets`, and reorders `targets` to match. Neighbours go to
 /// neighbours where they can, since those take one copy together.
@@ -17,6 +17,7 @@ pub unsafe fn copy_blocks(
     if sources.is_empty() {
         return Ok(());
     }
+    let _steady = [from, to].map(hold_off_captures);
     from.refuse_capture()?;
     to.refuse_capture()?;
     let mut order: Vec<_> = sources.iter().copied().zip(0..).collect();
@@ -38,6 +39,26 @@ pub unsafe fn copy_blocks(
         return Ok(());
     }
     runs.iter_mut().try_for_each(|(source, target)| copy_run(source, target))
+}
+
+/// As [`copy_blocks`], for an eviction. Any thread's request can cause one, and cannot know whether a
+/// cache's stream is about to join a capture. So it fails while there is one in the context.
+///
+/// # Safety
+/// As `copy_blocks`.
+pub unsafe fn copy_to_evict(from: (&Store, &[u32]), to: (&Store, &mut [u32])) -> Result<()> {
+    let stores = [from.0, to.0];
+    let _steady = stores.map(hold_off_captures);
+    if stores.iter().filter_map(|it| it.streams()).any(|it| GraphRecord::any_beside(&it.own)) {
+        let id = from.0.device().id();
+        return Err(error!(Capturing, "{id}: cannot move KV blocks during graph capture"));
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy_blocks(from, to) }
+}
+
+fn hold_off_captures(store: &Store) -> Option<Steady<'_>> {
+    store.streams().map(|streams| streams.own.hold_off_captures())
 }
 
 /// Between the host and a GPU, queues every run on the GPU's stream and then waits once. False if

@@ -12,7 +12,7 @@
 
 use std::ops::Range;
 
-use super::copy::copy_blocks;
+use super::copy::copy_to_evict;
 use super::store::Store;
 use crate::error::Result;
 use crate::kv_cache::index::{Blocks, Obstacle, Report, Victims};
@@ -33,8 +33,7 @@ impl Store {
         if self.slab.pool.for_graphs {
             return vec![User::AnyStream];
         }
-        let others = streams.others.lock();
-        others.iter().chain([&streams.own]).cloned().map(User::Stream).collect()
+        streams.all().into_iter().map(User::Stream).collect()
     }
 
     /// The bytes that the cache has and does not claim.
@@ -148,7 +147,7 @@ impl Store {
         });
         let (blocks, is_copied) = &mut *moving;
         // SAFETY: sources and targets are marked.
-        let copied = unsafe { copy_blocks((self, &blocks.sources), (self, &mut blocks.targets)) };
+        let copied = unsafe { copy_to_evict((self, &blocks.sources), (self, &mut blocks.targets)) };
         // The next lookup may find a target, and launch on any stream.
         *is_copied = copied.and_then(|()| self.synchronize()).is_ok();
         drop(moving);
@@ -161,6 +160,7 @@ impl Store {
 
     /// Gives back every page and the cache's entry, in one step. No sequence is left.
     pub(super) fn leave(&self) {
+        self.streams.iter().for_each(|streams| streams.evict_graphs());
         if let Some(&null) = self.null_block.get() {
             self.change(|own| own.release(&[null], false));
         }

@@ -7,7 +7,7 @@
 //! Both get their targets first, and only then mark what they copy. So a thread that has marks waits
 //! for nothing but the device, and any other can wait for it.
 
-use super::copy::copy_blocks;
+use super::copy::{copy_blocks, copy_to_evict};
 use super::store::Store;
 use crate::error::Result;
 use crate::kv_cache::index::{Locked, NodeId, Obstacle, Victims};
@@ -47,7 +47,7 @@ impl Store {
 
         let mut spill = Spill { from: self, to: lower, sources, targets, is_copied: false };
         // SAFETY: tiers have one layout, and sources and targets are marked.
-        match unsafe { copy_blocks((self, &spill.sources), (lower, &mut spill.targets)) } {
+        match unsafe { copy_to_evict((self, &spill.sources), (lower, &mut spill.targets)) } {
             Ok(()) => spill.is_copied = true,
             Err(error) => defer(move || tracing::warn!(%error, "cannot spill KV blocks")),
         }

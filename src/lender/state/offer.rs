@@ -33,7 +33,7 @@ impl State {
             return Err(Refusal::NotYet);
         }
         let is_avoided = |user: &User| match terms {
-            Terms::Free | Terms::Commit => !user.is(need.stream),
+            Terms::Free | Terms::Commit => !user.precedes(need),
             _ => need.avoid.contains(user),
         };
         let unusable = self.unfinished.pages_of(is_avoided).chain(self.space.busy.iter());
@@ -164,8 +164,8 @@ impl Offer<'_> {
     }
 
     fn book(&mut self, pages: &[Range<usize>], claim: Option<usize>) -> Result<Loan, Refusal> {
-        let (Need { pool, stream, .. }, space) = (*self.need, &self.state.space);
-        let users = self.state.unfinished.users(pages).filter(|user| !user.is(stream));
+        let (Need { pool, .. }, space) = (*self.need, &self.state.space);
+        let users = self.state.unfinished.users(pages).filter(|user| !user.precedes(self.need));
         let mut loan = Loan {
             pages: pages.into(),
             cold: pages.iter().flat_map(|pages| space.free.missing(pages)).collect(),

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::device::{Event, Stream};
+use crate::device::{Event, GraphRecord, Stream};
 use crate::lender::need::Need;
 use crate::range_set::RangeSet;
 
@@ -13,13 +13,21 @@ use crate::range_set::RangeSet;
 #[derive(Clone, PartialEq)]
 pub enum User {
     Stream(Stream),
+    /// That of a stream and of the streams that were forked from it unseen, as PyTorch allows. They
+    /// are joined before that stream uses the pages again, and only a wait for the whole GPU tells others.
+    Forks(Stream),
     /// A graph's, which can be replayed on any stream.
     AnyStream,
 }
 
 impl User {
-    pub fn is(&self, stream: Option<&Stream>) -> bool {
-        matches!(self, Self::Stream(own) if Some(own) == stream)
+    /// Whether `need` can have its pages with no wait.
+    pub(in crate::lender) fn precedes(&self, need: &Need<'_>) -> bool {
+        match self {
+            Self::Stream(own) => Some(own) == need.stream,
+            Self::Forks(own) => Some(own) == need.stream && !need.is_for_graph,
+            Self::AnyStream => false,
+        }
     }
 
     /// Whether its pages cannot move for `need`, whose stream has no way to wait for it.
@@ -27,9 +35,13 @@ impl User {
         *self == Self::AnyStream || need.avoid.contains(self)
     }
 
-    /// This asks the driver.
-    pub fn is_capturing(&self) -> bool {
-        matches!(self, Self::Stream(stream) if stream.raw().is_capturing())
+    /// Whether a capture keeps others from waiting for it. `own` is the device's stream. This asks the
+    /// driver.
+    pub fn is_out_of_reach(&self, own: Option<&Stream>) -> bool {
+        match self {
+            Self::Stream(stream) => stream.raw().is_capturing() && !stream.is_drained(),
+            Self::Forks(_) | Self::AnyStream => own.is_some_and(GraphRecord::any_beside),
+        }
     }
 }
 

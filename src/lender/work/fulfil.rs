@@ -9,7 +9,6 @@ use scopeguard::ScopeGuard;
 use super::taker::Taker;
 use crate::device::pages::HUGE_PAGE;
 use crate::error::Result;
-use crate::lender::fence::order_after;
 use crate::lender::need::{Loan, Need, Refusal, total};
 use crate::lender::shared::Lender;
 use crate::lender::state::{Urge, User};
@@ -42,10 +41,15 @@ impl Lender {
 
     /// Makes the work on the request's stream follow what `users` have queued.
     pub(super) fn order_after_all(&self, need: &Need<'_>, users: &[User]) -> Result<()> {
-        for user in users.iter().filter(|user| !user.is(need.stream)) {
+        for user in users.iter().filter(|user| !user.precedes(need)) {
             match (user, need.stream) {
-                (User::Stream(earlier), Some(stream)) => order_after(stream, earlier)?,
-                _ => self.device().synchronize()?,
+                (User::Stream(earlier), Some(stream)) => stream.follow(earlier)?,
+                _ => {
+                    self.device().synchronize()?;
+                    // Now that this is cheap, it spares the next request the same wait.
+                    self.settle(|user| !matches!(user, User::Stream(_)), true)?;
+                    return Ok(());
+                }
             }
         }
         Ok(())

@@ -6,14 +6,14 @@ use crate::error::{ErrorKind, Result, error};
 use crate::lender::fence::Fence;
 use crate::lender::need::Need;
 use crate::lender::shared::Lender;
-use crate::lender::state::{State, Unfinished, User};
+use crate::lender::state::{State, Unfinished, Urge, User};
 
 impl Lender {
     /// Lets `need` have the free pages that other streams have finished with. False if there were
     /// none to ask about.
     pub(super) fn settle_for(&self, need: &Need<'_>) -> Result<bool> {
         let has_addresses = self.settle_left_behind(false)?;
-        Ok(self.settle(|user| !user.is(need.stream), false)? || has_addresses)
+        Ok(self.settle(|user| !user.precedes(need), false)? || has_addresses)
     }
 
     /// Lets every stream have the free pages that the `wanted` users have finished with. With
@@ -50,9 +50,8 @@ impl Lender {
         Ok(has_settled)
     }
 
-    /// For a request that no other addresses would serve, and before a capture, during which the
-    /// driver would not answer.
-    pub fn wait_for_left_behind(&self) -> Result<()> {
+    /// For a request that no other addresses would serve.
+    pub(super) fn wait_for_left_behind(&self) -> Result<()> {
         // Another thread may have been quicker.
         if self.settle_left_behind(true)? || self.with(|it| it.left_behind.batches.is_empty()) {
             return Ok(());
@@ -71,10 +70,13 @@ impl Lender {
         id: u64,
         wait: bool,
     ) -> Result<bool> {
+        // Under PyTorch's rules, only a request at the limit or a trim waits for the whole GPU.
+        let can_tell =
+            |user: &User| wait || matches!(user, User::Stream(_)) || !self.has_pytorch_rules();
         let sealed = self.with(|state| {
             let at = list(state).position(id)?;
             let batch = &mut list(state).batches[at];
-            batch.is_sealed = true;
+            batch.is_sealed |= can_tell(&batch.user) || batch.pages.total() == 0;
             Some((batch.user.clone(), batch.event.take(), batch.pages.total() == 0))
         });
         let Some((user, mut event, is_empty)) = sealed else { return Ok(true) };
@@ -86,7 +88,8 @@ impl Lender {
                 event = fence.event;
                 has_passed
             }
-            User::AnyStream => match self.device().synchronize() {
+            _ if !can_tell(&user) => false,
+            User::Forks(_) | User::AnyStream => match self.device().synchronize() {
                 Ok(()) => true,
                 Err(error) if error.kind() == ErrorKind::Capturing => false,
                 Err(error) => return Err(error),
@@ -104,12 +107,19 @@ impl Lender {
         Ok(has_passed)
     }
 
-    /// The users of free pages that are being captured into a graph. No other stream can wait for
-    /// them.
+    /// Waits for the work on all free and empty pages, and on the addresses that pages have left. A
+    /// capture that begins next can then have any of them.
+    pub fn finish_all_work(&self) -> Result<()> {
+        self.collect_empty_pages(Urge::Trim)?;
+        self.settle(|_| true, true)?;
+        self.settle_left_behind(true).map(drop)
+    }
+
+    /// The users of free pages that `need` cannot wait for, because of a capture.
     pub(super) fn users_in_captures(&self, need: &Need<'_>) -> Vec<User> {
         let mut users: Vec<_> =
             self.with(|state| state.unfinished.batches.iter().map(|it| it.user.clone()).collect());
-        users.retain(|user| !user.is(need.stream) && user.is_capturing());
+        users.retain(|user| !user.precedes(need) && user.is_out_of_reach(self.device().stream()));
         users
     }
 }

@@ -98,8 +98,8 @@ impl PoolBlock {
         }
     }
 
-    /// Has the block parked when it is dropped, as if a capture were running, so that its memory
-    /// is reused only after a wait for the whole device.
+    /// Has the block parked when it is dropped, so that its memory is reused only after a wait for
+    /// the whole device.
     pub(crate) fn park_when_dropped(&mut self) {
         if let Some(extra) = &mut *self.owner.extra {
             extra.parked = true;

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use super::block::{HeapRange, Pooled};
 use crate::block::{Backing, BlockOf, Owner, Sealed, Writable};
-use crate::device::Streams;
+use crate::device::{Fate, Streams};
 use crate::error::{Result, Size, error};
 use crate::lender::{Claim, Lender, Loan, Need, Refusal, Taker, Terms, User};
 use crate::pool::diagnostics::Changes;
@@ -118,9 +118,12 @@ impl Growable {
                 self.lent_to = Some(end);
             }
             Some(lent_to) if end < lent_to && !pool.for_graphs => {
-                let users = extra.streams.as_mut().map_or_else(Vec::new, users);
-                // A graph that is being captured will use the pages again.
-                if !users.iter().any(User::is_capturing) {
+                // A graph will use the pages again.
+                let is_free =
+                    |it: &Streams| matches!(it.fate(lender.has_pytorch_rules()), Fate::Free);
+                if extra.streams.as_ref().is_none_or(is_free) {
+                    let streams = extra.streams.iter().flat_map(Streams::all);
+                    let users: Vec<_> = streams.map(User::Stream).collect();
                     lender.with(|state| {
                         state.take_back_pages(
                             pool.id,
@@ -160,10 +163,6 @@ impl Taker for Growth<'_> {
     fn book(&mut self, need: &Need<'_>, terms: Terms) -> Result<Loan, Refusal> {
         self.lender.offer(need, terms, |offer| offer.accept(std::slice::from_ref(&self.pages)))
     }
-}
-
-fn users(Streams { own, others }: &mut Streams) -> Vec<User> {
-    others.get_mut().iter().chain([&*own]).cloned().map(User::Stream).collect()
 }
 
 impl Drop for Growable {

@@ -1,12 +1,15 @@
-//! Captures that the caller makes through the driver.
+//! Captures that the caller makes through the driver, and making a pool ready for any capture.
 
 use std::fmt;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use super::Parking;
 #[cfg(feature = "cuda")]
-use crate::device::{Stream, cuda};
+use crate::device::cuda;
+use crate::device::{GraphHold, GraphRecord, Stream, UnderWay};
 use crate::error::{Result, error};
-use crate::pool::Pool;
+use crate::pool::{Pool, PoolState};
 
 /// A graph capture that is under way, from [`Pool::begin_capture`].
 ///
@@ -22,10 +25,18 @@ use crate::pool::Pool;
 /// ```
 #[must_use = "dropping this ends the capture"]
 pub struct Capture {
-    /// Dropped before `memory`, whose end may wait for the GPU.
+    /// These two are dropped before `memory`, whose end may wait for the GPU.
+    _under_way: Option<UnderWay>,
     #[cfg(feature = "cuda")]
     _announcement: Option<cuda::Announcement>,
     memory: Pool,
+}
+
+/// The blocks of a graph that the user launches, on any stream. Its pool keeps this.
+struct UsersGraph {
+    hold: Option<GraphHold>,
+    pool: Arc<PoolState>,
+    parking: Arc<Parking>,
 }
 
 impl Pool {
@@ -33,47 +44,85 @@ impl Pool {
     /// from this pool. Drop the result just after the capture has ended.
     ///
     /// Until then, whatever would wait for the whole GPU, and so ruin the capture, fails with
-    /// `Capturing` on every thread. Blocks of the family's other pools that are dropped on the
-    /// captured streams stay live for as long as this pool does.
+    /// `Capturing` on every thread. A block of any other pool that is used or dropped on the captured
+    /// streams stays live for as long as this pool does.
     ///
     /// # Errors
     /// `InvalidInput` unless the pool is [for graphs](crate::pool::ChildBuilder::for_graphs).
     pub fn begin_capture(&self) -> Result<Capture> {
-        if !self.state().for_graphs {
+        let pool = self.state();
+        if !pool.for_graphs {
             return Err(error!(InvalidInput, "a capture needs a child pool with `for_graphs`"));
         }
-        // If this fails, the capture only has fewer addresses to choose from.
-        let _ = self.state().lender.wait_for_left_behind();
-        self.state().announced.count.fetch_add(1, SeqCst);
+        self.prepare_for_capture();
+        pool.replays.are_anywhere.store(true, SeqCst);
+        let stream = self.device().stream();
         #[cfg(feature = "cuda")]
-        let queue = self.device().stream().and_then(Stream::downcast_ref);
+        let queue = stream.and_then(Stream::downcast_ref::<cuda::Queue>);
+        #[cfg(feature = "cuda")]
+        let announcement = queue.map(cuda::Queue::announce_capture);
+        let announce = |stream: &Stream| {
+            let (under_way, hold) = GraphRecord::announce(stream, pool.allocator());
+            let parking = self.core.family.parking.clone();
+            let graph = UsersGraph { hold: Some(hold), pool: pool.clone(), parking };
+            self.core.kept.lock().push(Box::new(graph));
+            under_way
+        };
+        let under_way = stream.map(announce);
+        // Work that began before the capture was known is queued by now.
+        #[cfg(feature = "cuda")]
+        drop(queue.map(cuda::Queue::close_gate));
         Ok(Capture {
+            _under_way: under_way,
             #[cfg(feature = "cuda")]
-            _announcement: queue.map(cuda::Queue::announce_capture),
+            _announcement: announcement,
             memory: self.clone(),
         })
     }
 
-    /// Spares each free a driver call: outside the captures that it has been told of, the pool's
-    /// family no longer asks whether the block's stream is being captured.
+    /// Has the pool's family reuse memory only where PyTorch's CUDA allocator would, for programs
+    /// that are written against that one. Call it before the first request.
+    ///
+    /// - Freed memory reaches another stream, or a pool for graphs, only after a wait for the whole
+    ///   GPU. That happens at the limit and in a trim.
+    /// - The streams of a capture share no memory, and a block that several have used is not reused
+    ///   in that capture.
+    /// - A child for graphs keeps its free pages from its first capture on, and not before.
+    /// - A free makes no driver call.
     ///
     /// # Safety
-    /// From now on, every capture that uses the family's blocks is made by `Pool::capture`, or has
-    /// a [`begin_capture`](Self::begin_capture).
-    pub unsafe fn announce_all_captures(&self) {
-        self.state().announced.is_complete.store(true, SeqCst);
+    /// Every capture that uses the family's blocks is made by `Pool::capture`, or has a
+    /// [`begin_capture`](Self::begin_capture).
+    pub unsafe fn use_pytorch_rules(&self) {
+        self.state().lender.has_pytorch_rules.store(true, Relaxed);
+    }
+
+    /// Does now the waiting that a capture rules out, so that all free pages can serve it. Whatever
+    /// fails here only leaves the capture fewer pages.
+    pub(crate) fn prepare_for_capture(&self) {
+        let pool = self.state();
+        pool.has_graphs.store(true, Relaxed);
+        if self.device().stream().is_some() && !pool.lender.has_pytorch_rules() {
+            let _ = self.core.family.parking.clear(self.device());
+            let _ = pool.lender.finish_all_work();
+        }
+    }
+
+    /// The streams that have a heap in this pool.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn streams(&self) -> Vec<Stream> {
+        self.core.heaps.all().iter().filter_map(|heap| heap.stream.clone()).collect()
     }
 }
 
-impl Drop for Capture {
-    /// Keeps with the graph's pool the blocks that were dropped in any capture that has ended.
+impl Drop for UsersGraph {
     fn drop(&mut self) {
-        let core = &self.memory.core;
-        let mut parking = core.family.parking.lock();
-        let blocks = parking.extract_if(.., |block| !block.is_being_captured()).collect();
-        drop(parking);
-        core.kept.lock().push(Box::new(super::Captured { blocks }));
-        core.state.announced.count.fetch_sub(1, SeqCst);
+        let Some(hold) = self.hold.take().filter(|hold| hold.0.borrows()) else { return };
+        self.parking.keep_until_idle(Box::new(hold));
+        // If there is no wait now, the next trim makes it.
+        if !self.pool.lender.has_pytorch_rules() {
+            let _ = self.parking.clear(self.pool.lender.device());
+        }
     }
 }
 

@@ -1,9 +1,9 @@
-//! Graph captures, and the blocks that a captured graph keeps.
+//! A pool's side of graphs. `device/graph_record.rs` has what each graph keeps.
 
-mod announced;
 mod capture;
-mod captured;
+mod parking;
+mod replays;
 
-pub(super) use announced::Announced;
 pub use capture::Capture;
-pub use captured::Captured;
+pub(super) use parking::Parking;
+pub(crate) use replays::Replays;

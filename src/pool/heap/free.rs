@@ -2,16 +2,17 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use super::ranges::NodeId;
 use super::reference::HeapRef;
 use super::shared::Heap;
 use super::state::Waiting;
-use crate::device::Streams;
+use crate::device::{Fate, Streams};
 use crate::lender::Fence;
 use crate::pool::diagnostics::EntryId;
-use crate::sync::Lock;
+use crate::pool::graphs::Parking;
+use crate::sync::{Mutex, defer};
 
 /// What a block has if freeing it is more than giving its range back.
 pub struct Extra {
@@ -19,9 +20,8 @@ pub struct Extra {
     pub len: usize,
     pub streams: Option<Streams>,
     pub entry: Option<EntryId>,
-    /// Where the block is kept if it is dropped while a graph that uses it is being captured.
-    pub parking: Weak<Lock<Vec<Freed>>>,
-    /// Whether it is kept there in any case.
+    pub(in crate::pool) parking: Weak<Parking>,
+    /// Whether it is freed only after a wait for the whole device.
     pub parked: bool,
 }
 
@@ -32,6 +32,9 @@ pub struct Freed {
     pub node: NodeId,
     pub extra: Box<Extra>,
 }
+
+/// A dropped block that is freed when this is dropped too. The mutex only makes it shareable.
+struct Kept(Mutex<Option<Freed>>);
 
 impl HeapRef {
     /// Frees a block that has nothing but its range, which is `padding` longer than it.
@@ -46,26 +49,39 @@ impl HeapRef {
 }
 
 impl Freed {
-    /// Whether any of its streams is being captured into a graph.
-    pub fn is_being_captured(&mut self) -> bool {
-        self.extra.streams.as_mut().is_some_and(|Streams { own, others }| {
-            others.get_mut().iter().chain([&*own]).any(|stream| stream.raw().is_capturing())
-        })
+    /// Frees the block, unless graphs still use it.
+    pub fn free(self) {
+        let (pool, has_pytorch_rules) =
+            (&self.heap.pool, self.heap.pool.lender.has_pytorch_rules());
+        // PyTorch restores checkpoints of a graph's memory, and so has to know what is free there.
+        let streams =
+            self.extra.streams.as_ref().filter(|_| !(has_pytorch_rules && pool.has_graphs()));
+        // What is dropped in a pool for graphs serves only those, so there it does not matter which.
+        let knows_all_captures = has_pytorch_rules || pool.has_graphs();
+        match streams.map_or(Fate::Free, |streams| streams.fate(knows_all_captures)) {
+            Fate::Free => self.release(),
+            Fate::Kept(graphs) => {
+                let kept: Arc<dyn Send + Sync> = Arc::new(Kept::new(self));
+                graphs.iter().for_each(|graph| graph.keep(&kept));
+            }
+            // Once the root pool is gone, nobody can get the range anyway.
+            Fate::Unknown => {
+                if self.extra.parking.upgrade().is_some_and(|it| it.keep_for_good(self)) {
+                    let advice = "blocks that are dropped in a capture without `begin_capture` \
+                                  stay live until their pool is dropped";
+                    defer(move || tracing::warn!("{advice}"));
+                }
+            }
+        }
     }
 
-    /// Frees the block, or parks it if a graph that is being captured uses it.
-    pub fn free(mut self) {
-        let pool = &self.heap.pool;
-        let may_park = !pool.has_graphs() && !pool.announced.rules_out_captures();
-        let is_captured = may_park && self.is_being_captured();
-        if std::mem::take(&mut self.extra.parked) || is_captured {
-            // Once the root pool is gone, nobody can get the range anyway.
+    fn release(mut self) {
+        if std::mem::take(&mut self.extra.parked) {
             if let Some(parking) = self.extra.parking.upgrade() {
-                parking.lock().push(self);
+                parking.keep_until_idle(Box::new(Kept::new(self)));
             }
             return;
         }
-
         let Self { heap, node, mut extra } = self;
         if let Some(entry) = extra.entry {
             heap.pool.each_log(|log| log.close(entry));
@@ -91,13 +107,31 @@ impl Freed {
     }
 }
 
+impl Kept {
+    fn new(block: Freed) -> Self {
+        let mut kept = Self(Mutex::default());
+        *kept.0.get_mut() = Some(block);
+        kept
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        if let Some(block) = self.0.get_mut().take() {
+            block.release();
+        }
+    }
+}
+
 /// Marks the end of the work on each of a block's streams but its heap's, and says whether that one
 /// is among them.
-fn fences(Streams { own, others }: Streams, heap: &Heap) -> (Vec<Fence>, bool) {
-    let others = others.into_inner();
+fn fences(mut streams: Streams, heap: &Heap) -> (Vec<Fence>, bool) {
+    let others = streams.take_others();
     let count = others.len() + 1;
-    let foreign = others.into_iter().chain([own]).filter(|it| Some(it) != heap.stream.as_ref());
-    let fences: Vec<_> = foreign.map(Fence::now).collect();
+    let foreign =
+        others.iter().chain([&streams.own]).filter(|&it| Some(it) != heap.stream.as_ref());
+    let fence = |stream| Fence { is_eager: !heap.pool.has_graphs(), ..Fence::now(stream) };
+    let fences: Vec<_> = foreign.cloned().map(fence).collect();
     let was_on_heaps = fences.len() < count;
     (fences, was_on_heaps)
 }

@@ -23,7 +23,10 @@ impl Borrower for Heap {
             if urge == Urge::Share { self.visit.try_lock() } else { Some(self.visit.lock()) };
         let Some(visit) = visit else { return Ok(()) };
         let mut state = self.state.lock();
-        if state.has_left || (urge == Urge::Share && !state.agrees_to_share(thread_id())) {
+        // Under PyTorch's rules, nobody could use a private pool's pages before a wait for the GPU.
+        let is_private = self.pool.for_graphs && self.pool.lender.has_pytorch_rules();
+        let mut declines = || is_private || !state.agrees_to_share(thread_id());
+        if (urge == Urge::Share && declines()) || state.has_left {
             return Ok(());
         }
         if self.pool.has_graphs() {
@@ -83,8 +86,9 @@ impl Heap {
             (nodes, left) = left.split_at(left.len().min(RANGES_AT_ONCE));
             let disown = |&node| state.index.disown_free_pages(node, page);
             let pages: Vec<_> = nodes.iter().filter_map(disown).collect();
+            let users = self.users(&state);
             self.pool.lender.with(|lender| {
-                self.return_pages(lender, &pages, self.user(&state).as_slice());
+                self.return_pages(lender, &pages, &users);
                 if left.is_empty() && !state.has_told && state.waiting.is_empty() {
                     lender.unlist(self.ticket);
                 }
@@ -119,7 +123,7 @@ impl Heap {
         }
         let fences = waiting.iter().flat_map(|range| &range.fences);
         let others = fences.map(|fence| User::Stream(fence.stream.clone()));
-        let users: Vec<_> = others.chain(self.user(&state)).collect();
+        let users: Vec<_> = others.chain(self.users(&state)).collect();
         let pages: Vec<_> = state.index.addresses().collect();
         let itself = self.pool.lender.with(|lender| {
             self.return_pages(lender, &pages, &users);
@@ -170,8 +174,9 @@ impl Heap {
         let state = self.state.lock();
         let (queued, is_needed) = (state.queued, state.has_unfinished_work());
         drop(state);
+        let is_eager = !self.pool.has_graphs();
         if let Some(stream) = self.stream.clone().filter(|_| is_needed)
-            && Fence::later(stream).has_passed(true)?
+            && (Fence { is_eager, ..Fence::later(stream) }).has_passed(true)?
         {
             self.state.lock().finished = queued;
         }
@@ -179,10 +184,14 @@ impl Heap {
     }
 
     /// Whose work may still use the free ranges.
-    fn user(&self, state: &HeapState) -> Option<User> {
-        if self.pool.for_graphs && self.stream.is_some() {
-            return Some(User::AnyStream);
+    fn users(&self, state: &HeapState) -> Vec<User> {
+        let Some(stream) = &self.stream else { return Vec::new() };
+        let mut users = if self.pool.for_graphs { self.pool.replays.users() } else { Vec::new() };
+        if self.pool.lender.has_pytorch_rules() {
+            users.push(User::Forks(stream.clone()));
+        } else if state.has_unfinished_work() {
+            users.push(User::Stream(stream.clone()));
         }
-        self.stream.clone().filter(|_| state.has_unfinished_work()).map(User::Stream)
+        if users.contains(&User::AnyStream) { vec![User::AnyStream] } else { users }
     }
 }

@@ -8,7 +8,8 @@
 //! side     └── free a ──────┘                c can: main has waited for side.
 //! ```
 //!
-//! Whole pages then move from heap to heap. They never leave the pool.
+//! Whole pages then move from heap to heap. They never leave the pool. Under PyTorch's rules none of
+//! this happens, since there a stream may use a block without saying so.
 
 #![forbid(unsafe_code)]
 
@@ -35,7 +36,8 @@ impl Heap {
         let _moving = heaps.moving.lock();
 
         // Graphs that share a pool are replayed one at a time, so another's points are all past.
-        let is_past = |point: &CapturePoint| !is_current(point) || stream.has_passed(point);
+        let may_share = !lender.has_pytorch_rules();
+        let is_past = |it: &CapturePoint| !is_current(it) || (may_share && stream.has_passed(it));
         let mut state = self.state.lock();
         for range in &mut state.waiting {
             range.fences.retain(|fence| !fence.point.as_ref().is_some_and(is_past));
@@ -43,7 +45,7 @@ impl Heap {
         self.note_capture_point(&mut state);
         drop(state);
         self.settle(&self.visit.lock(), false)?;
-        if self.has_room_for(need) {
+        if !may_share || self.has_room_for(need) {
             return Ok(());
         }
 

@@ -8,9 +8,7 @@ use super::ranges::NodeId;
 use super::reference::HeapRef;
 use super::set::Heaps;
 use super::state::HeapState;
-use crate::lender::{
-    Lender, Loan, Need, Offer, Priority, Refusal, Site, Taker, Terms, order_after,
-};
+use crate::lender::{Lender, Loan, Need, Offer, Priority, Refusal, Site, Taker, Terms};
 use crate::sync::thread_id;
 
 /// The search for one block's range.
@@ -85,7 +83,7 @@ impl<'a> Search<'a> {
         let Search { heap: host, node, site, .. } = guest;
         let has_work = host.state.lock().has_unfinished_work();
         if let (Some(own), Some(hosts), true) = (self.need.stream, &host.stream, has_work)
-            && order_after(own, hosts).is_err()
+            && own.follow(hosts).is_err()
         {
             host.end_with(|_, state| state.index.free(node));
             return false;
@@ -163,7 +161,8 @@ impl Taker for Search<'_> {
 
     fn take_elsewhere(&mut self) -> bool {
         let mut others = self.heaps.all();
-        others.retain(|heap| *heap != self.heap);
+        let keeps_apart = self.need.stream.is_some() && self.heap.pool.lender.has_pytorch_rules();
+        others.retain(|heap| *heap != self.heap && !keeps_apart);
         others.into_iter().any(|host| self.take_as_guest(host))
     }
 }

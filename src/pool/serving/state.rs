@@ -10,7 +10,7 @@ use super::hooks::Hook;
 use crate::align::Alignment;
 use crate::lender::{Arrival, Lender, Need, PoolId, Refusal};
 use crate::pool::diagnostics::{BlockLog, Changes, Counters, EntryId, PoolStats};
-use crate::pool::graphs::Announced;
+use crate::pool::graphs::Replays;
 use crate::sync::{Lock, Rank, defer};
 
 pub(crate) struct PoolState {
@@ -22,8 +22,7 @@ pub(crate) struct PoolState {
     /// Whether they still can, so that none of it may be asked back. That ends with the last
     /// `Pool`.
     pub(in crate::pool) has_graphs: AtomicBool,
-    /// The family's captures.
-    pub(in crate::pool) announced: Arc<Announced>,
+    pub replays: Replays,
     /// As the user gave it. `usize::MAX` if there is none.
     limit: AtomicUsize,
     pub(in crate::pool) counters: Counters,
@@ -50,12 +49,12 @@ impl PoolState {
         for_graphs: bool,
     ) -> Self {
         Self {
+            has_graphs: AtomicBool::new(for_graphs && !lender.has_pytorch_rules()),
             lender,
             id,
-            announced: parent.as_ref().map_or_else(Arc::default, |it| it.announced.clone()),
+            replays: Replays::default(),
             parent,
             for_graphs,
-            has_graphs: AtomicBool::new(for_graphs),
             limit: AtomicUsize::new(limit),
             counters: Counters::new(),
             log: Lock::new(Rank::BlockLog, BlockLog::default()),
@@ -67,6 +66,11 @@ impl PoolState {
     #[inline]
     pub fn lineage(&self) -> impl Iterator<Item = &Self> + Clone {
         std::iter::successors(Some(self), |pool| pool.parent.as_deref())
+    }
+
+    /// What a graph knows the pool by.
+    pub fn allocator(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 
     pub fn is_root(&self) -> bool {
@@ -98,7 +102,7 @@ impl PoolState {
 
     /// An ordinary need of this pool. It is `Arrival::RUNNING`: no waiter holds it up.
     pub fn need(&self, len: usize) -> Need<'static> {
-        Need::new(self.id, Arrival::RUNNING, len)
+        Need { is_for_graph: self.for_graphs, ..Need::new(self.id, Arrival::RUNNING, len) }
     }
 
     /// The most that the live bytes can be.

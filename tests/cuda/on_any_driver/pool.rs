@@ -91,19 +91,20 @@ fn an_arena_over_a_block_comes_after_its_work_and_leaves_its_own_pending() {
 }
 
 #[test]
-fn a_block_freed_during_capture_is_kept_until_it_is_released() {
+fn a_block_freed_during_capture_is_kept_as_long_as_the_graphs_pool() {
     let _driver = driver();
-    let (pool, kernels, own, second) = open(64 * MIB);
+    let (pool, kernels, own, _) = open(64 * MIB);
     let (stream, mut result) = (own.as_cuda().unwrap(), pool.alloc(999).unwrap());
     drop(pool.alloc(MIB).unwrap());
+    let kept = pool.child().for_graphs().build().unwrap();
+    let guard = kept.begin_capture().unwrap();
     let (graph, ()) = capture(stream, || {
         let mut scratch = pool.alloc(999).unwrap();
         kernels.fill(stream, &mut scratch, 7);
         result.copy_from(&scratch).unwrap();
     });
 
-    drop(pool.take_captured(&second));
-    let kept = pool.take_captured(&own);
+    drop(guard);
     pool.trim().unwrap();
     let bystander = pool.zeros::<u8>(&[999]).unwrap();
     graph.launch().unwrap();

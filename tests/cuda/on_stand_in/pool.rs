@@ -215,7 +215,7 @@ fn a_shape_whose_readers_cannot_be_waited_for_is_parked() {
     driver.fail(Some("cuCtxSynchronize"), 1, CUDA_ERROR_UNKNOWN);
     drop(cached);
     assert_eq!(pool.stats().live_blocks(), 1);
-    drop(pool.take_captured(pool.device().stream().unwrap()));
+    pool.trim().unwrap();
     assert_eq!(pool.stats().live_blocks(), 0);
 }
 

@@ -1,0 +1,255 @@
+//! The streams and the graphs that use some memory, and the order of their work on it.
+
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::graph_record::{GraphRecord, Source};
+use super::stream::{Steady, Stream};
+use crate::error::{Result, error};
+use crate::sync::{Mutex, MutexGuard, Rank};
+
+/// The stream that some memory belongs to, and all else that has been let in.
+pub struct Streams {
+    pub(crate) own: Stream,
+    source: Source,
+    /// Whoever orders streams under this lock holds off captures first.
+    guests: Mutex<Guests>,
+}
+
+#[derive(Default)]
+struct Guests {
+    streams: Vec<Stream>,
+    graphs: Vec<Link>,
+}
+
+struct Link {
+    graph: Arc<GraphRecord>,
+    /// False for the graph's own scratch memory.
+    must_keep: bool,
+}
+
+/// What has to happen to memory that its user gives up.
+pub(crate) enum Fate {
+    Free,
+    /// These graphs still use it.
+    Kept(Vec<Arc<GraphRecord>>),
+    /// One of its streams is in a capture that this crate was not told of.
+    Unknown,
+}
+
+impl Streams {
+    pub(crate) fn new(own: &Stream) -> Self {
+        Self::from_source(own, Source::default())
+    }
+
+    /// For the memory of an allocator that graphs can be captured from.
+    pub(crate) fn from_source(own: &Stream, source: Source) -> Self {
+        Self { own: own.clone(), source, guests: Mutex::new(Rank::Streams, Guests::default()) }
+    }
+
+    /// Prepares for work on `stream`: orders that after all the work on the memory so far, and
+    /// remembers it. Until the result is dropped, the stream is in no other capture than now.
+    pub(crate) fn admit<'a>(&self, stream: &'a Stream) -> Result<Steady<'a>> {
+        let steady = stream.hold_off_captures();
+        let captures = GraphRecord::of_stream(stream);
+        if !captures.is_empty() && captures.iter().all(|capture| capture.is_foreign()) {
+            return Err(error!(
+                Capturing,
+                "cannot queue work on {stream:?}: another thread is capturing it into a graph"
+            ));
+        }
+        let is_managed = matches!(&captures[..], [only] if only.launch_stream().is_some());
+        let mut guests = self.guests();
+        self.forget_abandoned(&mut guests);
+        for earlier in self.each(&guests).filter(|&earlier| earlier != stream) {
+            let needs_wait = if is_managed {
+                // Each replay follows the streams that are outside the capture.
+                GraphRecord::of_stream(earlier).iter().any(|it| Arc::ptr_eq(it, &captures[0]))
+            } else {
+                !GraphRecord::begun_on(earlier).is_some_and(|capture| capture.is_foreign())
+            };
+            if needs_wait {
+                stream.raw().wait_for(earlier)?;
+            }
+        }
+        self.link(&mut guests, captures);
+        self.visit(&mut guests, stream);
+        Ok(steady)
+    }
+
+    /// Notes work on `stream` that the user orders.
+    pub(crate) fn remember(&self, stream: &Stream) {
+        let (captures, mut guests) = (GraphRecord::of_stream(stream), self.guests());
+        self.link(&mut guests, captures);
+        self.visit(&mut guests, stream);
+    }
+
+    /// Notes that this thread gives the memory to a kernel, which runs on one of its streams.
+    #[cfg(feature = "cuda")]
+    #[inline]
+    pub(crate) fn note_argument(&self) {
+        if GraphRecord::any_under_way() {
+            let mut guests = self.guests();
+            self.link(&mut guests, GraphRecord::of_this_thread());
+            self.link_by_streams(&mut guests);
+        }
+    }
+
+    /// Orders the own stream after all the work on the memory so far, before that is reused.
+    pub(crate) fn join(&self) -> Result<&Stream> {
+        if self.guests().streams.is_empty() {
+            return Ok(&self.own);
+        }
+        self.follow_then(&self.own, || Ok(&self.own))
+    }
+
+    /// Orders `stream` after all the work on the memory so far, and runs `next` before any other
+    /// stream can be ordered.
+    pub(crate) fn follow_then<R>(
+        &self,
+        stream: &Stream,
+        next: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let _steady = stream.hold_off_captures();
+        let mut guests = self.guests();
+        self.forget_abandoned(&mut guests);
+        for earlier in self.each(&guests).filter(|&earlier| earlier != stream) {
+            stream.follow(earlier)?;
+        }
+        guests.add(&self.own, stream);
+        next()
+    }
+
+    /// Every stream that may have work on the memory. The own one is last.
+    pub(crate) fn all(&self) -> Vec<Stream> {
+        self.each(&self.guests()).cloned().collect()
+    }
+
+    /// Takes all but the own stream.
+    pub(crate) fn take_others(&mut self) -> Vec<Stream> {
+        let guests = self.guests.get_mut();
+        guests.update(&self.own);
+        std::mem::take(&mut guests.streams)
+    }
+
+    /// Asks what is to become of the memory if it is given up now. A graph that is being captured on
+    /// one of its streams may have got its address unseen, and so keeps it too.
+    pub(crate) fn fate(&self, knows_all_captures: bool) -> Fate {
+        let is_captured = |guests: &Guests| self.each(guests).any(|it| it.raw().is_capturing());
+        let mut guests = self.guests();
+        let mut is_unknown = false;
+        if GraphRecord::any_under_way() || (!knows_all_captures && is_captured(&guests)) {
+            drop(guests);
+            let _steady = self.own.hold_off_captures();
+            guests = self.guests();
+            is_unknown = !self.link_by_streams(&mut guests) && is_captured(&guests);
+        }
+        let keepers = guests.graphs.iter().filter(|link| link.must_keep);
+        let keepers: Vec<_> = keepers.map(|link| link.graph.clone()).collect();
+        if is_unknown && !knows_all_captures {
+            Fate::Unknown
+        } else if keepers.is_empty() {
+            Fate::Free
+        } else {
+            Fate::Kept(keepers)
+        }
+    }
+
+    /// The memory is about to be reused, and cannot be kept. No graph that uses it replays again.
+    pub(crate) fn evict_graphs(&self) {
+        let mut guests = self.guests.lock();
+        guests.make_graphs_stale();
+        guests.update(&self.own);
+        guests.graphs.clear();
+    }
+
+    fn guests(&self) -> MutexGuard<'_, Guests> {
+        let mut guests = self.guests.lock();
+        guests.update(&self.own);
+        guests
+    }
+
+    fn each<'a>(&'a self, guests: &'a Guests) -> impl Iterator<Item = &'a Stream> {
+        guests.streams.iter().chain([&self.own])
+    }
+
+    fn visit(&self, guests: &mut Guests, stream: &Stream) {
+        guests.add(&self.own, stream);
+        for link in &guests.graphs {
+            link.graph.add_visitor(stream);
+        }
+    }
+
+    fn link(&self, guests: &mut Guests, captures: Vec<Arc<GraphRecord>>) {
+        for graph in captures {
+            if !guests.graphs.iter().any(|link| Arc::ptr_eq(&link.graph, &graph)) {
+                let must_keep = graph.must_keep(self.source);
+                graph.add_memory(&self.own, must_keep);
+                guests.streams.iter().for_each(|stream| graph.add_visitor(stream));
+                guests.graphs.push(Link { graph, must_keep });
+            }
+        }
+    }
+
+    /// Links the captures that the memory's streams are in. False if there are none.
+    fn link_by_streams(&self, guests: &mut Guests) -> bool {
+        let captures: Vec<_> = self.each(guests).flat_map(GraphRecord::of_stream).collect();
+        let has_any = !captures.is_empty();
+        self.link(guests, captures);
+        has_any
+    }
+
+    /// Has the own stream stand in for those on which nobody can queue work any more. If it cannot
+    /// wait for one now, that one stays.
+    fn forget_abandoned(&self, guests: &mut Guests) {
+        let own = self.own.raw();
+        guests
+            .streams
+            .retain(|it| !(it.is_abandoned() && !own.is_capturing() && own.wait_for(it).is_ok()));
+    }
+}
+
+impl Guests {
+    fn add(&mut self, own: &Stream, stream: &Stream) {
+        if stream != own && !self.streams.contains(stream) {
+            self.streams.push(stream.to_remember());
+        }
+    }
+
+    /// Adds the streams on which graphs replay, and forgets what is over.
+    #[inline]
+    fn update(&mut self, own: &Stream) {
+        let mut at = 0;
+        while let Some(link) = self.graphs.get(at) {
+            let graph = link.graph.clone();
+            let has_ended = graph.has_ended();
+            if let Some(stream) = graph.launch_stream().filter(|_| !graph.is_under_way()) {
+                self.add(own, stream);
+            }
+            if has_ended {
+                self.graphs.swap_remove(at);
+            } else {
+                at += 1;
+            }
+        }
+        self.streams.retain(|stream| !stream.is_retired());
+    }
+
+    fn make_graphs_stale(&self) {
+        self.graphs.iter().filter(|link| link.must_keep).for_each(|link| link.graph.make_stale());
+    }
+}
+
+impl Drop for Guests {
+    fn drop(&mut self) {
+        self.make_graphs_stale();
+    }
+}
+
+impl fmt::Debug for Streams {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Streams").field("own", &self.own).finish_non_exhaustive()
+    }
+}
