@@ -401,9 +401,7 @@ da_status da_pool_alloc(const da_pool *pool, size_t size, size_t alignment, void
 // program was compiled. With `--default-stream per-thread`, pass cudaStreamPerThread instead: it
 // is the calling thread's default stream. On a device without streams, pass null.
 //
-// The pool goes on using the stream. Before you destroy that, and outside any capture, free its
-// blocks and then call da_pool_release_captured and da_pool_trim. Or destroy the pool, its shape
-// caches and their shapes.
+// The pool goes on using the stream. Call da_pool_forget_stream before you destroy that.
 da_status da_pool_alloc_on(const da_pool *pool,
                            size_t size,
                            size_t alignment,
@@ -445,13 +443,18 @@ da_status da_pool_free(const da_pool *pool, void *block);
 // DA_CAPTURING instead. That holds for every thread, the one of `trim_after_ms` included.
 da_status da_capture_begin(const da_pool *memory, da_capture **capture);
 
-// Call this just after cudaStreamEndCapture. It destroys the handle. Blocks of other pools of the
-// family that were freed on the captured streams stay live until the graph's pool is destroyed.
+// Call this just after cudaStreamEndCapture. It destroys the handle. Blocks of other pools that
+// were freed or prepared on the captured streams stay live until the graph's pool is destroyed.
 da_status da_capture_end(da_capture *capture);
 
-// Promises that every capture which uses the family's blocks will have a da_capture_begin. Outside
-// those, a free then makes no driver call, where it would otherwise ask about its stream.
-da_status da_pool_announce_all_captures(const da_pool *pool);
+// Has the pool's family reuse memory only where PyTorch's CUDA allocator would. Call this before the
+// first request. Freed memory then reaches another stream, or a pool for graphs, only after a wait
+// for the whole GPU, and the streams of a capture share none. A child with `for_graphs` keeps its
+// free pages from its first capture on.
+//
+// Every capture that uses the family's blocks must have a da_capture_begin, since a free no longer
+// asks the driver about its stream.
+da_status da_pool_use_pytorch_rules(const da_pool *pool);
 
 // A pool that takes its pages from `parent` as it needs them. It has a limit and figures of its
 // own, and counts in its parent's. `options` may be null.
@@ -500,7 +503,12 @@ da_status da_device_allow_peer(da_device *device, size_t gpu);
 // As da_device_allow_peer, for the device of a pool.
 da_status da_pool_allow_peer(const da_pool *pool, size_t gpu);
 
-// Lets you destroy `stream` as soon as its blocks are freed, with no trim. Call this before the
+// Waits for `stream`, and has every pool and cache of its context forget it. You can then destroy
+// it at once. Its blocks stay valid, and can be freed or prepared for another stream. The status is
+// DA_INVALID_INPUT for a default stream.
+da_status da_pool_forget_stream(const da_pool *pool, void *stream);
+
+// Lets you destroy `stream` as soon as its blocks are freed, with no wait. Call this before the
 // pool's family first sees the stream.
 //
 // The pool then cannot ask how far the stream has come, so memory that was freed on it serves
@@ -578,8 +586,8 @@ da_status da_kv_cache_block_count(const da_kv_cache *cache, size_t *count);
 // The number of the block of zeros, or DA_NO_BLOCK if the options asked for none.
 da_status da_kv_cache_null_block(const da_kv_cache *cache, uint32_t *block);
 
-// Prepares the whole cache for work on another stream, as da_pool_use_on does a block. The stream
-// must outlive the pool and the cache.
+// Prepares the whole cache for work on another stream, as da_pool_use_on does a block. Call
+// da_pool_forget_stream before you destroy the stream.
 da_status da_kv_cache_use_on(const da_kv_cache *cache, void *stream);
 
 // Forgets the prefixes of one name space in every tier; null is "". Its sequences keep their
@@ -671,10 +679,6 @@ da_status da_pool_available(const da_pool *pool, size_t *size);
 // `context` may be null; it must last until the hook is replaced or the pool is destroyed, and
 // the requests that had begun by then have ended.
 da_status da_pool_on_out_of_memory(const da_pool *pool, da_out_of_memory_hook hook, void *context);
-
-// Waits for the GPU, and frees the blocks that were freed during graph capture. Until then they
-// stay live for the graphs' replays.
-da_status da_pool_release_captured(const da_pool *pool);
 
 // Returns free pages to the system, wherever they lie, until at most `keep` bytes are held.
 da_status da_pool_trim(const da_pool *pool, size_t keep);

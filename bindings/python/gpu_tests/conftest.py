@@ -47,7 +47,7 @@ def pool(pytestconfig: pytest.Config) -> object:
 
 @pytest.fixture(autouse=True)
 def empty_gpu() -> Iterator[None]:
-    """Each test starts with no memory held, and breaks no rule of the driver."""
+    """Each test starts with no memory held, breaks no rule of the driver, and has no race."""
     # A test that has failed must not keep its tensors.
     sys.last_value = sys.last_traceback = sys.last_exc = None
     gc.collect()
@@ -61,7 +61,7 @@ def empty_gpu() -> Iterator[None]:
     torch.cuda.set_per_process_memory_fraction(1.0)
     torch.cuda.memory._record_memory_history(None)
     torch.cuda.synchronize()
-    assert not STAND_IN or STAND_IN.misuse() == ""
+    assert not STAND_IN or STAND_IN.misuse() + STAND_IN.races() == ""
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import pytest
 import torch
-from tensors import MIB, empty, filled, limit_to, values
+from tensors import MIB, delay, empty, filled, limit_to, values
 from torch.cuda import CUDAGraph, Stream, current_stream, graph, memory_reserved, stream
 
 
@@ -168,13 +168,77 @@ def test_record_stream_in_a_capture_delays_reuse() -> None:
     assert values(y) == {1}
 
 
-@pytest.mark.pool
-def test_a_capture_reuses_memory_once_its_streams_have_joined() -> None:
-    x = filled(1, 4 * MIB)
-    g, y = fork_and_join(x, 50)
-    assert memory_reserved() <= 20 * MIB
+def test_a_branch_does_not_get_what_another_still_reads() -> None:
+    source, g, left, right = filled(1, 8 * MIB), CUDAGraph(), Stream(), Stream()
+    with graph(g):
+        main, x = current_stream(), source.clone()
+        left.wait_stream(main)
+        right.wait_stream(main)
+        with stream(left):
+            x = x.clone()
+        with stream(right):
+            empty(8 * MIB).zero_()
+        main.wait_stream(left)
+        main.wait_stream(right)
     g.replay()
+    assert values(x) == {1}
+
+
+def test_a_graph_does_not_get_what_a_warm_up_still_uses() -> None:
+    x, g = filled(1, 8 * MIB), CUDAGraph()
+    with stream(Stream()):
+        delay()
+        empty(8 * MIB).zero_()
+        g.capture_begin()
+        y = x.clone()
+        g.capture_end()
+    g.replay()
+    torch.cuda.synchronize()
     assert values(y) == {1}
+
+
+@pytest.mark.pool
+@pytest.mark.two_gpus
+def test_a_graph_keeps_its_scratch_memory_on_a_second_gpu() -> None:
+    source, target = filled(7).to("cuda:1"), filled(0).to("cuda:1")
+    g, side = CUDAGraph(), Stream("cuda:1")
+    torch.cuda.synchronize(1)
+    with graph(g):
+        main = current_stream()
+        side.wait_stream(main)
+        with stream(side):
+            target.copy_(source.clone())
+        main.wait_stream(side)
+    with stream(side):
+        later = torch.full((MIB,), 9, dtype=torch.uint8).to("cuda:1")
+    g.replay()
+    torch.cuda.synchronize()
+    assert (values(later), values(target)) == ({9}, {7})
+
+
+@pytest.mark.pool
+def test_a_graph_is_not_bound_by_the_request_that_captured_it(pool: object) -> None:
+    g = CUDAGraph()
+    with pool.child(limit="2MiB") as request, graph(g):
+        empty(8 * MIB).zero_()
+    assert request.stats().live_peak == 0
+
+
+@pytest.mark.pool
+def test_idle_prefixes_give_way_to_a_capture(pool: object) -> None:
+    import device_arena
+
+    limit_to(32 * MIB)
+    x, g, cache = filled(2), CUDAGraph(), device_arena.KvCache(pool, 8, 2048)
+    for token in range(8):
+        with cache.lookup() as sequence:
+            sequence.grow(512)
+            sequence.publish([token] * 512)
+    with graph(g):
+        y = x.clone()
+        empty(8 * MIB).zero_()
+    g.replay()
+    assert values(y) == {2}
 
 
 def test_a_graph_may_be_dropped_during_another_capture() -> None:

@@ -239,3 +239,48 @@ def test_a_process_exits_with_tensors_and_a_graph_alive(run_python: Callable[[st
         print(torch.kept.cpu().tolist())
     """
     assert run_python(program) == "[0, 1, 2]\n"
+
+
+@pytest.mark.pool
+def test_the_free_memory_is_what_the_limit_leaves() -> None:
+    limit_to(40 * MIB)
+    x = empty(8 * MIB)
+    for free, total in torch.cuda.mem_get_info(), torch.accelerator.get_memory_info(0):
+        assert (free // MIB, total // MIB) == (40 - x.nbytes // MIB, 40)
+
+
+@pytest.mark.pool
+def test_toggling_the_cache_changes_nothing() -> None:
+    torch.cuda.memory.caching_allocator_enable(False)
+    x = empty(MIB)
+    torch.cuda.memory.caching_allocator_enable(True)
+    assert torch.cuda.memory_allocated() == x.nbytes
+
+
+def test_the_sanitizers_hooks_fire(run_python: Callable[[str], str]) -> None:
+    program = """
+        import torch, torch.cuda._gpu_trace as trace
+        torch._C._activate_gpu_trace()
+        trace.register_callback_for_memory_allocation(lambda _: print("allocated"))
+        trace.register_callback_for_memory_deallocation(lambda _: print("freed"))
+        torch.empty(9, device="cuda")
+    """
+    assert run_python(program) == "allocated\nfreed\n"
+
+
+@pytest.mark.pool
+def test_naming_another_back_end_changes_nothing(
+    run_python: Callable[[str], str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+    program = """
+        import torch
+        x, graph = torch.arange(3).cuda(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = x.clone()
+        graph.replay()
+        with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+            x.clone()
+        print(y.cpu().tolist(), len(torch.cuda.memory_snapshot()) > 0)
+    """
+    assert run_python(program) == "[0, 1, 2] True\n"

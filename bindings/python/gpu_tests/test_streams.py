@@ -135,6 +135,35 @@ def test_copies_go_both_ways_between_gpus() -> None:
     assert torch.cuda.memory_allocated(1) == MIB
 
 
+@pytest.mark.two_gpus
+def test_a_stream_of_another_gpu_may_be_recorded() -> None:
+    x, y, there = filled(1), filled(0).to("cuda:1"), Stream("cuda:1")
+    torch.cuda.synchronize(1)
+    with stream(there):
+        delay()
+    x.record_stream(there)
+    del x
+    assert (values(filled(2)), values(y)) == ({2}, {0})
+    there.synchronize()
+
+
+@pytest.mark.stand_in
+def test_nothing_waits_for_the_gpu_below_the_limit() -> None:
+    import stand_in
+
+    x, before = filled(1), stand_in.count("cuCtxSynchronize")
+    for _ in range(3):
+        with stream(Stream()):
+            graph, dropped = torch.cuda.CUDAGraph(), x.clone()
+            graph.capture_begin()
+            dropped.clone()
+            del dropped
+            graph.capture_end()
+            del graph
+        empty(32 * MIB)
+    assert stand_in.count("cuCtxSynchronize") == before
+
+
 @pytest.mark.stand_in
 def test_without_peer_access_copies_go_through_the_driver(run_python: Callable[[str], str]) -> None:
     program = """

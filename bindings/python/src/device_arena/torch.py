@@ -133,4 +133,20 @@ def _use_on_gpu(pool: Pool, gpu: int) -> None:
     if not use_pool(pool._handle, gpu):
         raise Error(f"PyTorch already has a pool for {pool.device}, which cannot be replaced")
     pool._lend()
+    if not _gpu_pools:
+        _show_limits()
     _gpu_pools[gpu] = pool
+
+
+def _show_limits() -> None:
+    """Has `mem_get_info` tell of each pool's limit, since libraries size a model by it."""
+    ask_driver, apply_limit = torch.cuda.mem_get_info, _torch_shim.load("cuda").apply_limit
+
+    @functools.wraps(ask_driver)
+    def mem_get_info(device: torch.device | str | int | None = None) -> tuple[int, int]:
+        free, total = map(ctypes.c_size_t, ask_driver(device))
+        gpu = torch.cuda._get_device_index(device, optional=True)
+        apply_limit(gpu, ctypes.byref(free), ctypes.byref(total))
+        return free.value, total.value
+
+    torch.cuda.mem_get_info = torch.cuda.memory.mem_get_info = mem_get_info

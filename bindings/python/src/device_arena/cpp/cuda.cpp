@@ -4,11 +4,12 @@
 //     snapshot.h        pages and blocks, as segments
 //     gpu.h             the pool: allocating, freeing and the limit
 //       private_pools.h   a child pool for each graph or MemPool, and which requests go there
+//       other_gpus.h      tensors that the streams of other GPUs use
 //       ledger.h          the tensors and their statistics
 //         history.h       their history
 //
 // PyTorch's own allocator stays behind this one for memory that cannot be a pool's: a MemPool's
-// with an allocator of the user's, another process's, and whatever is made with caching disabled.
+// with an allocator of the user's, another process's, and whatever is made after `stop_using`.
 //
 // Methods without `override` are those that only later versions of PyTorch have.
 #include "snapshot.h"
@@ -19,6 +20,13 @@ using c10::DataPtr;
 using torch_cuda::CUDAAllocator;
 
 CUDAAllocator *former;
+
+// The other back end, cudaMallocAsync, has no snapshots, history or private pools to pass on.
+bool is_former_native() {
+    static const bool is_native = former->name() == "native";
+    return is_native;
+}
+
 std::array<std::atomic<Gpu *>, C10_COMPILE_TIME_MAX_GPUS> gpus;
 std::mutex opening;
 
@@ -76,8 +84,9 @@ class Allocator final : public CUDAAllocator {
     std::string name() override { return "device_arena"; }
     void init(int count) override { former->init(count), gpu_count = count; }
     bool initialized() override { return gpu_count > 0; }
-    void enable(bool value) override { former->enable(value); }
-    bool isEnabled() const override { return former->isEnabled(); }
+    // A pool caches either way.
+    void enable(bool value) override { is_enabled = value; }
+    bool isEnabled() const override { return is_enabled; }
 
     // Blocks.
 
@@ -112,8 +121,7 @@ class Allocator final : public CUDAAllocator {
     void recordStream(const DataPtr &data, c10::cuda::CUDAStream stream) override {
         if (!data || data.get_deleter() != free_block) return;
         if (Gpu *gpu = gpu_around(data.get())) {
-            if (is_external(stream)) gpu->note_external(stream);
-            return gpu->record_stream(data.get(), stream);
+            return gpu->record_stream(data.get(), stream, is_external(stream));
         }
         DataPtr lent(data.get(), nullptr, former->raw_deleter(), data.device());
         former->recordStream(lent, stream);
@@ -122,8 +130,15 @@ class Allocator final : public CUDAAllocator {
     // The limit.
 
     void emptyCache(MempoolId_t id) override {
-        former->emptyCache({});
-        each_gpu([](Gpu &gpu) { gpu.trim(); });
+        const bool is_all = id == MempoolId_t{};
+        if (is_all || is_former_native()) former->emptyCache(id);
+        each_gpu([&](Gpu &gpu) { is_all ? gpu.trim() : gpu.trim_released(id); });
+    }
+
+    std::pair<size_t, size_t> getMemoryInfo(DeviceIndex gpu) {
+        auto [free, total] = open_gpu(gpu).memory();
+        open_gpu(gpu).apply_limit(free, total);
+        return {free, total};
     }
 
     void setMemoryFraction(double fraction, DeviceIndex gpu) override {
@@ -156,24 +171,30 @@ class Allocator final : public CUDAAllocator {
     void createOrIncrefPool(DeviceIndex index, MempoolId_t id,
                             std::shared_ptr<CUDAAllocator> allocator) override {
         Gpu &gpu = open_gpu(index);
-        const auto pool = gpu.private_pools.retain(id, allocator ? nullptr : gpu.choose_pool());
+        const auto pool = gpu.private_pools.retain(id, allocator ? nullptr : gpu.pool);
         if (!pool.child) former->createOrIncrefPool(index, id, allocator);
     }
 
     void beginAllocateToPool(DeviceIndex index, MempoolId_t id,
                              PrivatePools::Filter filter) override {
         Gpu &gpu = open_gpu(index);
-        const PrivatePool pool = gpu.private_pools.retain(id, gpu.choose_pool());
+        const PrivatePool pool = gpu.private_pools.retain(id, gpu.pool);
         gpu.private_pools.begin_routing(pool, filter);
         if (!pool.child) former->beginAllocateToPool(index, id, filter);
     }
 
     void endAllocateToPool(DeviceIndex gpu, MempoolId_t id) override {
         if (!open_gpu(gpu).private_pools.end_routing(id).child) former->endAllocateToPool(gpu, id);
+        each_gpu([](Gpu &it) {
+            for (void *block : it.other_gpus.take_postponed()) it.give_back(block);
+        });
     }
 
+    void markCaptureBegin(DeviceIndex gpu) { mark_capture(*former, gpu, true); }
+    void markCaptureEnd(DeviceIndex gpu) { mark_capture(*former, gpu, false); }
+
     void releasePool(DeviceIndex gpu, MempoolId_t id) override {
-        if (!open_gpu(gpu).private_pools.release(id).child) former->releasePool(gpu, id);
+        if (!open_gpu(gpu).release_private_pool(id)) former->releasePool(gpu, id);
     }
 
     int getPoolUseCount(DeviceIndex gpu, MempoolId_t id) override {
@@ -263,12 +284,12 @@ class Allocator final : public CUDAAllocator {
     }
 
     void resetPeakStats(DeviceIndex index) override {
-        former->resetPeakStats(index);
+        if (is_former_native()) former->resetPeakStats(index);
         reset(index, [](auto &stats) { Ledger::reset(stats, &Stat::reset_peak); });
     }
 
     void resetAccumulatedStats(DeviceIndex index) override {
-        former->resetAccumulatedStats(index);
+        if (is_former_native()) former->resetAccumulatedStats(index);
         reset(index, [](auto &stats) {
             Ledger::reset(stats, &Stat::reset_accumulated);
             stats.num_ooms = stats.num_device_alloc = stats.num_device_free = 0;
@@ -282,7 +303,7 @@ class Allocator final : public CUDAAllocator {
     // Snapshots and history.
 
     torch_cuda::SnapshotInfo snapshot(MempoolId_t id, bool with_history) override {
-        torch_cuda::SnapshotInfo snapshot = former->snapshot(id, false);
+        auto snapshot = is_former_native() ? former->snapshot(id, false) : torch_cuda::SnapshotInfo{};
         snapshot.device_traces.resize(gpu_count);
         if (with_history) history.copy_to(snapshot);
         each_gpu([&](Gpu &gpu) {
@@ -300,7 +321,8 @@ class Allocator final : public CUDAAllocator {
     }
 
     void attachAllocatorTraceTracker(torch_cuda::AllocatorTraceTracker tracker) override {
-        former->attachAllocatorTraceTracker(tracker), history.track(tracker);
+        if (is_former_native()) former->attachAllocatorTraceTracker(tracker);
+        history.track(tracker);
     }
 
     void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &it) override {
@@ -340,14 +362,40 @@ class Allocator final : public CUDAAllocator {
         if (size == 0) return nullptr;
         Gpu &gpu = open_gpu(index);
         const auto routed = gpu.private_pools.route(stream);
-        if ((routed ? !routed->child : gpu.is_stopped.load()) || !isEnabled()) {
-            return former->raw_alloc_with_stream(size, stream);
+        if (routed ? !routed->child : gpu.is_stopped.load()) return pass_on(gpu, size, stream);
+        // `use_mem_pool` within a capture gives a graph memory of that MemPool.
+        if (routed && !routed->has_graphs && PrivatePools::captures > 0 && is_captured(stream)) {
+            gpu.private_pools.announce(*routed);
         }
         if (external) gpu.note_external(stream);
         const Block block{size, stream, routed ? routed->id : MempoolId_t{},
                           history.stack(RecordContext::STATE)};
-        void *made = gpu.allocate(routed ? routed->child.get() : gpu.choose_pool(), block, address);
+        const da_pool *from = routed ? routed->child.get() : gpu.choose_pool();
+        if (void *made = gpu.allocate(from, block, address)) return made;
+        void *made = gpu.free_what_graphs_kept() ? gpu.allocate(from, block, address) : nullptr;
         return made ? made : fall_back(gpu, block);
+    }
+
+    // Has PyTorch's own allocator serve a request, if need be with the pool's free pages.
+    static void *pass_on(Gpu &gpu, size_t size, cudaStream_t stream) {
+        try {
+            return former->raw_alloc_with_stream(size, stream);
+        } catch (const c10::OutOfMemoryError &) {
+            gpu.trim();
+            return former->raw_alloc_with_stream(size, stream);
+        }
+    }
+
+    static bool is_captured(cudaStream_t stream) {
+        cudaStreamCaptureStatus status;
+        C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+        return status != cudaStreamCaptureStatusNone;
+    }
+
+    template <class Former> static void mark_capture(Former &it, DeviceIndex gpu, bool begins) {
+        if constexpr (requires { it.markCaptureBegin(gpu); }) {
+            begins ? it.markCaptureBegin(gpu) : it.markCaptureEnd(gpu);
+        }
     }
 
     // Serves a request that was refused from a MemPool that allows it, or throws.
@@ -400,6 +448,7 @@ class Allocator final : public CUDAAllocator {
     }
 
     std::atomic<int> gpu_count;
+    std::atomic<bool> is_enabled = true;
     std::vector<torch_cuda::OutOfMemoryObserver> observers;
 };
 
@@ -419,6 +468,11 @@ EXPORT bool use_pool(const da_pool *pool, int index) {
         c10::SetAllocator(c10::kCUDA, allocator, 1);
     }
     return true;
+}
+
+// Lowers the free and the total memory of a GPU to what its pool's limit leaves.
+EXPORT void apply_limit(int index, size_t *free, size_t *total) {
+    if (Gpu *gpu = find_gpu(index)) gpu->apply_limit(*free, *total);
 }
 
 // This allocator stays in front, since the pool's tensors and graphs may outlive the call.

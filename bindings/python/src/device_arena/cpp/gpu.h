@@ -1,9 +1,11 @@
 // One GPU's pool, with PyTorch's view of it.
 #pragma once
 
+#include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include "ledger.h"
+#include "other_gpus.h"
 #include "private_pools.h"
 
 struct Gpu {
@@ -12,13 +14,14 @@ struct Gpu {
     const Addresses addresses;
     Ledger ledger;
     PrivatePools private_pools;
+    OtherGpus other_gpus;
     // After `stop_using`, PyTorch's own allocator serves all but graphs and MemPool.
     std::atomic<bool> is_stopped = false;
 
     Gpu(DeviceIndex index, const da_pool *pool)
         : index(index), pool(pool), addresses(pool), ledger(index) {
         check(DA(da_pool_watch)(pool, Ledger::watch, &ledger));
-        check(DA(da_pool_announce_all_captures)(pool));
+        check(DA(da_pool_use_pytorch_rules)(pool));
     }
 
     // The pool for the calling thread's next tensor, unless that is routed to a private pool.
@@ -36,11 +39,23 @@ struct Gpu {
         if (is_refusal(status) || status == DA_CAPTURING) return nullptr;
         check(status);
         ledger.add(address, std::move(block));
+        if (const auto *sanitizer = c10::impl::GPUTrace::get_trace()) {
+            (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, uintptr_t(address));
+        }
         return address;
     }
 
     void free(void *address) {
         TORCH_CHECK(ledger.remove(address), "invalid device pointer: ", address);
+        if (const auto *sanitizer = c10::impl::GPUTrace::get_trace()) {
+            (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, uintptr_t(address));
+        }
+        give_back(address);
+    }
+
+    // For a block that the ledger has as freed.
+    void give_back(void *address) {
+        if (!other_gpus.finish(address, PrivatePools::captures > 0)) return;
         check(DA(da_pool_free)(pool, address));
         if (is_stopped) DA(da_pool_trim)(pool, 0);
     }
@@ -50,11 +65,16 @@ struct Gpu {
         check(DA(da_pool_add_transient_stream)(pool, stream));
     }
 
-    void record_stream(void *address, cudaStream_t stream) {
+    void record_stream(void *address, c10::cuda::CUDAStream stream, bool is_external) {
         const auto block = ledger.find(address);
         TORCH_CHECK(block, "invalid device pointer: ", address);
-        if (stream == block->stream) return;
-        check(DA(da_pool_record_stream)(pool, address, stream));
+        if (stream.device_index() != index) {
+            const auto own = c10::cuda::getStreamFromExternal(block->stream, index);
+            return other_gpus.record(address, own, stream);
+        }
+        if (stream.stream() == block->stream) return;
+        if (is_external) note_external(stream);
+        check(DA(da_pool_record_stream)(pool, address, stream.stream()));
         ledger.mark_recorded(address);
     }
 
@@ -70,6 +90,13 @@ struct Gpu {
         return {free, total};
     }
 
+    // Makes those two what they would be if the GPU were no larger than the limit.
+    void apply_limit(size_t &free, size_t &total) const {
+        const size_t most = is_stopped ? SIZE_MAX : limit();
+        free = std::min(free, most - std::min(most, stats_of(pool).held_bytes));
+        total = std::min(total, most);
+    }
+
     static da_pool_stats stats_of(const da_pool *pool) {
         da_pool_stats stats{.struct_size = sizeof stats};
         check(DA(da_pool_get_stats)(pool, &stats));
@@ -83,11 +110,39 @@ struct Gpu {
     }
 
     // No page can be returned during a capture, and PyTorch's own allocator then returns none.
-    void trim() {
-        const da_status status = DA(da_pool_trim)(pool, 0);
+    void trim(size_t keep = 0) {
+        const da_status status = DA(da_pool_trim)(pool, keep);
         if (status != DA_CAPTURING) check(status);
         const std::lock_guard lock(limiting);
         if (share && share->limit == limit() && share->limit > share->wanted) apply_share();
+    }
+
+    // Takes a user from a private pool. Gives whether that is one of ours.
+    bool release_private_pool(MempoolId_t id) {
+        const PrivatePool released = private_pools.release(id);
+        if (released.child && released.users == 0) {
+            const da_pool_stats stats = stats_of(released.child.get());
+            const std::lock_guard lock(limiting);
+            last_released = {id, stats.held_bytes - std::min(stats.held_bytes, stats.live_bytes)};
+            if (released.has_graphs) has_dropped_graphs = true;
+        }
+        return released.child != nullptr;
+    }
+
+    // Returns as much as a MemPool that has just been dropped had free, and leaves the rest warm.
+    void trim_released(MempoolId_t id) {
+        std::unique_lock lock(limiting);
+        const size_t bytes = last_released.first == id ? std::exchange(last_released.second, 0) : 0;
+        lock.unlock();
+        const size_t held = stats_of(pool).held_bytes;
+        if (bytes > 0) trim(held - std::min(held, bytes));
+    }
+
+    // The tensors that a dropped graph has kept are freed by the next trim. False if there can be none.
+    bool free_what_graphs_kept() {
+        if (PrivatePools::captures > 0 || !has_dropped_graphs.exchange(false)) return false;
+        trim(stats_of(pool).held_bytes);
+        return true;
     }
 
     // The fraction bounds the pool beside the limit that it has of its own.
@@ -124,4 +179,6 @@ struct Gpu {
 
     std::mutex limiting;
     std::optional<Share> share;
+    std::pair<MempoolId_t, size_t> last_released;
+    std::atomic<bool> has_dropped_graphs = false;
 };

@@ -1,4 +1,5 @@
-// PyTorch's private pools, for graphs and for `MemPool`. Each is a child pool for graphs.
+// PyTorch's private pools, for graphs and for `MemPool`. Each is a child pool for graphs, which
+// keeps its free pages once a graph has used it.
 //
 // PyTorch counts the users of each, and for a while routes to it the streams that a filter accepts.
 #pragma once
@@ -13,11 +14,15 @@ struct PrivatePool {
     int users = 0;
     // Whether other requests may fall back on it.
     bool use_on_oom = false;
+    bool has_graphs = false;
 };
 
 class PrivatePools {
   public:
     using Filter = std::function<bool(cudaStream_t)>;
+
+    // Those that are under way, on all GPUs.
+    static inline std::atomic<int> captures;
 
     // Adds a user, and makes the pool under `parent` if it is new. A null parent gives no child.
     PrivatePool retain(MempoolId_t id, const da_pool *parent) {
@@ -44,13 +49,21 @@ class PrivatePools {
     void begin_routing(const PrivatePool &pool, Filter filter) {
         // A capture's filter accepts no stream until the capture has begun, which is next.
         std::shared_ptr<da_capture> capture;
-        if (pool.child && !filter(c10::cuda::getCurrentCUDAStream())) {
-            da_capture *begun;
-            check(DA(da_capture_begin)(pool.child.get(), &begun));
-            capture.reset(begun, DA(da_capture_end));
-        }
+        if (pool.child && !filter(c10::cuda::getCurrentCUDAStream())) capture = announce(pool);
         const std::lock_guard lock(mutex);
         routes.push_back({pool, std::move(filter), capture}), routing = true;
+    }
+
+    // Tells the pool of a capture that uses it, until the result is dropped.
+    std::shared_ptr<da_capture> announce(const PrivatePool &pool) {
+        da_capture *begun;
+        check(DA(da_capture_begin)(pool.child.get(), &begun));
+        captures++;
+        const auto end = [](da_capture *it) { DA(da_capture_end)(it), captures--; };
+        const std::shared_ptr<da_capture> capture(begun, end);
+        const std::lock_guard lock(mutex);
+        at(pool.id).has_graphs = true;
+        return capture;
     }
 
     PrivatePool end_routing(MempoolId_t id) {
@@ -69,7 +82,7 @@ class PrivatePools {
         if (!routing) return std::nullopt;
         const std::lock_guard lock(mutex);
         for (auto it = routes.rbegin(); it != routes.rend(); ++it) {
-            if (it->filter(stream)) return it->pool;
+            if (it->filter(stream)) return at(it->pool.id);
         }
         return std::nullopt;
     }
