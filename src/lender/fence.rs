@@ -17,11 +17,11 @@ pub(crate) struct Fence {
 
 impl Fence {
     /// A record that fails now is tried again later, which only waits for more.
-    pub fn now(stream: Stream) -> Self {
+    pub fn now(stream: Stream, is_eager: bool) -> Self {
         let event =
             (!stream.raw().is_capturing()).then(|| stream.raw().record_at_free().ok()).flatten();
-        let point = event.is_none().then(|| stream.raw().capture_point()).flatten();
-        Self { stream, event, point, is_eager: true }
+        let point = (event.is_none() && !is_eager).then(|| stream.raw().capture_point()).flatten();
+        Self { stream, event, point, is_eager }
     }
 
     pub fn later(stream: Stream) -> Self {

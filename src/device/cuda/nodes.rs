@@ -15,6 +15,7 @@ use foldhash::HashSet;
 use super::context::Entered;
 use super::driver::function;
 use crate::device::CapturePoint;
+use crate::sync::{Mutex, Rank};
 
 /// `CU_STREAM_CAPTURE_STATUS_ACTIVE`.
 const ACTIVE: u32 = 1;
@@ -36,6 +37,9 @@ struct Functions {
     dependencies: unsafe extern "C" fn(usize, *mut usize, *mut Edge, *mut usize) -> CUresult,
 }
 
+/// The array in an answer lasts only until the next question, whichever thread asks that.
+static ASKING: Mutex<()> = Mutex::new(Rank::Leaf, ());
+
 static FUNCTIONS: LazyLock<Option<Functions>> = LazyLock::new(|| {
     // SAFETY: the types are those of `cuda.h`, where a node is a pointer.
     unsafe {
@@ -53,6 +57,7 @@ static FUNCTIONS: LazyLock<Option<Functions>> = LazyLock::new(|| {
 pub(super) unsafe fn ends(stream: CUstream, _: &Entered) -> Option<CapturePoint> {
     let ask = FUNCTIONS.as_ref()?.ends;
     let (mut status, mut capture, mut first, mut edges, mut count) = (0, 0, null(), null(), 0);
+    let _asking = ASKING.lock();
     // SAFETY: the driver writes one of each. Its array lasts until the next call on the stream.
     unsafe {
         let code =
@@ -71,6 +76,7 @@ pub(super) unsafe fn ends(stream: CUstream, _: &Entered) -> Option<CapturePoint>
 /// As [`ends`].
 pub(super) unsafe fn capture_of(stream: CUstream, _: &Entered) -> Option<u64> {
     let (ask, mut status, mut capture) = (FUNCTIONS.as_ref()?.ends, 0, 0);
+    let _asking = ASKING.lock();
     // SAFETY: the driver writes one of each, and leaves out what is null.
     let code = unsafe {
         ask(stream, &mut status, &mut capture, null_mut(), null_mut(), null_mut(), null_mut())

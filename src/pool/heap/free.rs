@@ -130,7 +130,7 @@ fn fences(mut streams: Streams, heap: &Heap) -> (Vec<Fence>, bool) {
     let count = others.len() + 1;
     let foreign =
         others.iter().chain([&streams.own]).filter(|&it| Some(it) != heap.stream.as_ref());
-    let fence = |stream| Fence { is_eager: !heap.pool.has_graphs(), ..Fence::now(stream) };
+    let fence = |stream| Fence::now(stream, !heap.pool.has_graphs());
     let fences: Vec<_> = foreign.cloned().map(fence).collect();
     let was_on_heaps = fences.len() < count;
     (fences, was_on_heaps)
