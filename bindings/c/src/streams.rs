@@ -109,5 +109,6 @@ pub(super) fn on_default_stream(
     id: device_arena::DeviceId,
 ) -> Result<device_arena::device::CudaBuilder> {
     let stream = Stream::legacy_cuda(id.index())?;
-    Ok(device_arena::CudaDevice::builder().stream(stream.as_cuda().expect("it is a CUDA stream")))
+    let builder = device_arena::CudaDevice::builder().shareable_where_supported(true);
+    Ok(builder.stream(stream.as_cuda().expect("it is a CUDA stream")))
 }

@@ -284,3 +284,25 @@ def test_naming_another_back_end_changes_nothing(
         print(y.cpu().tolist(), len(torch.cuda.memory_snapshot()) > 0)
     """
     assert run_python(program) == "[0, 1, 2] True\n"
+
+
+@pytest.mark.pool
+def test_a_setting_that_would_register_pages_for_good_is_refused(
+    run_python: Callable[[str], str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "1")
+    with pytest.raises(AssertionError, match="would have NCCL use pages"):
+        run_python("")
+
+
+@pytest.mark.pool
+@pytest.mark.stand_in
+def test_memory_can_be_exported_and_its_pages_still_move() -> None:
+    import stand_in
+
+    limit_to(8 * MIB)
+    kept = [empty(2 * MIB) for _ in range(4)][::2]
+    created = stand_in.count("cuMemCreate")
+    kept.append(empty(4 * MIB))
+    assert stand_in.count("cuMemCreate") == created
+    assert stand_in.count("exportable bytes") == stand_in.count("rdma bytes") == 8 * MIB

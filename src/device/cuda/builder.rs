@@ -125,6 +125,14 @@ impl CudaBuilder {
         self
     }
 
+    /// Makes memory [`exportable`](Self::exportable) and fit for [`rdma`](Self::rdma) as far as the
+    /// GPU can, as PyTorch's expandable segments do. Unlike with those two, a pool's free pages still
+    /// move, so a block may be shared only while it is live. Off by default.
+    pub fn shareable_where_supported(mut self, shareable: bool) -> Self {
+        self.sharing.where_supported = shareable;
+        self
+    }
+
     /// Opens the device.
     ///
     /// # Errors
@@ -222,7 +230,7 @@ impl CudaBuilder {
     }
 
     fn open(self) -> Result<(Context, Stream)> {
-        if self.sharing != Sharing::default() {
+        if self.sharing.is_required() {
             return Err(error!(
                 InvalidInput,
                 "`peers`, `exportable` and `rdma` cannot change memory that is already allocated"

@@ -18,11 +18,19 @@ use crate::error::{Result, Size, error};
 use crate::sync::Mutex;
 
 /// Who besides its own GPU is to reach a device's memory, as the builder was told.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Sharing {
     pub peers: Vec<usize>,
     pub exportable: bool,
     pub rdma: bool,
+    /// Whether to ask for those two where the GPU has them, though nobody has to use them.
+    pub where_supported: bool,
+}
+
+impl Sharing {
+    pub fn is_required(&self) -> bool {
+        !self.peers.is_empty() || self.exportable || self.rdma
+    }
 }
 
 /// Makes the allocations of one device.
@@ -33,6 +41,7 @@ pub(super) struct Physical {
     peers: Arc<Mutex<Vec<Context>>>,
     exportable: bool,
     rdma: bool,
+    may_be_exported: bool,
 }
 
 /// Memory without an address. Its context is current when it is dropped.
@@ -54,15 +63,20 @@ impl Physical {
         let mapping = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
         let files = Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
         let rdma = Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
-        let shares = *sharing != Sharing::default();
+        let shares = sharing.is_required();
         require(shares, mapping, "virtual memory management, which sharing its memory needs")?;
         require(sharing.exportable, files, "way to export memory as a file descriptor")?;
         require(sharing.rdma, rdma, "GPUDirect RDMA for mapped memory")?;
         if !has(context, mapping)? {
             return Ok(None);
         }
-        let Sharing { exportable, rdma, .. } = *sharing;
-        let physical = Self { context: context.clone(), peers: Arc::default(), exportable, rdma };
+        let physical = Self {
+            context: context.clone(),
+            peers: Arc::default(),
+            exportable: sharing.exportable || (sharing.where_supported && has(context, files)?),
+            rdma: sharing.rdma || (sharing.where_supported && has(context, rdma)?),
+            may_be_exported: sharing.exportable || sharing.rdma,
+        };
         sharing.peers.iter().try_for_each(|&index| physical.add_peer(index))?;
         Ok(Some(physical))
     }
@@ -84,7 +98,7 @@ impl Physical {
 
     /// Whether another process or a network card may know the memory by its handle or its address.
     pub fn may_be_exported(&self) -> bool {
-        self.exportable || self.rdma
+        self.may_be_exported
     }
 
     /// The unit of every allocation and mapping.

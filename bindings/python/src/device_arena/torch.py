@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 
 import torch
@@ -12,6 +13,7 @@ from ._pool import Pool
 
 __all__ = ["adopt", "stop_using", "use"]
 
+_NCCL_HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 _changing = threading.Lock()
 _gpu_pools: dict[int, Pool] = {}
 _in_use: dict[torch.device, Pool] = {}
@@ -128,6 +130,9 @@ def _use_on_gpu(pool: Pool, gpu: int) -> None:
             raise Error(f"a CUDA pool needs PyTorch 2.11 or later, not {torch.__version__}")
         if torch.cuda.is_initialized():
             raise Error("PyTorch has already used CUDA; give it the pool before that")
+        for name in _NCCL_HOOK, _NCCL_HOOK.removeprefix("TORCH_"):
+            if os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true"):
+                raise Error(f"{name} would have NCCL use pages after they have moved; unset it")
     use_pool = _torch_shim.load("cuda").use_pool
     use_pool.restype = ctypes.c_bool
     if not use_pool(pool._handle, gpu):
