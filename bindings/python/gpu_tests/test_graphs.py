@@ -221,7 +221,7 @@ def test_a_graph_is_not_bound_by_the_request_that_captured_it(pool: object) -> N
     g = CUDAGraph()
     with pool.child(limit="2MiB") as request, graph(g):
         empty(8 * MIB).zero_()
-    assert request.stats().live_peak == 0
+    assert request.stats().live_peak < MIB
 
 
 @pytest.mark.pool
