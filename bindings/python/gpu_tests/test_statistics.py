@@ -246,7 +246,8 @@ def test_the_free_memory_is_what_the_limit_leaves() -> None:
     limit_to(40 * MIB)
     x = empty(8 * MIB)
     for free, total in torch.cuda.mem_get_info(), torch.accelerator.get_memory_info(0):
-        assert (free // MIB, total // MIB) == (40 - x.nbytes // MIB, 40)
+        assert free // MIB == 40 - x.nbytes // MIB
+        assert total == torch.cuda.get_device_properties(0).total_memory
 
 
 @pytest.mark.pool

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from tensors import MIB, empty, limit_to
 
@@ -21,6 +22,22 @@ def test_a_model_is_loaded_onto_the_gpu(tmp_path: Path) -> None:
         assert loaded.is_cuda
         assert torch.equal(loaded.cpu(), weight)
     assert torch.cuda.memory_allocated() >= sum(weight.nbytes for weight in saved.parameters())
+
+
+@pytest.mark.pool
+def test_an_automatic_device_map_keeps_to_the_limit(tmp_path: Path) -> None:
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=100, hidden_size=256, intermediate_size=512, num_hidden_layers=8
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    limit_to(12 * MIB)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map="auto", use_kernels=False
+    )
+    assert sum(weight.nbytes for weight in model.parameters()) > 20 * MIB
+    assert 0 < torch.cuda.memory_allocated() <= 12 * MIB
 
 
 def test_accelerate_finds_a_batch_size_that_fits() -> None:

@@ -144,14 +144,16 @@ def _use_on_gpu(pool: Pool, gpu: int) -> None:
 
 
 def _show_limits() -> None:
-    """Has `mem_get_info` tell of each pool's limit, since libraries size a model by it."""
-    ask_driver, apply_limit = torch.cuda.mem_get_info, _torch_shim.load("cuda").apply_limit
+    """Has `mem_get_info` give as free what a limit leaves, since libraries size a model by that.
+
+    The total stays the GPU's: transformers takes 1.2 GiB off it, and fails if nothing is left.
+    """
+    ask_driver, room = torch.cuda.mem_get_info, _torch_shim.load("cuda").room_under_limit
+    room.restype = ctypes.c_size_t
 
     @functools.wraps(ask_driver)
     def mem_get_info(device: torch.device | str | int | None = None) -> tuple[int, int]:
-        free, total = map(ctypes.c_size_t, ask_driver(device))
-        gpu = torch.cuda._get_device_index(device, optional=True)
-        apply_limit(gpu, ctypes.byref(free), ctypes.byref(total))
-        return free.value, total.value
+        free, total = ask_driver(device)
+        return min(free, room(torch.cuda._get_device_index(device, optional=True))), total
 
     torch.cuda.mem_get_info = torch.cuda.memory.mem_get_info = mem_get_info

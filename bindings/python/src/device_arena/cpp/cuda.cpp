@@ -136,9 +136,8 @@ class Allocator final : public CUDAAllocator {
     }
 
     std::pair<size_t, size_t> getMemoryInfo(DeviceIndex gpu) {
-        auto [free, total] = open_gpu(gpu).memory();
-        open_gpu(gpu).apply_limit(free, total);
-        return {free, total};
+        const auto [free, total] = open_gpu(gpu).memory();
+        return {std::min(free, open_gpu(gpu).room()), total};
     }
 
     void setMemoryFraction(double fraction, DeviceIndex gpu) override {
@@ -470,9 +469,9 @@ EXPORT bool use_pool(const da_pool *pool, int index) {
     return true;
 }
 
-// Lowers the free and the total memory of a GPU to what its pool's limit leaves.
-EXPORT void apply_limit(int index, size_t *free, size_t *total) {
-    if (Gpu *gpu = find_gpu(index)) gpu->apply_limit(*free, *total);
+// What the limit of a GPU's pool leaves to grow by.
+EXPORT size_t room_under_limit(int index) {
+    return find_gpu(index) ? find_gpu(index)->room() : SIZE_MAX;
 }
 
 // This allocator stays in front, since the pool's tensors and graphs may outlive the call.

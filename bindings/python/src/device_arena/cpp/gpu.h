@@ -90,11 +90,10 @@ struct Gpu {
         return {free, total};
     }
 
-    // Makes those two what they would be if the GPU were no larger than the limit.
-    void apply_limit(size_t &free, size_t &total) const {
+    // What the limit leaves to grow by.
+    size_t room() const {
         const size_t most = is_stopped ? SIZE_MAX : limit();
-        free = std::min(free, most - std::min(most, stats_of(pool).held_bytes));
-        total = std::min(total, most);
+        return most - std::min(most, stats_of(pool).held_bytes);
     }
 
     static da_pool_stats stats_of(const da_pool *pool) {
