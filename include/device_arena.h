@@ -55,7 +55,10 @@
 
 #define DA_C64 2533274790395904
 
-// In a sequence's table, in place of a block that has been forgotten.
+// For `zeroed`: slots that no token has been written to hold left-overs, such as another tenant's keys.
+#define DA_NOT_ZEROED 2
+
+// In place of the null block's number, while there is none.
 #define DA_NO_BLOCK 4294967295
 
 #define DA_VERSION_MAJOR 0
@@ -133,6 +136,9 @@ typedef struct da_shape da_shape;
 // Uploads each distinct shape's descriptor once. Any number of threads may use it at once.
 typedef struct da_shape_cache da_shape_cache;
 
+// A request's place in the line for room. One thread at a time may use it.
+typedef struct da_wait da_wait;
+
 // A point in one arena's allocations.
 typedef uint64_t da_mark;
 
@@ -179,6 +185,11 @@ typedef struct {
   uint64_t for_graphs;
 } da_child_options;
 
+// Says that da_wait_poll is worth calling again. It runs on the thread that has freed memory, in the
+// middle of a call of this library, so it only signals: it must not call the library nor throw. It is
+// not called once da_wait_destroy has returned.
+typedef void (*da_wake)(void *context);
+
 typedef struct {
   size_t struct_size;
   // The most that the device can grow to. Not for wrapped memory.
@@ -187,11 +198,45 @@ typedef struct {
   size_t alignment;
 } da_device_options;
 
+// What the tokens from `start` up to `end` stand for, such as an image by its hash. From the block
+// in which they start, a prompt shares only with those that have the same key there.
+typedef struct {
+  size_t start;
+  size_t end;
+  // The `len` bytes of the key.
+  const void *bytes;
+  size_t len;
+} da_prompt_key;
+
+// A prompt's tokens, with all else that its keys and values depend on.
+typedef struct {
+  size_t struct_size;
+  const uint32_t *tokens;
+  size_t len;
+  // UTF-8; null is "".
+  const char *name_space;
+  const da_prompt_key *keys;
+  size_t key_count;
+  // If this is not 0, a lookup is for work that is running already. Otherwise its sequence gets no
+  // room that an earlier request is waiting for.
+  uint64_t running;
+} da_prompt;
+
+typedef struct {
+  size_t struct_size;
+  // More room that is kept for the request's own blocks, such as activations.
+  size_t reserve;
+  // How long to wait for room, in line with others. UINT64_MAX waits for ever.
+  uint64_t wait_ms;
+  // The request's parent, such as a tenant. It is the caches' pool, as by default, or one within that.
+  const da_pool *under;
+} da_admit_options;
+
 // Arrays on the host that the caller keeps, for da_kv_cache_write_tables. Any may be null.
 //
 // Each is written whole, so the sizes can be those of a captured graph. The sequences after the
-// batch's are empty, and the slots after its tokens are -1. Padding and forgotten blocks are the
-// null block, or in a cache without one a live block of the batch. A kernel has to mask them.
+// batch's are empty, and the slots after its tokens are -1. Padding is the null block, which a
+// kernel still has to mask.
 typedef struct {
   size_t struct_size;
   // The most sequences, blocks of one sequence, and new tokens in all that there is room for.
@@ -218,23 +263,23 @@ typedef struct {
   size_t struct_size;
   // The tokens in a block; 16 by default. FlashAttention wants a multiple of 256.
   size_t block_tokens;
-  // The most blocks that the cache may have, cached prefixes included. Set it if the pool has no
-  // limit, or the cache will keep every prefix.
+  // The most blocks that the cache may have, cached prefixes included. With neither this nor a
+  // limit, idle prefixes keep to a quarter of the device's memory.
   size_t max_blocks;
-  // If this is not 0, each new block is filled with zeros.
+  // New blocks, and slots that were cut off, read as zeros unless this is DA_NOT_ZEROED.
   uint64_t zeroed;
   // The cudaStream_t that the blocks belong to. It must outlive the pool and the cache.
   void *stream;
   // The most earlier tokens that a token attends to. A hit then needs only the blocks in the
-  // window that ends there, and tables leave forgotten blocks out.
+  // window that ends there, and a sequence that grows forgets those that lie before it.
   size_t window;
   // The blocks of so many tokens at the start of each sequence are never forgotten.
   size_t keep_first;
   // A cache with the same planes and block tokens, to which blocks are copied before they are
   // evicted, and from which they come back on a hit. Only one cache at a time spills to it.
   const da_kv_cache *spill_to;
-  // If this is not 0, one live block is kept full of zeros for the padding and forgotten blocks
-  // in tables. Each plane's base then has memory too.
+  // If this is not 0, the null block is made at once, and not when a plane or a table is first
+  // asked for.
   uint64_t null_block;
   // Where the planes differ in size, a token's bytes in each of them, in place of `token_bytes`.
   const size_t *plane_token_bytes;
@@ -258,27 +303,6 @@ typedef struct {
   // The blocks that were copied to the lower tier.
   uint64_t spills;
 } da_kv_stats;
-
-// What the tokens from `start` up to `end` stand for, such as an image by its hash. From the block
-// in which they start, a prompt shares only with those that have the same key there.
-typedef struct {
-  size_t start;
-  size_t end;
-  // The `len` bytes of the key.
-  const void *bytes;
-  size_t len;
-} da_prompt_key;
-
-// A prompt's tokens, with all else that its keys and values depend on.
-typedef struct {
-  size_t struct_size;
-  const uint32_t *tokens;
-  size_t len;
-  // UTF-8; null is "".
-  const char *name_space;
-  const da_prompt_key *keys;
-  size_t key_count;
-} da_prompt;
 
 // `message` is UTF-8, may have several lines, and is valid until the callback returns.
 typedef void (*da_log_callback)(void *context, da_log_level level, const char *message);
@@ -465,6 +489,14 @@ da_status da_pool_create_child(const da_pool *parent,
                                const da_child_options *options,
                                da_pool **child);
 
+// The same for an event loop: gives a wait, from which da_wait_poll gives the child. It takes no
+// account of `wait_ms`.
+da_status da_pool_begin_child(const da_pool *parent,
+                              const da_child_options *options,
+                              da_wake wake,
+                              void *context,
+                              da_wait **wait);
+
 // Gives up what a child has reserved, as destroying it would. It can still be used.
 da_status da_pool_release_reservation(const da_pool *child);
 
@@ -520,6 +552,28 @@ da_status da_pool_add_transient_stream(const da_pool *pool, void *stream);
 // them, and no other memory does, so they tell which pool a block must be freed to.
 da_status da_pool_get_addresses(const da_pool *pool, void **start, size_t *size);
 
+// Gives a child pool for a request, and what da_prompt_lookup would: a sequence in each of `count`
+// caches. Each has room to reach so many `tokens`, the prompt included, and its blocks count as the
+// request's. All or nothing; after a refusal, see da_last_error_is_temporary. `options` may be null.
+da_status da_prompt_admit(const da_prompt *prompt,
+                          const da_kv_cache *const *caches,
+                          size_t count,
+                          size_t tokens,
+                          const da_admit_options *options,
+                          da_pool **request,
+                          da_sequence **sequences);
+
+// The same for an event loop: gives a wait, from which da_wait_poll gives the request and its
+// sequences. It copies the prompt, and takes no account of `wait_ms`.
+da_status da_prompt_begin_admission(const da_prompt *prompt,
+                                    const da_kv_cache *const *caches,
+                                    size_t count,
+                                    size_t tokens,
+                                    const da_admit_options *options,
+                                    da_wake wake,
+                                    void *context,
+                                    da_wait **wait);
+
 // Grows each of `count` distinct sequences by its number of `tokens`, or none of them.
 da_status da_kv_cache_grow(const da_kv_cache *cache,
                            da_sequence *const *sequences,
@@ -573,7 +627,8 @@ da_status da_sequence_move_to(da_sequence *sequence,
 da_status da_kv_cache_available_blocks(const da_kv_cache *cache, size_t *blocks);
 
 // Where a kernel finds `plane` of block 0. Token t of block n is n times the block stride, plus t
-// times the token's bytes, further on. It never changes.
+// times the token's bytes, further on. It never changes. The first call makes the null block, so
+// make it before the cache is full.
 da_status da_kv_cache_plane(const da_kv_cache *cache, size_t plane, void **base);
 
 // The bytes from one block to the next.
@@ -583,7 +638,7 @@ da_status da_kv_cache_block_stride(const da_kv_cache *cache, size_t *stride);
 // only the blocks that are in a table need have memory.
 da_status da_kv_cache_block_count(const da_kv_cache *cache, size_t *count);
 
-// The number of the block of zeros, or DA_NO_BLOCK if the options asked for none.
+// The number of the block of zeros, or DA_NO_BLOCK until a plane or a table has been asked for.
 da_status da_kv_cache_null_block(const da_kv_cache *cache, uint32_t *block);
 
 // Prepares the whole cache for work on another stream, as da_pool_use_on does a block. Call
@@ -703,12 +758,12 @@ da_status da_sequence_start(const da_sequence *sequence, size_t *start);
 // function that may change it.
 da_status da_sequence_table(const da_sequence *sequence, const uint32_t **table, size_t *len);
 
-// The tokens of the forgotten blocks that the table leaves out, as it does in a cache with `window`
-// or `keep_first`. A kernel finds each later token so many places before its position.
+// The tokens of the forgotten blocks that the table leaves out. A kernel finds each later token so
+// many places before its position.
 da_status da_sequence_left_out(const da_sequence *sequence, size_t *tokens);
 
-// Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs, unless
-// the cache is zeroed.
+// Adds `tokens` that are this sequence's alone, all or none. They read as zeros. In a cache with a
+// window, the sequence first forgets what has slid out of that.
 da_status da_sequence_grow(da_sequence *sequence, size_t tokens);
 
 // The most tokens that da_sequence_grow would add now. On a device without pages it may add more,
@@ -724,9 +779,13 @@ da_status da_sequence_truncate(da_sequence *sequence, size_t len);
 // Forgets the tokens before `position`, as a sliding window does. Positions stay as they are.
 da_status da_sequence_forget_before(da_sequence *sequence, size_t position);
 
+// Adds `tokens` that are never written nor published, and take no memory. All earlier tokens are
+// forgotten too.
+da_status da_sequence_skip(da_sequence *sequence, size_t tokens);
+
 // Lets later lookups find the whole blocks among the first `len` positions, whose `tokens` these
 // are. Their keys and values must have been written. Those blocks are read-only from now on, and
-// outlive the sequence. A block that is partly forgotten is not published.
+// outlive the sequence. Tokens that differ from those that it was looked up with are an error.
 da_status da_sequence_publish(da_sequence *sequence, const uint32_t *tokens, size_t len);
 
 // Where another sequence published the same prefix first, takes that one's blocks and frees its
@@ -792,6 +851,10 @@ da_status da_shape_cache_destroy(da_shape_cache *cache);
 // The message of this thread's last failed call, or "". Valid until its next failed call.
 const char *da_last_error(void);
 
+// 1 if this thread's last failed call was refused only for now, and may be served once others have
+// freed their memory. 0 if it could never fit, and after any status but DA_OUT_OF_MEMORY.
+int da_last_error_is_temporary(void);
+
 // The live blocks, a line for each label, largest first. Give the text to da_text_destroy.
 da_status da_pool_report(const da_pool *pool, char **text);
 
@@ -819,6 +882,17 @@ da_status da_parse_size(const char *text, size_t *size);
 
 // The DA_VERSION of the library that is loaded.
 uint32_t da_version(void);
+
+// Tries again, and never waits for room. If there is none yet, it gives DA_OK and a null `pool`: the
+// request then stands in line, and its da_wake is called when room appears. An error is final.
+//
+// `sequences` gets one for each cache of an admission. For a child pool it may be null.
+da_status da_wait_poll(da_wait *wait,
+                       da_pool **pool,
+                       da_sequence **sequences);
+
+// Destroys the wait. If it still stands in line, it leaves, as when the client has gone.
+da_status da_wait_destroy(da_wait *wait);
 
 // Sets the one watcher of a family, through the pool that is no child; null removes it. It first
 // hears of the pages that are held already.

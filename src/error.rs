@@ -28,6 +28,7 @@ struct Details {
     requested: Option<usize>,
     live: Option<usize>,
     limit: Option<usize>,
+    is_temporary: bool,
 }
 
 /// The cause of an [`Error`].
@@ -64,8 +65,14 @@ impl Error {
     /// Makes an error, for a [`Device`](crate::Device) implemented outside this crate.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let message = message.into();
-        Self(Box::new(Details { kind, message, requested: None, live: None, limit: None }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            requested: None,
+            live: None,
+            limit: None,
+            is_temporary: false,
+        }))
     }
 
     pub(crate) fn with_sizes(
@@ -76,6 +83,24 @@ impl Error {
     ) -> Self {
         (self.0.requested, self.0.live, self.0.limit) = (Some(requested), live, limit);
         self
+    }
+
+    pub(crate) fn temporary(mut self, is_temporary: bool) -> Self {
+        self.0.is_temporary = is_temporary;
+        self
+    }
+
+    /// For a refusal to grow something: it is final unless the whole of that `could_fit`.
+    pub(crate) fn final_unless(self, could_fit: bool) -> Self {
+        let is_temporary = self.is_temporary() && could_fit;
+        self.temporary(is_temporary)
+    }
+
+    /// Whether a pool or a KV cache has refused only for now, so that the same request may be
+    /// served once others have freed their memory. False if it could never fit under the present
+    /// limits, and for every kind but `OutOfMemory`.
+    pub fn is_temporary(&self) -> bool {
+        self.0.is_temporary
     }
 
     /// The cause.

@@ -1,9 +1,21 @@
-//! Continuous batching under one limit. When memory runs out, the newest request is preempted: it
+//! A server's loop: continuous batching with admission, cancellation and preemption, under one limit.
+//!
+//! ```text
+//!  arrives ─► queue ─► waits for room ─► running ─► done
+//!               ▲                           │
+//!               └──────── preempted ────────┘       a client may leave at any of these
+//! ```
+//!
+//! A request is admitted with room for its prompt and for that prompt's activations. Its answer may
+//! be short, so that grows into whatever is left. When nothing is, the newest request is preempted: it
 //! loses its sequences, and later finds again whatever the prefix cache has kept of them.
 
 use std::collections::VecDeque;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
 
-use device_arena::{Arena, ErrorKind, KvCache, Pool, Result, Sequence};
+use device_arena::pool::Waiting;
+use device_arena::{Arena, KvCache, Pool, Result, Sequence};
 
 use crate::forward::Work;
 use crate::model::Model;
@@ -17,6 +29,9 @@ pub struct Request {
     pub new_tokens: usize,
     /// 1 is greedy.
     pub beams: usize,
+    /// The step at which its client comes, and the one at which that leaves without the answer.
+    pub arrives: usize,
+    pub leaves: Option<usize>,
 }
 
 /// A request's candidates, best first: the tokens so far, and their log probability.
@@ -25,6 +40,20 @@ struct Job {
     beams: Vec<(Vec<u32>, f32)>,
     /// One for each beam while the job runs.
     sequences: Vec<Sequence>,
+    /// The request's pool, with room for activations, until its prompt has been computed.
+    prefill: Option<Pool>,
+    /// Its place in the pool's line, once it is first in the queue. Dropping it gives that up.
+    admission: Option<Waiting<(Pool, Sequence)>>,
+}
+
+#[derive(Default)]
+pub struct Figures {
+    pub steps: usize,
+    /// The requests in each step, added up.
+    pub batched: usize,
+    pub computed_tokens: usize,
+    pub preemptions: usize,
+    pub cancellations: usize,
 }
 
 pub struct Engine<'a> {
@@ -32,65 +61,103 @@ pub struct Engine<'a> {
     pub pool: &'a Pool,
     pub cache: KvCache,
     pub prefix_cache: bool,
-    pub preemptions: usize,
-    pub computed_tokens: usize,
+    pub figures: Figures,
 }
 
 impl Engine<'_> {
-    /// The new tokens of each request.
-    pub fn serve(&mut self, requests: &[Request]) -> Result<Vec<Vec<u32>>> {
-        let job = |id: usize| Job {
-            id,
-            beams: vec![(requests[id].prompt.clone(), 0.0)],
-            sequences: vec![],
-        };
-        let mut waiting: VecDeque<_> = (0..requests.len()).map(job).collect();
-        let (mut running, mut answers) = (Vec::new(), vec![Vec::new(); requests.len()]);
-        let mut has_room = true;
-        while !(waiting.is_empty() && running.is_empty()) {
-            // One prompt at a time, so that the next can share what this one publishes.
-            if has_room && running.len() < BATCH && running.iter().all(Job::is_decoding) {
-                running.extend(waiting.pop_front().map(|job| self.admit(job)));
-            }
-            let logits = match self.step(&mut running) {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && running.len() > 1 => {
-                    let newest = running.pop().map(|job| Job { sequences: Vec::new(), ..job });
-                    newest.into_iter().for_each(|job| waiting.push_front(job));
-                    (has_room, self.preemptions) = (false, self.preemptions + 1);
-                    continue;
-                }
-                other => other?,
-            };
-            let mut logits = logits.chunks(self.model.vocabulary());
-            for job in &mut running {
-                let own: Vec<_> = logits.by_ref().take(job.beams.len()).collect();
-                if job.sequences[0].len() == job.beams[0].0.len() {
-                    job.extend(&own, requests[job.id].beams);
-                }
+    /// The new tokens of each request, or `None` if its client has left.
+    pub fn serve(&mut self, requests: &[Request]) -> Result<Vec<Option<Vec<u32>>>> {
+        let (mut queue, mut running) = (VecDeque::new(), Vec::new());
+        let mut answers = vec![None; requests.len()];
+        for now in 0.. {
+            let arrivals = (0..requests.len()).filter(|&id| requests[id].arrives == now);
+            queue.extend(arrivals.map(|id| Job::new(id, requests[id].prompt.clone())));
+
+            // To cancel a request is to drop it, whether it waits or runs.
+            let before = queue.len() + running.len();
+            let stays = |job: &Job| requests[job.id].leaves != Some(now);
+            queue.retain(stays);
+            running.retain(stays);
+            self.figures.cancellations += before - queue.len() - running.len();
+
+            self.admit(&mut queue, &mut running)?;
+            if !running.is_empty() {
+                let logits = self.step_or_preempt(requests, &mut queue, &mut running)?;
+                self.sample(requests, &logits, &mut running);
+            } else if queue.is_empty() && requests.iter().all(|request| request.arrives <= now) {
+                break;
             }
             running.retain(|job| {
                 let Request { prompt, new_tokens, .. } = &requests[job.id];
-                answers[job.id] = job.beams[0].0[prompt.len()..].to_vec();
-                has_room |= answers[job.id].len() == *new_tokens;
-                answers[job.id].len() < *new_tokens
+                let answer = &job.beams[0].0[prompt.len()..];
+                answers[job.id] = (answer.len() == *new_tokens).then(|| answer.to_vec());
+                answers[job.id].is_none()
             });
         }
         Ok(answers)
     }
 
-    fn admit(&self, mut job: Job) -> Job {
-        // The beams go in step, so none fetches more from the lower tier than all of them have. A
-        // lookup leaves its last token to compute, and finds less if there is no room for the rest.
-        let prompts = job.beams.iter().map(|(tokens, _)| tokens);
-        let cached = prompts.clone().map(|tokens| self.cache.peek(tokens)).min().unwrap_or(0);
-        job.sequences = prompts.map(|tokens| self.cache.lookup(&tokens[..=cached])).collect();
-        let common = job.sequences.iter().map(Sequence::len).min().unwrap_or(0);
-        job.sequences.iter_mut().for_each(|sequence| sequence.truncate(common));
-        job
+    /// Lets the first of the queue run, if there is room for it. One prompt is computed at a time,
+    /// so that the next can share what this one publishes.
+    fn admit(&self, queue: &mut VecDeque<Job>, running: &mut Vec<Job>) -> Result<()> {
+        let is_open = running.len() < BATCH && running.iter().all(|job| job.prefill.is_none());
+        let Some(job) = queue.front_mut().filter(|_| is_open) else { return Ok(()) };
+        let admission = job.admission.get_or_insert_with(|| {
+            // The steps that compute its prompt have a token of every running sequence too.
+            let others: usize = running.iter().map(|job| job.sequences.len()).sum();
+            let (tokens, activations) =
+                (&job.beams[0].0, self.model.arena_bytes(others + 1, others + CHUNK));
+            self.cache.admit(tokens, tokens.len()).reserve(activations).into_future()
+        });
+        // This loop comes by at every step. A task of a runtime would `.await`, and be woken.
+        let poll = Pin::new(admission).poll(&mut Context::from_waker(Waker::noop()));
+        if let Poll::Ready(admitted) = poll {
+            let (request, sequence) = admitted?;
+            (job.prefill, job.sequences, job.admission) = (Some(request), vec![sequence], None);
+            running.extend(queue.pop_front());
+        }
+        Ok(())
+    }
+
+    /// Makes a step, with as many of the oldest jobs as there is room for.
+    fn step_or_preempt(
+        &mut self,
+        requests: &[Request],
+        queue: &mut VecDeque<Job>,
+        running: &mut Vec<Job>,
+    ) -> Result<Vec<f32>> {
+        loop {
+            match self.step(running) {
+                Err(error) if error.is_temporary() && running.len() > 1 => {}
+                outcome => return outcome,
+            }
+            let Job { id, mut beams, .. } = running.remove(running.len() - 1);
+            // A beam search starts again from its prompt. Any other goes on from where it was.
+            let tokens =
+                if beams.len() > 1 { requests[id].prompt.clone() } else { beams.remove(0).0 };
+            if let Some(first) = queue.front_mut() {
+                first.admission = None;
+            }
+            queue.push_front(Job::new(id, tokens));
+            self.figures.preemptions += 1;
+        }
+    }
+
+    /// Gives one more token to each job that has computed all that it has.
+    fn sample(&self, requests: &[Request], logits: &[f32], running: &mut [Job]) {
+        let mut logits = logits.chunks(self.model.vocabulary());
+        for job in running {
+            let own: Vec<_> = logits.by_ref().take(job.beams.len()).collect();
+            if job.sequences[0].len() == job.beams[0].0.len() {
+                job.prefill = None;
+                job.extend(&own, requests[job.id].beams);
+            }
+        }
     }
 
     /// Computes the next chunk of every sequence, or changes nothing. Gives each one's logits.
     fn step(&mut self, running: &mut [Job]) -> Result<Vec<f32>> {
+        let (jobs, prefill) = (running.len(), running.iter().find_map(|job| job.prefill.clone()));
         let (mut growth, mut all_tokens) = (Vec::new(), Vec::new());
         for Job { beams, sequences, .. } in running {
             for (sequence, (tokens, _)) in sequences.iter_mut().zip(&*beams) {
@@ -101,7 +168,8 @@ impl Engine<'_> {
         }
         // The activations and the new KV blocks come out of the same limit.
         let count = growth.iter().map(|(_, count)| count).sum();
-        let block = self.pool.alloc(self.model.arena_bytes(growth.len(), count))?;
+        let bytes = self.model.arena_bytes(growth.len(), count);
+        let block = prefill.as_ref().unwrap_or(self.pool).alloc(bytes)?;
         let arena = Arena::new(block.into_device()?);
         self.cache.grow(&mut growth)?;
 
@@ -113,7 +181,9 @@ impl Engine<'_> {
             })
             .collect();
         let logits = self.model.forward(&arena, &mut batch)?.to_vec();
-        self.computed_tokens += count;
+        self.figures.steps += 1;
+        self.figures.batched += jobs;
+        self.figures.computed_tokens += count;
         if self.prefix_cache {
             batch
                 .iter_mut()
@@ -125,8 +195,8 @@ impl Engine<'_> {
 }
 
 impl Job {
-    fn is_decoding(&self) -> bool {
-        self.sequences[0].len() + 1 == self.beams[0].0.len()
+    fn new(id: usize, tokens: Vec<u32>) -> Self {
+        Self { id, beams: vec![(tokens, 0.0)], sequences: vec![], prefill: None, admission: None }
     }
 
     /// Keeps the `width` likeliest continuations. Each forks the sequence that it continues.

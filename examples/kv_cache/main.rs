@@ -1,5 +1,6 @@
-//! A small Llama-style decoder on a paged KV cache: continuous batching, a shared system prompt, a
-//! beam search and an arena for each step, all under one limit that is tight enough to preempt.
+//! A server for a small Llama-style decoder on a paged KV cache: continuous batching with admission,
+//! clients that come and go, a shared system prompt, a beam search and an arena for each step, all
+//! under one limit that is tight enough to preempt.
 //! Evicted blocks go to a lower tier in a second pool, as they would from a GPU to the host.
 
 mod engine;
@@ -11,7 +12,7 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 use device_arena::{Checkpoint, CpuDevice, KvCache, Pool};
-use engine::{BATCH, CHUNK, Engine, Request};
+use engine::{BATCH, CHUNK, Engine, Figures, Request};
 use model::Model;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -33,10 +34,9 @@ enum Prefixes {
 
 #[cfg_attr(not(test), expect(dead_code, reason = "the tests read it"))]
 struct Outcome {
-    /// Each request's new tokens.
+    /// The new tokens of each request whose client has stayed.
     answers: Vec<Vec<u32>>,
-    preemptions: usize,
-    computed_tokens: usize,
+    figures: Figures,
     restored_tokens: u64,
 }
 
@@ -82,22 +82,36 @@ fn run(path: Option<&Path>, prefixes: Prefixes, blocks: usize) -> Result<Outcome
             ["prompt", "greedy"].map(|key| serde_json::from_value(row[key].clone()));
         let (mut prompt, greedy): (Vec<u32>, Vec<u32>) = (prompt?, greedy?);
         prompt.iter_mut().for_each(|token| *token %= model.vocabulary() as u32);
-        requests.push(Request { prompt, new_tokens: greedy.len(), beams: 1 });
+        let (new_tokens, arrives) = (greedy.len(), 2 * requests.len());
+        requests.push(Request { prompt, new_tokens, beams: 1, arrives, leaves: None });
         expected.push(greedy);
     }
-    requests.push(Request { prompt: requests[0].prompt.clone(), new_tokens: 12, beams: 2 });
+    // A beam search, a client that leaves before its turn, and one with another system prompt that
+    // leaves during its answer and comes back much later.
+    let (usual, other) = (requests[0].prompt.clone(), Vec::from_iter(1..=50));
+    let more = [
+        (&usual, 2, 12, None),
+        (&usual, 1, 3, Some(5)),
+        (&other, 1, 0, Some(8)),
+        (&other, 1, 200, None),
+    ];
+    for (prompt, beams, arrives, leaves) in more {
+        requests.push(Request { prompt: prompt.clone(), new_tokens: 12, beams, arrives, leaves });
+    }
 
     let (model, pool, started) = (&model, &pool, Instant::now());
-    let mut engine =
-        Engine { model, pool, cache, prefix_cache, preemptions: 0, computed_tokens: 0 };
-    let answers = engine.serve(&requests)?;
+    let mut engine = Engine { model, pool, cache, prefix_cache, figures: Figures::default() };
+    let answers: Vec<_> = engine.serve(&requests)?.into_iter().flatten().collect();
+    assert_eq!(pool.stats().live_bytes(), weights, "no request has left anything behind");
 
     let (new, stats) = (answers.concat().len(), engine.cache.stats());
     let (rate, size) =
         (new as f64 / started.elapsed().as_secs_f64(), |bytes| ByteSize(bytes as u64));
-    println!("{new} new tokens for {} requests, {rate:.1} a second", requests.len());
-    let Engine { computed_tokens, preemptions, .. } = engine;
-    println!("{computed_tokens} tokens computed, {preemptions} preemptions");
+    println!("{new} new tokens for {} requests, {rate:.1} a second", answers.len());
+    let Figures { steps, batched, computed_tokens, preemptions, cancellations } = engine.figures;
+    let batch = batched as f64 / steps as f64;
+    println!("{computed_tokens} tokens computed in {steps} steps, with a mean batch of {batch:.1}");
+    println!("{preemptions} preemptions, {cancellations} cancellations");
     let (hits, asked) = (stats.hit_tokens(), stats.prompt_tokens());
     println!("{hits} of {asked} prompt tokens were cached, {} evictions", stats.evictions());
     let restored_tokens = stats.lower_hit_tokens();
@@ -110,7 +124,7 @@ fn run(path: Option<&Path>, prefixes: Prefixes, blocks: usize) -> Result<Outcome
         }
         println!("the greedy tokens equal those of transformers");
     }
-    Ok(Outcome { answers, preemptions, computed_tokens, restored_tokens })
+    Ok(Outcome { answers, figures: engine.figures, restored_tokens })
 }
 
 /// Runs under the tight limit in each of the three ways, and checks that each does what it is for.
@@ -118,15 +132,16 @@ fn run(path: Option<&Path>, prefixes: Prefixes, blocks: usize) -> Result<Outcome
 fn run_each_way(path: Option<&Path>) -> [Outcome; 3] {
     let ways = [Prefixes::Nowhere, Prefixes::OneTier, Prefixes::TwoTiers];
     let outcomes = ways.map(|prefixes| run(path, prefixes, BLOCKS).unwrap());
-    assert!(outcomes.iter().all(|it| it.preemptions > 0) && outcomes[2].restored_tokens > 0);
-    assert!(outcomes.is_sorted_by(|a, b| a.computed_tokens > b.computed_tokens));
+    assert!(outcomes.iter().all(|it| it.figures.preemptions > 0 && it.figures.cancellations == 2));
+    assert!(outcomes[2].restored_tokens > 0);
+    assert!(outcomes.is_sorted_by(|a, b| a.figures.computed_tokens > b.figures.computed_tokens));
     outcomes
 }
 
 #[test]
 fn preemption_the_prefix_cache_and_the_lower_tier_change_no_token() {
     let roomy = run(None, Prefixes::Nowhere, 1000).unwrap();
-    assert_eq!(roomy.preemptions, 0);
+    assert_eq!(roomy.figures.preemptions, 0);
     assert!(run_each_way(None).iter().all(|tight| tight.answers == roomy.answers));
 }
 

@@ -48,7 +48,7 @@ impl Model {
 
     /// A small model with random weights.
     pub fn generated(pool: &Pool) -> Result<Self> {
-        let (config, width) = (Config { layers: 4, head: 32, rope_theta: 10_000.0 }, 128);
+        let (config, width) = (Config { layers: 16, head: 32, rope_theta: 10_000.0 }, 128);
         let mut random = fastrand::Rng::with_seed(1);
         Self::assemble(config, |name| {
             let dims: &[usize] = match name.rsplit('.').next() {

@@ -246,6 +246,13 @@ pub unsafe trait Device: Send + Sync {
         None
     }
 
+    /// How much more of [`total_memory`](Device::total_memory) the process can use now. This is for
+    /// a device whose `commit` succeeds beyond that, as the host's does: a pool asks it now and then,
+    /// and evicts idle prefixes in time.
+    fn free_memory(&self) -> Option<usize> {
+        None
+    }
+
     /// Lets kernels and copies on GPU `index` use the memory at the same addresses: what is held
     /// now, and all later growth. Returning pages then waits for that GPU too.
     ///

@@ -40,6 +40,7 @@ macro_rules! forward_device {
                 offset: usize, source: $crate::Data, len: usize, stream: Option<&$crate::Stream>
             ) -> $crate::Result<()>;
             [] total_memory() -> Option<usize>;
+            [] free_memory() -> Option<usize>;
             [] allow_peer(index: usize) -> $crate::Result<()>;
             [] first_bundle() -> Option<usize>;
             [unsafe] zero_sparingly(range: std::ops::Range<usize>) -> bool;

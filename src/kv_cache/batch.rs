@@ -27,8 +27,8 @@ use crate::tensor::{Allocator, Element, TensorOf};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Batch<O: Owner> {
-    /// A row of block numbers for each sequence, as long as the longest. See [`Tables`] for what
-    /// stands for padding and forgotten blocks.
+    /// A row of block numbers for each sequence, as long as the longest. Padding is the
+    /// [null block](KvCache::null_block).
     pub tables: TensorOf<i32, O>,
     /// The tokens in each row.
     pub lengths: TensorOf<i32, O>,

@@ -2,8 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::OnceLock;
-
 use super::cache::KvCache;
 use super::index::{Blocks, Tier, Window};
 use super::layout::Layout;
@@ -39,7 +37,7 @@ impl KvCache {
             keep_first: 0,
             lower: None,
             null_block: false,
-            zeroed: false,
+            zeroed: true,
             stream: None,
         };
         builder.more_planes(planes, token_bytes)
@@ -60,8 +58,8 @@ impl KvCacheBuilder {
         self
     }
 
-    /// The most blocks that the cache may have, cached prefixes included. Set it if the pool has no
-    /// limit, or the cache will keep every prefix.
+    /// The most blocks that the cache may have, cached prefixes included. With neither this nor a
+    /// limit, idle prefixes keep to a quarter of the device's memory.
     ///
     /// On a device with pages the cache sets addresses aside for this many. By default that is
     /// twice the limit for a device's first cache and in a child pool, and the limit for others. In
@@ -73,8 +71,8 @@ impl KvCacheBuilder {
     }
 
     /// Says that a token attends to no more than so many tokens before it. A hit then needs only
-    /// the blocks in the window that ends there, and tables leave forgotten blocks out. A sequence
-    /// still forgets only when it is [told to](super::Sequence::forget_before).
+    /// the blocks in the window that ends there. Whenever a sequence grows, it forgets the blocks that
+    /// lie more than a block before the window, so it can always be cut by a block's tokens.
     pub fn window(mut self, tokens: usize) -> Self {
         self.window = Some(tokens);
         self
@@ -91,24 +89,22 @@ impl KvCacheBuilder {
     /// and block tokens, is usually on another device, and may spill in turn.
     ///
     /// A cache is the lower tier of one other at a time, since equal tokens have other keys in
-    /// other layers or models. Several lower tiers can share a pool.
+    /// other layers or models. For the same reason it forgets its prefixes when it gets its next
+    /// cache. Several lower tiers can share a pool.
     pub fn spill_to(mut self, lower: &KvCache) -> Self {
         self.lower = Some(lower.clone());
         self
     }
 
-    /// Whether one block is kept full of zeros, for the padding and forgotten blocks in
-    /// [`Tables`](super::Tables). On a device with pages it is block 0, so each plane's base has
-    /// memory too, as Triton demands. It is a live block for as long as the cache is there.
+    /// Whether the [null block](KvCache::null_block) is made at once, and not when a plane or a table
+    /// is first asked for.
     pub fn null_block(mut self, wanted: bool) -> Self {
         self.null_block = wanted;
         self
     }
 
-    /// Whether each new block is filled with zeros. Otherwise the slots that no token has been
-    /// written to have left-overs, which may be NaN to a kernel that reads whole blocks. Either
-    /// way, slots that were cut off by [`truncate`](super::Sequence::truncate) keep what was
-    /// written.
+    /// Whether slots that no token has been written to read as zeros, as they do by default. Without
+    /// that they hold left-overs: another tenant's keys, or NaN that survives a kernel's mask.
     pub fn zeroed(mut self, zeroed: bool) -> Self {
         self.zeroed = zeroed;
         self
@@ -161,15 +157,19 @@ impl KvCacheBuilder {
             layout,
             window,
             zeroed,
-            null_block: OnceLock::new(),
+            null_block: Default::default(),
             blocks,
             streams,
             lower: lower.map(|lower| lower.store()),
         });
-        if self.null_block {
-            store.make_null_block()?;
+        let cache = KvCache(store);
+        if std::mem::take(&mut cache.0.blocks.lock().index.has_lost_a_tier) {
+            cache.clear();
         }
-        Ok(KvCache(store))
+        if self.null_block {
+            cache.0.ensure_null_block()?;
+        }
+        Ok(cache)
     }
 }
 

@@ -4,11 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::index::NodeId;
-use super::sequence::{Prompt, Sequence, demand, grow};
+use super::sequence::{Prompt, Sequence, blocks_needed};
 use super::stats::KvStats;
 use super::storage::Owner;
 use crate::device::{Data, Stream};
 use crate::error::{Result, error};
+use crate::lender::Arrival;
 use crate::sync::{ForkDelay, Pace};
 
 /// The prefixes that a clear forgets in one turn at the lock.
@@ -48,7 +49,8 @@ impl KvCache {
     /// token, which is left to compute. An empty prompt gives an empty sequence.
     ///
     /// The hit is shorter if the pool's limit has no room for its blocks to be live. Those that are
-    /// in a lower tier are copied back.
+    /// in a lower tier are copied back. The sequence counts against the cache's pool, has no room
+    /// kept for it, and takes none that an earlier request is waiting for; see [`admit`](Self::admit).
     /// [`Prompt::lookup`] takes a name space and keys too.
     pub fn lookup(&self, prompt: &[u32]) -> Sequence {
         Prompt::new(prompt).lookup(self)
@@ -67,18 +69,19 @@ impl KvCache {
     /// `InvalidInput` for a sequence of another cache; otherwise as [`Sequence::grow`].
     pub fn grow(&self, batch: &mut [(&mut Sequence, usize)]) -> Result<()> {
         batch.iter().try_for_each(|(sequence, _)| self.check_own(sequence))?;
-        grow(&self.0, batch)
+        Sequence::grow_all(batch)
     }
 
     /// The blocks that [`grow`](Self::grow) would take for this batch, counting partly filled and
-    /// shared ones. It fits exactly if that is at most
-    /// [`available_blocks`](Self::available_blocks).
+    /// shared ones, and not those that it was admitted with. It fits exactly if that is at most
+    /// [`available_blocks`](Self::available_blocks), unless a sequence's own pool or a waiter is in
+    /// the way: [`Sequence::room`] knows of those.
     ///
     /// # Errors
     /// `InvalidInput` for a sequence of another cache.
     pub fn blocks_needed(&self, batch: &[(&Sequence, usize)]) -> Result<usize> {
         batch.iter().try_for_each(|(sequence, _)| self.check_own(sequence))?;
-        Ok(demand(&self.0, batch.iter().copied(), |it, tail, n| it.copies(tail, n)).0)
+        Ok(blocks_needed(&self.0, batch))
     }
 
     /// The blocks that sequences could take now: spare ones, idle ones, and those that the pool's
@@ -87,7 +90,7 @@ impl KvCache {
     ///
     /// Where blocks share pages, this takes time for each run of pages that live blocks keep.
     pub fn available_blocks(&self) -> usize {
-        self.0.available()
+        self.0.available(&self.0.home(Arrival::RUNNING))
     }
 
     pub(super) fn check_own(&self, sequence: &Sequence) -> Result<()> {
@@ -132,12 +135,15 @@ impl KvCache {
     /// Where a kernel finds `plane` of block 0. Token `t` of block `n` is
     /// `n * block_stride() + t * token_bytes` further on. It never changes.
     ///
+    /// The first call makes the [null block](Self::null_block), so make it before the cache is full.
+    ///
     /// # Errors
-    /// `InvalidInput` if there is no such plane.
+    /// `InvalidInput` if there is no such plane. For the null block, as [`Sequence::grow`].
     pub fn plane(&self, plane: usize) -> Result<Data> {
         let layout = &self.0.layout;
         let none = || error!(InvalidInput, "plane {plane} is not among {}", layout.planes());
         let (offset, _) = layout.plane(plane).ok_or_else(none)?;
+        self.0.ensure_null_block()?;
         Ok(self.0.start().offset_by(offset))
     }
 
@@ -152,9 +158,12 @@ impl KvCache {
         self.0.slab.geometry.blocks
     }
 
-    /// The number of the [block of zeros](super::KvCacheBuilder::null_block), if there is one.
+    /// The number of the block of zeros that padding leads to. There is one from when a
+    /// [plane](Self::plane) or [tables](Self::tables) are first asked for, and it stays live for as
+    /// long as the cache is there. If no sequence has grown by then, it is block 0 on a device with
+    /// pages. Otherwise block 0 stays live too, since Triton refuses a plane whose base has no memory.
     pub fn null_block(&self) -> Option<u32> {
-        self.0.null_block.get().copied()
+        self.0.null_block.get()
     }
 
     /// The tokens in a block.

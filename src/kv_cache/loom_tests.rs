@@ -81,7 +81,7 @@ fn pool(limit: usize) -> Pool {
 
 /// Each block has one token of `stride` bytes.
 fn cache(pool: &Pool, stride: usize, lower: Option<&KvCache>) -> KvCache {
-    let builder = KvCache::builder(pool, 1, stride).block_tokens(1).max_blocks(8);
+    let builder = KvCache::builder(pool, 1, stride).block_tokens(1).max_blocks(8).zeroed(false);
     lower.into_iter().fold(builder, |it, lower| it.spill_to(lower)).build().unwrap()
 }
 

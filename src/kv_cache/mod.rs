@@ -21,7 +21,7 @@
 //! lies before a window. A lookup walks the tree along the prompt, and then picks the longest
 //! length for which the nodes that it needs have replicas.
 //!
-//! The source has three layers. `index` is the state under the cache's lock, in integers only.
+//! The source has three layers. `index` is the state under the cache's lock, and calls nothing.
 //! `storage` borrows pages from the pool, gives them back, and copies blocks. `sequence` is what a
 //! request does with them.
 //!
@@ -34,9 +34,11 @@
 //! | *idle* | A replica that is not live, and so is there to be evicted. |
 //! | *spare* | Backed by memory, but with no contents. |
 //! | *bare* | With no memory. |
+//! | *payer* | The pool that a live block counts against: the nearest that all of its users are in. |
 //! | *name space* | A tree of its own. |
 //! | *returning* | A sequence that continues one published earlier, as a chat's next turn does. |
 
+mod admission;
 mod batch;
 mod builder;
 mod cache;
@@ -49,6 +51,7 @@ mod stats;
 mod storage;
 mod tables;
 
+pub use admission::Admission;
 pub use batch::Batch;
 pub use builder::KvCacheBuilder;
 pub use cache::KvCache;

@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::cache::KvCache;
-use super::sequence::{NO_BLOCK, Sequence};
+use super::sequence::Sequence;
 use crate::error::{Result, error};
 
 /// A batch's tables in both forms that kernels take: padded rows, and FlashInfer's compressed ones.
@@ -17,7 +17,8 @@ use crate::error::{Result, error};
 /// use device_arena::{CpuDevice, KvCache, Pool};
 ///
 /// let pool = Pool::new(CpuDevice::new()?)?;
-/// let cache = KvCache::builder(&pool, 2, 64).null_block(true).build()?;
+/// let cache = KvCache::builder(&pool, 2, 64).build()?;
+/// let keys = cache.plane(0)?;
 /// let mut kept = pool.empty::<i32>(&[2, 3])?;
 ///
 /// let mut sequence = cache.lookup(&[]);
@@ -29,8 +30,7 @@ use crate::error::{Result, error};
 /// # Ok::<(), device_arena::Error>(())
 /// ```
 ///
-/// Padding and forgotten blocks are the [null block](super::KvCacheBuilder::null_block). In a cache
-/// without one they repeat a live block of the batch. Either way a kernel has to mask them.
+/// Padding is the [null block](KvCache::null_block). A kernel still has to mask it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tables {
@@ -60,11 +60,11 @@ impl KvCache {
     /// # Errors
     /// `InvalidInput` for a sequence of another cache, or if those tokens are not the sequence's
     /// alone, as they are from `grow` until it is forked or they are published. `Overflow` for a
-    /// length beyond `i32`.
+    /// length beyond `i32`. If the [null block](Self::null_block) has yet to be made, as
+    /// [`Sequence::grow`].
     pub fn tables(&self, sequences: &[(&Sequence, usize)]) -> Result<Tables> {
         let block_tokens = self.block_tokens();
-        let mut live = sequences.iter().flat_map(|(it, _)| it.table.blocks());
-        let filler = self.null_block().or(live.next().copied()).unwrap_or(0) as i32;
+        let filler = self.0.ensure_null_block()? as i32;
         let (mut lengths, mut last_page_len) = (Vec::new(), Vec::new());
         let (mut indices, mut indptr) = (Vec::new(), vec![0]);
         let (mut slots, mut query_indptr) = (Vec::new(), vec![0]);
@@ -82,10 +82,9 @@ impl KvCache {
             lengths.push(i32::try_from(tokens).map_err(too_long)?);
             last_page_len.push(tokens.checked_sub(1).map_or(0, |it| it % block_tokens + 1) as i32);
 
-            // After `truncate` has cut among forgotten blocks, the table can be one entry short.
-            let entries = table.entries.iter().copied().chain([NO_BLOCK]);
-            let entries = entries.take(tokens.div_ceil(block_tokens));
-            indices.extend(entries.map(|it| if it == NO_BLOCK { filler } else { it as i32 }));
+            // After a cut or a skip among forgotten blocks, the table can be one entry short.
+            let entries = table.entries.iter().map(|&block| block as i32).chain([filler]);
+            indices.extend(entries.take(tokens.div_ceil(block_tokens)));
             indptr.push(i32::try_from(indices.len()).map_err(too_long)?);
             slots.extend((len - new..*len).map(|position| {
                 let block = table.entries[table.entry(position / block_tokens)] as usize;

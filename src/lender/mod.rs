@@ -28,4 +28,4 @@ pub(crate) use shared::Lender;
 pub(crate) use state::{Arrival, Borrower, Claim, Offer, PoolId, Site, State, Ticket, Urge, User};
 pub use watch::Change;
 pub(crate) use watch::Watcher;
-pub(crate) use work::Taker;
+pub(crate) use work::{Taker, memory_of};

@@ -11,6 +11,7 @@ use super::need::{Loan, Need, Refusal, Terms};
 use super::paging::Paging;
 use super::state::{Arrival, Borrower, Budget, Offer, PoolId, Space, State, Ticket};
 use super::watch::{Change, Watch};
+use super::work::Memory;
 use crate::align::Alignment;
 use crate::device::{Device, poison};
 use crate::error::Result;
@@ -33,6 +34,7 @@ pub(crate) struct Lender {
     /// See `Pool::use_pytorch_rules`.
     pub has_pytorch_rules: AtomicBool,
     pub watch: Watch,
+    pub(super) memory: Memory,
     state: Lock<State>,
     /// The threads that have the turn, or wait for it.
     pub(super) turns: Queue,
@@ -58,6 +60,7 @@ impl Lender {
             address_shares: AtomicUsize::new(0),
             has_pytorch_rules: AtomicBool::new(false),
             watch: Watch::new(),
+            memory: Memory::default(),
             state: Lock::new(Rank::Lender, state),
             turns: Queue::new(),
             #[cfg(any(test, feature = "invariants"))]

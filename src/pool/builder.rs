@@ -9,7 +9,7 @@ use super::idle::Timer;
 use super::serving::PoolState;
 use crate::device::Device;
 use crate::error::{Result, error};
-use crate::lender::Lender;
+use crate::lender::{Lender, memory_of};
 
 /// Options for a [`Pool`].
 #[derive(Debug)]
@@ -25,10 +25,6 @@ pub struct PoolBuilder {
 enum Limit {
     Bytes(usize),
     Share(f64),
-}
-
-fn memory_of(device: &dyn Device) -> usize {
-    device.total_memory().unwrap_or(usize::MAX).min(device.capacity())
 }
 
 impl Pool {

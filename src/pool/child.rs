@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use super::core::Core;
 use super::handle::Pool;
-use super::serving::{Hooks, PoolState, Refused, Waiter};
-use crate::error::{Result, Size, error};
+use super::serving::{Hooks, PoolState, Refused, Waiter, Waiting};
+use crate::error::Result;
 use crate::lender::{Arrival, Claim, Loan, Need};
 
 /// Options for a child pool: a [`Pool`] with a limit and figures of its own, which takes its pages
-/// from its parent's as it needs them.
+/// from its parent's as it needs them. [`build`](Self::build) it, or `.await` it to wait for the
+/// room to reserve without blocking a thread.
 ///
 /// ```
 /// use device_arena::{CpuDevice, Pool};
@@ -71,6 +72,7 @@ impl ChildBuilder {
 
     /// How long [`build`](Self::build) may wait for the room to reserve. Those that wait at one
     /// pool's limit get it in the order in which they asked, whichever pools below it are their parents.
+    /// `.await` takes no account of this, and waits until it is dropped.
     pub fn wait(mut self, most: Duration) -> Self {
         self.wait = most;
         self
@@ -90,17 +92,18 @@ impl ChildBuilder {
     /// `OutOfMemory` if the room to reserve cannot be had in time, and at once if it is more than a
     /// limit. `Capturing` or `System` if the device fails while pages are asked back.
     pub fn build(self) -> Result<Pool> {
+        let child = self.open();
+        let attempt = |arrival, hooks| self.try_reserve(child.state(), arrival, hooks);
+        Waiter::new(self.parent.state()).wait(self.wait, attempt)?;
+        Ok(child)
+    }
+
+    /// The child, with nothing reserved yet.
+    pub(crate) fn open(&self) -> Pool {
         let parent = self.parent.core.clone();
         let child = Arc::new(PoolState::child(&parent.state, self.limit, self.for_graphs));
-        if self.reserve > 0 {
-            let attempt = |arrival, hooks| self.try_reserve(&child, arrival, hooks);
-            if let Err(error) = Waiter::new(&parent.state).wait(self.wait, attempt) {
-                parent.state.note_failure(&error);
-                return Err(error);
-            }
-        }
         let (family, tracking) = (parent.family.clone(), parent.tracking);
-        Ok(Pool { core: Arc::new(Core::new(child, family, Some(parent), tracking)) })
+        Pool { core: Arc::new(Core::new(child, family, Some(parent), tracking)) }
     }
 
     fn try_reserve(
@@ -109,16 +112,15 @@ impl ChildBuilder {
         arrival: Arrival,
         hooks: Hooks,
     ) -> Result<(), Refused> {
+        if self.reserve == 0 {
+            return Ok(());
+        }
         let (parent, lender) = (self.parent.state(), &child.lender);
         let whole = lender.page().outward(0..self.reserve).end;
         let bytes = whole.min(lender.paging.budget_for(self.limit)).max(self.reserve);
         let most = lender.paging.budget_for(child.tightest_limit());
         if bytes > most {
-            let (id, wanted) = (lender.device().id(), Size(self.reserve));
-            let why = format!("no more than {} could ever be had", Size(most));
-            let error = error!(OutOfMemory, "{id}: cannot reserve {wanted}: {why}");
-            let live = parent.stats().live_bytes();
-            return Err(error.with_sizes(self.reserve, Some(live), Some(most)).into());
+            return Err(parent.hopeless("reserve", self.reserve, most).into());
         }
         let claim = [Claim::reserved(child.id, bytes as isize)];
         let mut reserve = |need: &Need<'_>, terms| {
@@ -127,11 +129,20 @@ impl ChildBuilder {
                 Ok(Loan::default())
             })
         };
-        parent.try_serve(
-            "reserve",
-            &Need::new(parent.id, arrival, self.reserve),
-            &mut reserve,
-            hooks,
-        )
+        let need = Need::new(parent.id, arrival, self.reserve);
+        parent.try_serve("reserve", &need, &mut reserve, hooks)
+    }
+}
+
+impl IntoFuture for ChildBuilder {
+    type Output = Result<Pool>;
+    type IntoFuture = Waiting<Pool>;
+
+    fn into_future(self) -> Waiting<Pool> {
+        let (parent, child) = (self.parent.clone(), self.open());
+        Waiting::new(parent.state(), move |arrival, hooks| {
+            self.try_reserve(child.state(), arrival, hooks)?;
+            Ok(child.clone())
+        })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use super::device::LentDevice;
-use super::diagnostics::{EntryId, Report};
+use super::diagnostics::{EntryId, Report, Sighting};
 use super::graphs::Parking;
 use super::heap::{Extra, Heaps};
 use super::idle::Timer;
@@ -81,7 +81,11 @@ impl Core {
 
     pub fn report(&self) -> Report {
         let stats = self.state.counters.stats();
-        let groups = self.state.log.lock().live(stats.live_blocks(), stats.live_bytes());
+        let mut groups = self.state.log.lock().live(stats.live_blocks(), stats.live_bytes());
+        if let (blocks @ 1.., bytes) = self.state.lender.cached(self.state.id) {
+            let label = Some("kv cache, idle prefixes".into());
+            groups.push(Sighting { label, backtrace: None, blocks, bytes });
+        }
         Report::new(groups)
     }
 }

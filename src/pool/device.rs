@@ -32,6 +32,7 @@ unsafe impl Device for LentDevice {
             Size(held),
             Size(limit)
         );
-        Err(error.with_sizes(len, Some(pool.stats().live_bytes()), Some(limit)))
+        let error = error.with_sizes(len, Some(pool.stats().live_bytes()), Some(limit));
+        Err(error.temporary(pool.could_fit(len)))
     }
 }

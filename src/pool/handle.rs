@@ -140,7 +140,7 @@ impl Pool {
             (self.device().id(), Size(bytes), pool.describe_live());
         let error =
             error!(OutOfMemory, "{id}: cannot lower the limit to {limit}: {live_text}{why}");
-        Err(error.with_sizes(bytes, Some(live), Some(bytes)))
+        Err(error.with_sizes(bytes, Some(live), Some(bytes)).temporary(true))
     }
 
     /// A length that [`alloc`](Self::alloc) would serve now, if the system has the memory: what the
@@ -196,7 +196,8 @@ impl Pool {
     }
 
     /// The live blocks, grouped by [label](Request::label) and, with
-    /// [tracking](super::PoolBuilder::tracking), by where they were allocated.
+    /// [tracking](super::PoolBuilder::tracking), by where they were allocated. The idle prefixes of
+    /// KV caches are one more group.
     pub fn report(&self) -> Report {
         self.core.report()
     }

@@ -45,6 +45,7 @@ pub use graphs::Capture;
 pub use handle::Pool;
 pub use raw::RawBlock;
 pub use request::Request;
-pub(crate) use serving::PoolState;
+pub use serving::Waiting;
+pub(crate) use serving::{Hooks, PoolState, Refused, Waiter};
 
 pub use crate::lender::Change;

@@ -10,12 +10,20 @@ pub(crate) use with::*;
 #[cfg(not(all(unix, not(all(test, loom)))))]
 pub(crate) use without::*;
 
+/// Names the running thread. No other thread ever has the same number, and none has 0.
+pub(crate) fn thread_number() -> u64 {
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    static ISSUED: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static NUMBER: u64 = ISSUED.fetch_add(1, Relaxed) + 1);
+    NUMBER.with(|number| *number)
+}
+
 #[cfg(all(unix, not(all(test, loom))))]
 mod with {
     use std::cell::{Cell, UnsafeCell};
     use std::collections::BTreeSet;
     use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-    use std::sync::atomic::{AtomicBool, AtomicUsize};
+    use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
     use crate::sync::defer::Quiet;
     use crate::sync::word::{Backoff, Word};
@@ -35,6 +43,7 @@ mod with {
     static REGISTRY: Registry =
         Registry { word: Word::new(), words: UnsafeCell::new(BTreeSet::new()) };
     static FORKS: AtomicUsize = AtomicUsize::new(0);
+    static SURVIVOR: AtomicU64 = AtomicU64::new(0);
     /// The threads that are forking, and those that are delaying a fork.
     static FORKING: AtomicUsize = AtomicUsize::new(0);
     static DELAYING: AtomicUsize = AtomicUsize::new(0);
@@ -66,6 +75,11 @@ mod with {
     #[inline]
     pub(crate) fn forks() -> usize {
         FORKS.load(Relaxed)
+    }
+
+    /// The [number](super::thread_number) of the one thread that came through the last fork.
+    pub(crate) fn survivor() -> u64 {
+        SURVIVOR.load(Relaxed)
     }
 
     /// Makes a fork wait for as long as it lives, and what its thread defers too.
@@ -138,6 +152,7 @@ mod with {
         unsafe { in_parent() };
         FORKING.store(0, SeqCst);
         DELAYING.store(DEPTH.get().min(1), SeqCst);
+        SURVIVOR.store(super::thread_number(), SeqCst);
         FORKS.fetch_add(1, SeqCst);
     }
 }
@@ -153,6 +168,10 @@ mod without {
     pub(in crate::sync) fn unregister(_: &Word) {}
 
     pub(crate) fn forks() -> usize {
+        0
+    }
+
+    pub(crate) fn survivor() -> u64 {
         0
     }
 

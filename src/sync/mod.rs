@@ -13,7 +13,7 @@ mod rank;
 mod word;
 
 pub(crate) use defer::{Quiet, defer};
-pub(crate) use fork::{ForkDelay, forks};
+pub(crate) use fork::{ForkDelay, forks, survivor, thread_number};
 pub(crate) use lock::{Guard, Lock};
 pub(crate) use mutex::{Mutex, MutexGuard};
 pub(crate) use queue::{First, Queue};

@@ -7,7 +7,7 @@ enum { STRIDE = PLANES * TOKEN_BYTES * BLOCK_TOKENS, BLOCKS = LIMIT / STRIDE };
 static uint32_t prompt[PROMPT];
 
 static da_kv_cache *new_cache(da_pool **pool) {
-    const da_kv_options options = {.struct_size = sizeof options, .zeroed = 1};
+    const da_kv_options options = {.struct_size = sizeof options};
     da_device *device;
     da_kv_cache *cache;
     OK(da_device_open("cpu", NULL, &device));
@@ -115,7 +115,7 @@ static void a_fork_is_copied_on_write_cut_and_moved(void) {
     OK(da_sequence_truncate(beam, 30));
     OK(da_sequence_forget_before(beam, 20));
     OK(da_sequence_start(beam, &start));
-    EXPECT(start == 20 && len_of(beam) == 30 && block_of(beam, 0) == DA_NO_BLOCK);
+    EXPECT(start == 20 && len_of(beam) == 30);
     INVALID(da_sequence_token(beam, 0, 19, &token), "20..30");
     EXPECT(token == NULL);
 
@@ -164,7 +164,9 @@ static void a_kernel_finds_each_token_from_the_tables(void) {
     EXPECT(lengths[0] == -1);
     OK(da_kv_cache_grow(cache, batch, tokens, 2));
     OK(da_kv_cache_write_tables(cache, batch, tokens, 2, &step));
-    EXPECT(lengths[0] == 41 && lengths[1] == 2 && tables[1][3] == tables[0][0]);
+    uint32_t null;
+    OK(da_kv_cache_null_block(cache, &null));
+    EXPECT(lengths[0] == 41 && lengths[1] == 2 && tables[1][3] == (int32_t)null);
 
     OK(da_kv_cache_plane(cache, PLANES - 1, &base));
     OK(da_kv_cache_block_stride(cache, &stride));
@@ -198,7 +200,7 @@ static void mixed_layers_with_a_key_come_back_from_lower_tiers(void) {
 
     const da_kv_cache *both[2] = {caches[0], caches[1]};
     da_prompt_key image = {.start = 20, .end = 30, .bytes = "cat", .len = 3};
-    const da_prompt asked = {sizeof asked, prompt, PROMPT, "tenant", &image, 1};
+    const da_prompt asked = {sizeof asked, prompt, PROMPT, "tenant", &image, 1, 0};
     da_sequence *parts[2];
     size_t len;
     void *all;
@@ -261,6 +263,45 @@ static void tables_fill_arrays_of_a_fixed_size(void) {
     destroy(plain, pool);
 }
 
+static void count_wake(void *wakes) { ++*(int *)wakes; }
+
+static void a_request_is_admitted_whole_or_waits_in_line(void) {
+    da_pool *pool, *request, *next, *child;
+    da_kv_cache *cache = new_cache(&pool);
+    const da_kv_cache *caches[] = {cache};
+    const da_prompt asked = {.struct_size = sizeof asked, .tokens = prompt, .len = PROMPT};
+    const da_admit_options options = {.struct_size = sizeof options, .reserve = STRIDE};
+    const size_t most = (BLOCKS - 1) * BLOCK_TOKENS;
+    da_sequence *first, *second;
+    OK(da_prompt_admit(&asked, caches, 1, most, &options, &request, &first));
+    OK(da_sequence_grow(first, most));
+    OK(da_sequence_publish(first, prompt, PROMPT));
+    FAILS(da_prompt_admit(&asked, caches, 1, most, NULL, &next, &second), DA_OUT_OF_MEMORY, "admit");
+    EXPECT(da_last_error_is_temporary() && next == NULL && second == NULL);
+    FAILS(da_prompt_admit(&asked, caches, 1, 2 * most, NULL, &next, &second), DA_OUT_OF_MEMORY, "ever");
+    EXPECT(!da_last_error_is_temporary());
+    INVALID(da_prompt_admit(&asked, NULL, 0, 1, NULL, &next, NULL), "caches[0]");
+
+    int wakes = 0;
+    da_wait *gone, *wait;
+    const da_child_options all = {.struct_size = sizeof all, .reserve = LIMIT};
+    OK(da_pool_begin_child(pool, &all, count_wake, &wakes, &gone));
+    OK(da_wait_poll(gone, &child, NULL));
+    OK(da_prompt_begin_admission(&asked, caches, 1, most, NULL, count_wake, &wakes, &wait));
+    OK(da_wait_poll(wait, &next, &second));
+    EXPECT(child == NULL && next == NULL && wakes == 0);
+    OK(da_wait_destroy(gone));
+    OK(da_sequence_destroy(first));
+    OK(da_pool_destroy(request));
+    OK(da_wait_poll(wait, &next, &second));
+    EXPECT(wakes == 1 && next != NULL && len_of(second) == 32);
+    INVALID(da_wait_poll(wait, &child, &first), "already");
+    OK(da_wait_destroy(wait));
+    OK(da_sequence_destroy(second));
+    OK(da_pool_destroy(next));
+    destroy(cache, pool);
+}
+
 static void mistakes_are_errors(void) {
     const da_kv_options small = {.struct_size = sizeof small, .block_tokens = 4, .max_blocks = 2};
     da_pool *pool;
@@ -312,6 +353,7 @@ int main(void) {
     a_kernel_finds_each_token_from_the_tables();
     mixed_layers_with_a_key_come_back_from_lower_tiers();
     tables_fill_arrays_of_a_fixed_size();
+    a_request_is_admitted_whole_or_waits_in_line();
     mistakes_are_errors();
     return 0;
 }

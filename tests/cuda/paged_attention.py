@@ -213,7 +213,9 @@ def full_layers() -> float:
 
     sequences = [prefill(cache, *it) for it in ((first, 96), (second, 48), (third, 0))]
     call("da_sequence_forget_before", sequences[2], 40)
-    return check(cache, dict(zip(sequences, (first, second, third[40:]), strict=True)), [0, 0, 40])
+    return check(
+        cache, dict(zip(sequences, (first, second, third[40:]), strict=True)), [0, 0, 40 - 32]
+    )
 
 
 def windowed_layers() -> float:

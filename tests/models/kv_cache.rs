@@ -63,6 +63,8 @@ impl Live {
     fn fill(&mut self, tokens: &[u32]) {
         let table = self.sequence.table().to_vec();
         for &token in tokens {
+            let new = self.sequence.token(0, self.tokens.len()).unwrap().into_slice().unwrap();
+            assert!(new.iter().all(|&byte| byte == 0), "new tokens read as zeros");
             self.push(token);
             self.write(self.tokens.len() - 1).unwrap();
         }
@@ -113,6 +115,7 @@ impl Shadow {
     fn grow(&mut self, home: usize, wishes: &[(usize, Vec<u32>)]) {
         let cache = &self.caches[home];
         let is_paged = self.pool.device().page_size().is_some();
+        let slides = home == 0 && self.window.is_some();
         let wish = |at| wishes.iter().find(|wish| wish.0 == at).map(|wish| &wish.1);
         let chosen = self.live.iter_mut().enumerate().filter(|(_, live)| live.home == home);
         let mut chosen: Vec<_> = chosen.filter_map(|(at, live)| Some((live, wish(at)?))).collect();
@@ -126,6 +129,8 @@ impl Shadow {
         let others = self.caches.iter().enumerate().filter(|(at, _)| *at != home);
         let mut others = others.map(|(_, cache)| cache.stats());
         let exact = is_paged || others.all(|it| it.idle_blocks() + it.spare_blocks() == 0);
+        // Nor is what a window is about to forget.
+        let exact = exact && !slides;
 
         let mut batch: Vec<_> =
             chosen.iter_mut().map(|(it, new)| (&mut it.sequence, new.len())).collect();
@@ -141,7 +146,7 @@ impl Shadow {
             Ok(()) => chosen.iter_mut().for_each(|(live, new)| live.fill(new)),
             Err(error) => {
                 assert_eq!(error.kind(), ErrorKind::OutOfMemory);
-                assert!(fits || cache.stats().idle_blocks() == before.idle_blocks());
+                assert!(fits || slides || cache.stats().idle_blocks() == before.idle_blocks());
             }
         }
     }
@@ -172,6 +177,9 @@ impl Shadow {
             prompt[..len].iter().for_each(|&token| live.push(token));
             self.live.push(live);
             self.grow(home, &[(self.live.len() - 1, prompt[len..].to_vec())]);
+            // If it was refused, it may go on with other tokens.
+            let sequence = &mut self.live.last_mut().unwrap().sequence;
+            sequence.truncate(sequence.len());
         }
     }
 
@@ -185,6 +193,9 @@ impl Shadow {
             let prompt = [&live.tokens[..live.published], &[9]].concat();
             let whole = live.published / block_tokens * block_tokens;
             assert_eq!(origin.prompt(&prompt).peek(cache), whole);
+        }
+        if cache.null_block().is_none() {
+            return;
         }
         let tables = cache.tables(&[(sequence, 0)]).unwrap();
         if let Ok(last) = sequence.token(1, sequence.len().wrapping_sub(1)) {
@@ -268,6 +279,11 @@ impl Shadow {
                 }
                 _ => self.others.clear(),
             },
+            (12, _) if position % 8 == 0 => {
+                // This makes the null block, if there is room for it.
+                let cache = &self.caches[at % 2];
+                assert_eq!(cache.plane(0).is_ok(), cache.null_block().is_some());
+            }
             (12, _) => self.others.extend(self.pool.alloc(1 + position * 500).ok()),
             (13, Some(live)) => drop(live.sequence.deduplicate()),
             _ => drop(self.live.swap_remove(at)),
@@ -330,7 +346,8 @@ pub fn check(input: &mut Unstructured) -> Result<()> {
     // No page has leaked, whether the caches are still there or not.
     let Shadow { pool, caches, live, others, .. } = shadow;
     drop((live, others));
-    let kept = input.arbitrary::<bool>()?.then_some(caches);
+    let has_null_block = caches.iter().any(|cache| cache.null_block().is_some());
+    let kept = (input.arbitrary::<bool>()? && !has_null_block).then_some(caches);
     drop(pool.alloc(whole).unwrap());
     pool.trim().unwrap();
     pool.check();

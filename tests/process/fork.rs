@@ -2,9 +2,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
-use device_arena::{CpuDevice, Pool};
+use device_arena::{CpuDevice, KvCache, Pool};
 
 use crate::{MIB, alone, written};
 
@@ -141,5 +142,30 @@ fn a_child_can_report_while_another_thread_was_resolving_backtraces() {
             all_worked
         });
         assert!(all_worked);
+    });
+}
+
+#[test]
+fn a_child_keeps_no_room_for_the_threads_that_it_lacks() {
+    alone("true", || {
+        let pool = Pool::builder(CpuDevice::new().unwrap()).limit(16 * MIB).build().unwrap();
+        let cache = KvCache::builder(&pool, 8, 512).max_blocks(128).build().unwrap();
+        let own = pool.child().reserve(2 * MIB).build().unwrap();
+        let of_another_thread = || {
+            let reserved = pool.child().reserve(4 * MIB).build().unwrap();
+            let admitted = cache.admit(&[], 2048).reserve(MIB).build().unwrap();
+            let mut waiter = Box::pin(pool.child().reserve(16 * MIB).into_future());
+            assert!(waiter.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            (reserved, admitted, waiter)
+        };
+        let mut others = std::thread::scope(|it| it.spawn(of_another_thread).join().ok());
+        assert!(works_in_a_child(|| {
+            assert_eq!((pool.available(), own.available()), (14 * MIB, 16 * MIB));
+            drop(cache.admit(&[], 2048).reserve(6 * MIB).build().unwrap());
+            others.take();
+            assert_eq!(pool.available(), 14 * MIB);
+            pool.check();
+        }));
+        assert_eq!(pool.available(), MIB);
     });
 }

@@ -64,7 +64,7 @@ fn evicting_the_middle_of_a_prefix_takes_all_that_follows_it() {
 }
 
 #[test]
-fn blocks_hold_left_overs_unless_zeros_are_asked_for() {
+fn blocks_hold_left_overs_only_if_zeros_are_turned_off() {
     for (zeroed, expected) in [(false, 0xff), (true, 0)] {
         let cache = KvCache::builder(&cpu_pool(MIB), 2, 64).zeroed(zeroed).build().unwrap();
         for round in 0..2 {
@@ -86,7 +86,7 @@ fn cached_prefixes_survive_a_long_sliding_window() {
         sliding.grow(1).unwrap();
         sliding.forget_before(len.saturating_sub(8));
     }
-    assert_eq!((cache.lookup(&tokens).len(), sliding.table()[0]), (16, Sequence::NO_BLOCK));
+    assert_eq!((cache.lookup(&tokens).len(), sliding.table().len()), (16, 2));
 }
 
 #[test]
@@ -160,10 +160,13 @@ fn a_kernel_finds_every_token_from_the_plane_the_stride_and_the_tables() {
     let tokens = (5..14).map(|position| (0, &long, position)).chain([(1, &short, 2)]);
     for ((row, sequence, position), slot) in tokens.zip(batch.slots.to_vec().unwrap()) {
         let expected = sequence.token(1, position).unwrap().data().address().unwrap();
-        assert_eq!(address(tables[row * 4 + position / 4] as usize, position % 4), expected);
+        assert_eq!(
+            address(tables[row * 3 + (position - sequence.left_out()) / 4] as usize, position % 4),
+            expected
+        );
         assert_eq!(address(slot as usize / 4, slot as usize % 4), expected);
     }
-    assert_eq!([tables[0], tables[7]], [long.table()[1] as i32; 2]);
+    assert_eq!(tables[4..], [cache.null_block().unwrap() as i32; 2]);
     let _twin = short.fork();
     refused(cache.batch(&step, &[(&short, 1)]), InvalidInput, &["not its alone"]);
 }
@@ -175,16 +178,16 @@ fn tables_come_padded_and_compressed_and_at_a_captured_size() {
     let (mut long, short) = (grown(&cache, 12), grown(&cache, 2));
     long.forget_before(4);
     let tables = cache.tables(&[(&long, 1), (&short, 2)]).unwrap();
-    assert_eq!((&tables.padded[..], tables.width), (&[0, 2, 3, 4, 0, 0][..], 3));
-    assert_eq!((&tables.indices[..], &tables.indptr[..]), (&[0, 2, 3, 4][..], &[0, 3, 4][..]));
+    assert_eq!((&tables.padded[..], tables.width), (&[2, 3, 4, 0][..], 2));
+    assert_eq!((&tables.indices[..], &tables.indptr[..]), (&[2, 3, 4][..], &[0, 2, 3][..]));
     refused(tables.clone().pad_to(1, 4, 4), InvalidInput, &["`sequences` is 1", "needs 2"]);
     refused(tables.clone().pad_to(3, 4, 2), InvalidInput, &["`tokens` is 2", "needs 3"]);
     refused(tables.clone().pad_to(3, usize::MAX, 4), Overflow, &["i32"]);
 
     let tables = tables.pad_to(3, 4, 4).unwrap();
-    assert_eq!(tables.padded, [0, 2, 3, 0, 4, 0, 0, 0, 0, 0, 0, 0]);
-    assert_eq!((tables.lengths, tables.last_page_len), (vec![12, 2, 0], vec![4, 2, 0]));
-    assert_eq!((tables.indptr, tables.query_indptr), (vec![0, 3, 4, 4], vec![0, 1, 3, 3]));
+    assert_eq!(tables.padded, [2, 3, 0, 0, 4, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!((tables.lengths, tables.last_page_len), (vec![8, 2, 0], vec![4, 2, 0]));
+    assert_eq!((tables.indptr, tables.query_indptr), (vec![0, 2, 3, 3], vec![0, 1, 3, 3]));
     assert_eq!((tables.slots, tables.indices.len()), (vec![15, 16, 17, -1], 12));
 }
 
@@ -313,14 +316,15 @@ pub fn grown(cache: &KvCache, tokens: usize) -> Sequence {
 #[test]
 fn a_sequence_can_be_cut_again_and_again_among_forgotten_blocks() {
     let ((_pool, cache), step) = (open(8), cpu_arena());
+    cache.plane(0).unwrap();
     let mut sequence = grown(&cache, 16);
     sequence.forget_before(12);
     for len in [7, 6, 5] {
         sequence.truncate(len);
-        assert_eq!(cache.batch(&step, &[(&sequence, 0)]).unwrap().tables.dims(), [1, 2]);
+        assert_eq!(cache.batch(&step, &[(&sequence, 0)]).unwrap().tables.dims(), [1, 1]);
     }
     sequence.grow(1).unwrap();
-    assert_eq!((sequence.start(), sequence.len(), cache.stats().live_blocks()), (5, 6, 1));
+    assert_eq!((sequence.start(), sequence.len(), cache.stats().live_blocks()), (5, 6, 2));
 }
 
 #[test]

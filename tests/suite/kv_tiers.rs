@@ -123,7 +123,7 @@ fn a_lower_tier_has_the_same_planes_and_one_cache_above_it() {
     serve(&cache, &tokens);
     flush(&pool);
     drop(cache);
-    assert_eq!(serve(&over(&lower, 5).1, &tokens), 16);
+    assert_eq!(serve(&over(&lower, 5).1, &tokens), 0, "the next cache may be another model's");
 }
 
 #[test]

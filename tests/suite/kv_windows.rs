@@ -45,7 +45,7 @@ fn a_hit_needs_its_whole_window_and_no_more() {
 
 #[test]
 fn an_endless_sequence_keeps_its_first_tokens_and_a_short_table() {
-    let cache = windowed(32).keep_first(4).max_blocks(5).build().unwrap();
+    let cache = windowed(32).keep_first(4).max_blocks(6).null_block(true).build().unwrap();
     let mut endless = grown(&cache, 4);
     endless.token_mut(1, 3).unwrap().as_mut_slice().unwrap().fill(7);
     for len in 5..=100_000usize {

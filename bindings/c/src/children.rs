@@ -1,12 +1,17 @@
 //! Child pools.
 
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::time::Duration;
+
+use device_arena::Result;
+use device_arena::pool::ChildBuilder;
 
 use super::boundary::{self, SizedStruct, cleared, given};
 use super::handles::create;
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
+use super::waits::{da_wait, da_wake};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -28,6 +33,18 @@ pub struct da_child_options {
 // SAFETY: it is `repr(C)`, and starts with `struct_size`.
 unsafe impl SizedStruct for da_child_options {}
 
+/// # Safety
+/// The header's contract.
+unsafe fn builder(parent: &da_pool, options: *const da_child_options) -> Result<ChildBuilder> {
+    // SAFETY: the caller's promise.
+    let options = unsafe { da_child_options::read_options(options)? };
+    let builder = (parent.pool.child())
+        .limit(boundary::limit(options.limit))
+        .reserve(options.reserve)
+        .wait(Duration::from_millis(options.wait_ms));
+    Ok(if options.for_graphs != 0 { builder.for_graphs() } else { builder })
+}
+
 /// A pool that takes its pages from `parent` as it needs them. It has a limit and figures of its
 /// own, and counts in its parent's. `options` may be null.
 ///
@@ -42,13 +59,29 @@ pub unsafe extern "C" fn da_pool_create_child(
     guarded(|| {
         let (result, parent) = (cleared(child, "child")?, given(parent, "parent")?);
         // SAFETY: the header's contract.
-        let options = unsafe { da_child_options::read_options(options)? };
-        let builder = (parent.pool.child())
-            .limit(boundary::limit(options.limit))
-            .reserve(options.reserve)
-            .wait(Duration::from_millis(options.wait_ms));
-        let pool = if options.for_graphs != 0 { builder.for_graphs() } else { builder }.build()?;
+        let pool = unsafe { builder(parent, options)? }.build()?;
         *result = create(da_pool { family: parent.family.clone(), pool });
+        Ok(())
+    })
+}
+
+/// The same for an event loop: gives a wait, from which da_wait_poll gives the child. It takes no
+/// account of `wait_ms`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_begin_child(
+    parent: Option<&da_pool>,
+    options: *const da_child_options,
+    wake: da_wake,
+    context: *mut c_void,
+    wait: Option<&mut MaybeUninit<*mut da_wait>>,
+) -> da_status {
+    guarded(|| {
+        let (result, parent) = (cleared(wait, "wait")?, given(parent, "parent")?);
+        // SAFETY: the header's contract.
+        let child = unsafe { builder(parent, options)? };
+        let future = async { Ok((child.await?, Vec::new())) };
+        // SAFETY: the contract of `da_wake`.
+        *result = create(unsafe { da_wait::new(future, parent.family.clone(), 0, wake, context)? });
         Ok(())
     })
 }

@@ -13,8 +13,8 @@ use super::status::{da_status, error, guarded};
 /// Arrays on the host that the caller keeps, for da_kv_cache_write_tables. Any may be null.
 ///
 /// Each is written whole, so the sizes can be those of a captured graph. The sequences after the
-/// batch's are empty, and the slots after its tokens are -1. Padding and forgotten blocks are the
-/// null block, or in a cache without one a live block of the batch. A kernel has to mask them.
+/// batch's are empty, and the slots after its tokens are -1. Padding is the null block, which a
+/// kernel still has to mask.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct da_kv_tables {

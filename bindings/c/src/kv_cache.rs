@@ -2,13 +2,14 @@
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 use device_arena::{KvCache, Pool, Prompt};
 
 use super::boundary::{SizedStruct, address, array, cleared, give, given, text};
 use super::handles::{create, destroy};
-use super::pool::da_pool;
-use super::sequences::{DA_NO_BLOCK, da_sequence};
+use super::pool::{Family, da_pool};
+use super::sequences::da_sequence;
 use super::status::{da_status, guarded};
 use super::streams::Known;
 
@@ -18,7 +19,15 @@ pub struct da_kv_cache {
     pub(super) cache: KvCache,
     streams: Known,
     pool: Pool,
+    /// A request that is admitted is of the same family.
+    pub(super) family: Arc<Family>,
 }
+
+/// For `zeroed`: slots that no token has been written to hold left-overs, such as another tenant's keys.
+pub const DA_NOT_ZEROED: u64 = 2;
+
+/// In place of the null block's number, while there is none.
+pub const DA_NO_BLOCK: u32 = 0xFFFF_FFFF;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -26,23 +35,23 @@ pub struct da_kv_options {
     pub struct_size: usize,
     /// The tokens in a block; 16 by default. FlashAttention wants a multiple of 256.
     pub block_tokens: usize,
-    /// The most blocks that the cache may have, cached prefixes included. Set it if the pool has no
-    /// limit, or the cache will keep every prefix.
+    /// The most blocks that the cache may have, cached prefixes included. With neither this nor a
+    /// limit, idle prefixes keep to a quarter of the device's memory.
     pub max_blocks: usize,
-    /// If this is not 0, each new block is filled with zeros.
+    /// New blocks, and slots that were cut off, read as zeros unless this is DA_NOT_ZEROED.
     pub zeroed: u64,
     /// The cudaStream_t that the blocks belong to. It must outlive the pool and the cache.
     pub stream: *mut c_void,
     /// The most earlier tokens that a token attends to. A hit then needs only the blocks in the
-    /// window that ends there, and tables leave forgotten blocks out.
+    /// window that ends there, and a sequence that grows forgets those that lie before it.
     pub window: usize,
     /// The blocks of so many tokens at the start of each sequence are never forgotten.
     pub keep_first: usize,
     /// A cache with the same planes and block tokens, to which blocks are copied before they are
     /// evicted, and from which they come back on a hit. Only one cache at a time spills to it.
     pub spill_to: *const da_kv_cache,
-    /// If this is not 0, one live block is kept full of zeros for the padding and forgotten blocks
-    /// in tables. Each plane's base then has memory too.
+    /// If this is not 0, the null block is made at once, and not when a plane or a table is first
+    /// asked for.
     pub null_block: u64,
     /// Where the planes differ in size, a token's bytes in each of them, in place of `token_bytes`.
     pub plane_token_bytes: *const usize,
@@ -99,7 +108,8 @@ pub unsafe extern "C" fn da_kv_cache_create(
                     .iter()
                     .fold(KvCache::builder(pool, 1, *first), |it, &size| it.more_planes(1, size)),
             };
-        builder = builder.zeroed(options.zeroed != 0).null_block(options.null_block != 0);
+        builder =
+            builder.zeroed(options.zeroed != DA_NOT_ZEROED).null_block(options.null_block != 0);
         builder = builder.keep_first(options.keep_first);
         if options.window > 0 {
             builder = builder.window(options.window);
@@ -119,7 +129,7 @@ pub unsafe extern "C" fn da_kv_cache_create(
             builder = builder.stream(&stream);
         }
         let (cache, streams, pool) = (builder.build()?, Known::default(), pool.clone());
-        *result = create(da_kv_cache { cache, streams, pool });
+        *result = create(da_kv_cache { cache, streams, pool, family: family.clone() });
         Ok(())
     })
 }
@@ -168,7 +178,8 @@ pub extern "C" fn da_kv_cache_available_blocks(
 }
 
 /// Where a kernel finds `plane` of block 0. Token t of block n is n times the block stride, plus t
-/// times the token's bytes, further on. It never changes.
+/// times the token's bytes, further on. It never changes. The first call makes the null block, so
+/// make it before the cache is full.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_kv_cache_plane(
     cache: Option<&da_kv_cache>,
@@ -201,7 +212,7 @@ pub extern "C" fn da_kv_cache_block_count(
     guarded(|| give(count, "count", given(cache, "cache")?.cache.block_count()))
 }
 
-/// The number of the block of zeros, or DA_NO_BLOCK if the options asked for none.
+/// The number of the block of zeros, or DA_NO_BLOCK until a plane or a table has been asked for.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_kv_cache_null_block(
     cache: Option<&da_kv_cache>,
@@ -220,7 +231,7 @@ pub unsafe extern "C" fn da_kv_cache_use_on(
     stream: *mut c_void,
 ) -> da_status {
     guarded(|| {
-        let da_kv_cache { cache, streams, pool } = given(cache, "cache")?;
+        let da_kv_cache { cache, streams, pool, .. } = given(cache, "cache")?;
         // SAFETY: this function's contract.
         let stream = unsafe { streams.get(pool.device(), stream)? };
         stream.as_ref().or(pool.device().stream()).map_or(Ok(()), |stream| cache.use_on(stream))

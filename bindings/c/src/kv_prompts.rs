@@ -3,12 +3,12 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::ptr;
 
 use device_arena::{KvCache, Prompt, Result};
 
-use super::boundary::{SizedStruct, array, give, given, room, text};
+use super::boundary::{SizedStruct, array, give, given, text};
 use super::handles::create;
+use super::kv_admission::cleared_sequences;
 use super::kv_cache::da_kv_cache;
 use super::sequences::da_sequence;
 use super::status::{da_status, guarded};
@@ -35,6 +35,9 @@ pub struct da_prompt {
     pub name_space: *const c_char,
     pub keys: *const da_prompt_key,
     pub key_count: usize,
+    /// If this is not 0, a lookup is for work that is running already. Otherwise its sequence gets no
+    /// room that an earlier request is waiting for.
+    pub running: u64,
 }
 
 // SAFETY: it is `repr(C)`, and starts with `struct_size`.
@@ -51,7 +54,7 @@ impl da_prompt_key {
 
 /// # Safety
 /// The header's contract, for `'a`.
-unsafe fn read<'a>(
+pub(super) unsafe fn read<'a>(
     prompt: *const da_prompt,
     caches: *const *const da_kv_cache,
     count: usize,
@@ -61,6 +64,9 @@ unsafe fn read<'a>(
         let from = da_prompt::read(prompt, "prompt")?;
         let mut prompt = Prompt::new(array(from.tokens, from.len, "tokens")?)
             .name_space(text(from.name_space, "name_space")?.unwrap_or(""));
+        if from.running != 0 {
+            prompt = prompt.running();
+        }
         for key in array(from.keys, from.key_count, "keys")? {
             let (positions, bytes) = key.parts()?;
             prompt = prompt.key(positions, bytes);
@@ -82,8 +88,7 @@ pub unsafe extern "C" fn da_prompt_lookup(
 ) -> da_status {
     guarded(|| {
         // SAFETY: the header's contract.
-        let results = unsafe { room(sequences, count, "sequences")? };
-        results.fill(MaybeUninit::new(ptr::null_mut()));
+        let results = unsafe { cleared_sequences(sequences, count)? };
         // SAFETY: the header's contract.
         let (prompt, caches) = unsafe { read(prompt, caches, count)? };
         for (result, sequence) in results.iter_mut().zip(prompt.lookup_all(caches)) {

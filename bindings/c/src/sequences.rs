@@ -14,11 +14,6 @@ use super::status::{da_status, guarded};
 /// the functions that take it as const.
 pub struct da_sequence(pub(super) Sequence);
 
-/// In a sequence's table, in place of a block that has been forgotten.
-pub const DA_NO_BLOCK: u32 = 0xFFFF_FFFF;
-
-static_assertions::const_assert_eq!(DA_NO_BLOCK, Sequence::NO_BLOCK);
-
 /// The number of tokens, forgotten ones included.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_sequence_len(
@@ -52,8 +47,8 @@ pub extern "C" fn da_sequence_table(
     })
 }
 
-/// The tokens of the forgotten blocks that the table leaves out, as it does in a cache with `window`
-/// or `keep_first`. A kernel finds each later token so many places before its position.
+/// The tokens of the forgotten blocks that the table leaves out. A kernel finds each later token so
+/// many places before its position.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_sequence_left_out(
     sequence: Option<&da_sequence>,
@@ -62,8 +57,8 @@ pub extern "C" fn da_sequence_left_out(
     guarded(|| give(tokens, "tokens", given(sequence, "sequence")?.0.left_out()))
 }
 
-/// Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs, unless
-/// the cache is zeroed.
+/// Adds `tokens` that are this sequence's alone, all or none. They read as zeros. In a cache with a
+/// window, the sequence first forgets what has slid out of that.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_sequence_grow(sequence: Option<&mut da_sequence>, tokens: usize) -> da_status {
     guarded(|| given(sequence, "sequence")?.0.grow(tokens))
@@ -110,9 +105,16 @@ pub extern "C" fn da_sequence_forget_before(
     guarded(|| given(sequence, "sequence").map(|sequence| sequence.0.forget_before(position)))
 }
 
+/// Adds `tokens` that are never written nor published, and take no memory. All earlier tokens are
+/// forgotten too.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_sequence_skip(sequence: Option<&mut da_sequence>, tokens: usize) -> da_status {
+    guarded(|| given(sequence, "sequence")?.0.skip(tokens))
+}
+
 /// Lets later lookups find the whole blocks among the first `len` positions, whose `tokens` these
 /// are. Their keys and values must have been written. Those blocks are read-only from now on, and
-/// outlive the sequence. A block that is partly forgotten is not published.
+/// outlive the sequence. Tokens that differ from those that it was looked up with are an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_sequence_publish(
     sequence: Option<&mut da_sequence>,

@@ -1,7 +1,7 @@
 //! Status codes, and each thread's last error.
 
-use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::cell::{Cell, RefCell};
+use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use device_arena::{ErrorKind, Result};
@@ -41,6 +41,7 @@ macro_rules! error {
 pub(super) use error;
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
+thread_local!(static IS_TEMPORARY: Cell<bool> = const { Cell::new(false) });
 
 /// The message of this thread's last failed call, or "". Valid until its next failed call.
 #[unsafe(no_mangle)]
@@ -48,10 +49,17 @@ pub extern "C" fn da_last_error() -> *const c_char {
     LAST_ERROR.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
+/// 1 if this thread's last failed call was refused only for now, and may be served once others have
+/// freed their memory. 0 if it could never fit, and after any status but DA_OUT_OF_MEMORY.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_last_error_is_temporary() -> c_int {
+    IS_TEMPORARY.get().into()
+}
+
 /// Runs the body of a C function, and lets no panic out.
 pub(super) fn guarded(body: impl FnOnce() -> Result<()>) -> da_status {
     use da_status::*;
-    let (status, message) = match catch_unwind(AssertUnwindSafe(body)) {
+    let (status, message, is_temporary) = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return DA_OK,
         Ok(Err(error)) => {
             let status = match error.kind() {
@@ -68,10 +76,11 @@ pub(super) fn guarded(body: impl FnOnce() -> Result<()>) -> da_status {
                 // Such as `ScopeOpen`, which no C function can meet.
                 _ => DA_INTERNAL,
             };
-            (status, error.to_string())
+            (status, error.to_string(), error.is_temporary())
         }
-        Err(_) => (DA_INTERNAL, "device-arena panicked; see the standard error".to_owned()),
+        Err(_) => (DA_INTERNAL, "device-arena panicked; see the standard error".to_owned(), false),
     };
+    IS_TEMPORARY.set(is_temporary);
     // A thread's destructors may call in after its own storage has gone.
     let _ = LAST_ERROR.try_with(|text| text.replace(CString::new(message).unwrap_or_default()));
     status

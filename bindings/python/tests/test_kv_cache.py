@@ -85,7 +85,7 @@ def test_a_plane_can_be_printed_and_copied() -> None:
 
 
 def test_a_fork_shares_blocks_until_it_writes() -> None:
-    cache = KvCache(Pool(), 1, 4, zeroed=True, null_block=True)
+    cache = KvCache(Pool(), 1, 4)
     plane, first = torch.from_dlpack(cache.raw_plane(0, "int32")), published(cache)
     beam = first.fork()
     plane[beam.locate(5, write=True)] = 8
@@ -94,7 +94,7 @@ def test_a_fork_shares_blocks_until_it_writes() -> None:
     assert cache.null_block not in [None, *first.table()]
     beam.truncate(90)
     beam.forget_before(40)
-    assert (len(beam), beam.start, beam.table()[:2]) == (90, 40, [None, None])
+    assert (len(beam), beam.start, beam.table()) == (90, 40, first.table()[2:6])
     with pytest.raises(ValueError, match="39"):
         beam.locate(39)
 

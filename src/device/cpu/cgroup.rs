@@ -30,12 +30,48 @@ struct Mount {
 
 /// The least limit on the process's memory, or `usize::MAX`.
 pub(super) fn memory_limit() -> usize {
-    least_limit(&read("/proc/self/cgroup"), &mounts(&read("/proc/self/mountinfo")))
+    least_limit(&own_groups())
 }
 
-/// `memberships` has a line for each hierarchy.
-fn least_limit(memberships: &str, mounts: &[Mount]) -> usize {
-    let mut least = usize::MAX;
+/// What the process can still use before a group or the machine runs out. `None` without `/proc`.
+pub(super) fn free_memory(machine_memory: usize) -> Option<usize> {
+    let mut groups = own_groups();
+    groups.retain(|(folder, version)| limit_of(folder, *version) < machine_memory);
+    let resident = kibibytes(&read("/proc/self/status"), "RssAnon:").unwrap_or(0);
+    let of_groups = groups.iter().map(|(folder, version)| room_in(folder, *version, resident));
+    of_groups.chain(kibibytes(&read("/proc/meminfo"), "MemAvailable:")).min()
+}
+
+/// What the limit of the group in `folder` leaves. The kernel drops cached files before it kills, so
+/// those count as room. A group that shows no usage has at least what is `resident` in the process.
+fn room_in(folder: &Path, version: Version, resident: usize) -> usize {
+    let (usage, files) = match version {
+        Version::One => ("memory.usage_in_bytes", ["total_inactive_file", "total_active_file"]),
+        Version::Two => ("memory.current", ["inactive_file", "active_file"]),
+    };
+    let statistics = read(folder.join("memory.stat"));
+    let files = files.iter().filter_map(|name| field(&statistics, name)).sum();
+    let usage: usize = read(folder.join(usage)).trim().parse().unwrap_or(0);
+    limit_of(folder, version).saturating_sub(usage.saturating_sub(files).max(resident))
+}
+
+/// The bytes on the line `name number kB`.
+fn kibibytes(text: &str, name: &str) -> Option<usize> {
+    let number = text.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB"))?;
+    number.trim().parse::<usize>().ok()?.checked_mul(1024)
+}
+
+fn own_groups() -> Vec<(PathBuf, Version)> {
+    groups(&read("/proc/self/cgroup"), &mounts(&read("/proc/self/mountinfo")))
+}
+
+fn least_limit(groups: &[(PathBuf, Version)]) -> usize {
+    groups.iter().map(|(folder, version)| limit_of(folder, *version)).fold(usize::MAX, usize::min)
+}
+
+/// The folders of the groups that the process is in. `memberships` has a line for each hierarchy.
+fn groups(memberships: &str, mounts: &[Mount]) -> Vec<(PathBuf, Version)> {
+    let mut groups = Vec::new();
     for (version, path) in memberships.lines().filter_map(membership) {
         for mount in mounts.iter().filter(|mount| mount.version == version) {
             let Ok(below_root) = path.strip_prefix(&mount.root) else { continue };
@@ -44,11 +80,14 @@ fn least_limit(memberships: &str, mounts: &[Mount]) -> usize {
                 continue;
             }
             for level in below_root.ancestors() {
-                least = least.min(limit_of(&mount.place.join(level), version));
+                let group = (mount.place.join(level), version);
+                if !groups.contains(&group) {
+                    groups.push(group);
+                }
             }
         }
     }
-    least
+    groups
 }
 
 /// The limit of the group in `folder`, or `usize::MAX`.
@@ -148,7 +187,7 @@ mod tests {
         }
         let mountinfo = mountinfo.replace('@', folder.path().to_str().unwrap());
         let mounts: Vec<_> = mountinfo.lines().filter_map(mount).collect();
-        least_limit(groups, &mounts).min(MACHINE)
+        least_limit(&super::groups(groups, &mounts)).min(MACHINE)
     }
 
     const TWO: &str = "30 25 0:26 / @ rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n";
@@ -167,6 +206,18 @@ mod tests {
         assert_eq!(limit("0::/\n", TWO, &files), MACHINE);
         assert_eq!(limit("", TWO, &files), MACHINE);
         assert_eq!(limit("0::/pod\n", "", &files), MACHINE);
+    }
+
+    #[test]
+    fn the_room_in_a_group_counts_other_processes_and_not_cached_files() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |file, text| fs::write(folder.path().join(file), text).unwrap();
+        write("memory.max", "5000\n");
+        assert_eq!(room_in(folder.path(), Version::Two, 1000), 4000);
+        write("memory.current", "4500\n");
+        write("memory.stat", "anon 3000\ninactive_file 900\nactive_file 600\n");
+        assert_eq!(room_in(folder.path(), Version::Two, 1000), 2000);
+        assert_eq!(kibibytes("RssFile:\t 1 kB\nRssAnon:\t 3 kB\n", "RssAnon:"), Some(3072));
     }
 
     #[test]

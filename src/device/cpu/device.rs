@@ -188,6 +188,11 @@ unsafe impl Device for CpuDevice {
         Some(memory)
     }
 
+    #[cfg(target_os = "linux")]
+    fn free_memory(&self) -> Option<usize> {
+        super::cgroup::free_memory(system::machine_memory())
+    }
+
     unsafe fn confine(&self, end: usize) {
         self.confined_to.store(end, Relaxed);
     }

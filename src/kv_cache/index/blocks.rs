@@ -7,18 +7,22 @@ use foldhash::{HashMap, HashSet};
 use super::eviction::Idle;
 use super::footprint::Footprint;
 use super::geometry::Geometry;
+use super::payers::{Bill, HOME, PayerId, Payers};
 use super::prefixes::NodeId;
 use super::slots::Slots;
 use crate::kv_cache::stats::KvStats;
 
-/// Names the contents of a block that sequences have taken to another cache. Blocks with one stamp
-/// are equal in whichever cache they are, so those sequences can share them again.
+/// Names the contents of a block that a sequence has taken to another cache, or has forgotten. Blocks
+/// with one stamp are equal in whichever cache they are, so the sequence can find them again. A spare
+/// block keeps its stamp until it is reused.
 pub type Stamp = NonZeroU64;
 
 #[derive(Clone, Copy, Default)]
 pub struct Block {
     /// The tables that have it.
     pub users: u64,
+    /// Whom it counts against while it is live.
+    pub payer: PayerId,
     /// The prefix that it is a replica of.
     pub node: Option<NodeId>,
     /// The threads that are copying it, filling it or committing its pages, with no lock. Nobody else
@@ -26,12 +30,19 @@ pub struct Block {
     marks: u32,
     /// Whether the lower tier has been offered it since its last use.
     pub offered: bool,
+    /// Whether nobody has finished with it since it was backed, so that its pages may be untouched.
+    pub is_fresh: bool,
     stamp: Option<Stamp>,
 }
 
 impl Block {
     pub fn is_idle(&self) -> bool {
         self.users == 0 && self.node.is_some()
+    }
+
+    /// Whether it is neither live nor a replica.
+    pub fn is_unused(&self) -> bool {
+        self.users == 0 && self.node.is_none()
     }
 
     pub fn is_marked(&self) -> bool {
@@ -47,6 +58,19 @@ pub struct Report {
     /// When the contents that it would give up first were last used. `None` if it claims all that it
     /// has.
     pub oldest: Option<u64>,
+    /// The part of the claim, and of the room for admitted blocks, that no other pool pays for.
+    pub home: Bill,
+    /// The blocks that count against `max_blocks`.
+    pub blocks: usize,
+}
+
+/// What it has taken to count some blocks as a payer's, before they get their new user.
+#[derive(Default)]
+pub struct Charge {
+    /// Those that were idle.
+    pub pinned: Vec<u32>,
+    /// Those whose payer has changed: the former one, and whether its admission fell by the block.
+    moved: Vec<(u32, PayerId, bool)>,
 }
 
 pub struct Blocks {
@@ -60,8 +84,11 @@ pub struct Blocks {
     pub footprint: Footprint,
     /// The blocks that sequences have room for, and have yet to take.
     pub promised: usize,
+    pub payers: Payers,
     /// What the lender was last told.
     pub reported: Report,
+    /// The idle bytes that the lender counts as cached under no limit.
+    pub unlimited: usize,
     /// The marks of all blocks together.
     marks: usize,
     /// Whether to spill blocks before their eviction is due, since each batch ends in a wait.
@@ -96,7 +123,9 @@ impl Blocks {
             slots: Slots::new(geometry),
             footprint: Footprint::new(geometry),
             promised: 0,
+            payers: Payers::new(),
             reported: Report::default(),
+            unlimited: 0,
             marks: 0,
             spills_ahead,
             evictions_owed: 0,
@@ -120,6 +149,7 @@ impl Blocks {
         if self.blocks.len() < end {
             self.blocks.resize(end, Block::default());
         }
+        blocks.iter().for_each(|&block| self[block].is_fresh = true);
     }
 
     /// The spare blocks. The last is used first.
@@ -130,11 +160,14 @@ impl Blocks {
     /// Takes up to `count` of them, in the order of their use.
     pub fn take_spare(&mut self, count: usize) -> Vec<u32> {
         let left = self.spare.len().saturating_sub(count);
-        self.spare.drain(left..).rev().collect()
+        let taken: Vec<_> = self.spare.drain(left..).rev().collect();
+        taken.iter().for_each(|&block| self.unstamp(block));
+        taken
     }
 
     /// Takes just these.
     pub fn remove_spare(&mut self, blocks: &[u32]) {
+        blocks.iter().for_each(|&block| self.unstamp(block));
         let blocks: HashSet<_> = blocks.iter().collect();
         self.spare.retain(|block| !blocks.contains(block));
     }
@@ -159,11 +192,8 @@ impl Blocks {
 
     /// Makes a block spare if nothing needs it any more.
     pub fn free_if_unused(&mut self, block: u32) {
-        if self[block].users == 0 && self[block].node.is_none() {
-            self.unstamp(block);
-            if !self[block].is_marked() {
-                self.spare.push(block);
-            }
+        if self[block].is_unused() && !self[block].is_marked() {
+            self.spare.push(block);
         }
     }
 
@@ -213,27 +243,86 @@ impl Blocks {
     }
 
     /// Makes pinned blocks that have no contents live, with one user each.
-    pub fn issue(&mut self, blocks: &[u32]) {
+    pub fn issue(&mut self, blocks: &[u32], payer: PayerId) {
         for &number in blocks {
             let block = &mut self[number];
             debug_assert!(matches!(block, Block { users: 0, node: None, stamp: None, .. }));
             block.users = 1;
+            block.payer = payer;
             block.offered = false;
         }
         self.counts.live += blocks.len();
+        self.payers.update(payer, |tally| tally.blocks += blocks.len());
     }
 
-    /// Gives each of these live or idle blocks one more user.
-    pub fn share(&mut self, table: &[u32]) {
+    /// The blocks that sequences have, or have room for.
+    pub fn spoken_for(&self) -> usize {
+        self.footprint.count() + self.promised + self.payers.guests.credit
+    }
+
+    /// Counts these live or idle blocks as in use by `payer` too. They are then either
+    /// [shared](Self::share_charged) or [uncharged](Self::uncharge).
+    ///
+    /// A block that moves up to a common payer takes its part of an admission with it, unless that
+    /// is for a window which `slides` on to other blocks.
+    pub fn charge(&mut self, blocks: &[u32], payer: PayerId, slides: bool) -> Charge {
+        let mut charge = Charge::default();
+        for &block in blocks {
+            let former = self[block].payer;
+            if self[block].users == 0 {
+                self.footprint.pin(block);
+                self[block].payer = payer;
+                charge.pinned.push(block);
+            } else if self.payers.common(former, payer) != former {
+                let lowers = !slides && self.payers[former].tally.admitted > 0;
+                self.payers.update(former, |tally| tally.admitted -= usize::from(lowers));
+                self.move_charge(block, self.payers.common(former, payer));
+                charge.moved.push((block, former, lowers));
+            }
+        }
+        self.payers.update(payer, |tally| tally.blocks += charge.pinned.len());
+        charge
+    }
+
+    pub fn uncharge(&mut self, charge: Charge, payer: PayerId) {
+        self.unpin(&charge.pinned);
+        self.payers.update(payer, |tally| tally.blocks -= charge.pinned.len());
+        for (block, former, was_lowered) in charge.moved {
+            self.move_charge(block, former);
+            self.payers.update(former, |tally| tally.admitted += usize::from(was_lowered));
+        }
+    }
+
+    fn move_charge(&mut self, block: u32, to: PayerId) {
+        let from = std::mem::replace(&mut self[block].payer, to);
+        self.payers.update(from, |tally| tally.blocks -= 1);
+        self.payers.update(to, |tally| tally.blocks += 1);
+    }
+
+    /// Gives each of these blocks one more user. They are live, or have just been charged.
+    pub fn share_charged(&mut self, table: &[u32]) {
         for &number in table {
             let block = &mut self[number];
             block.users += 1;
             block.offered = false;
             if block.users == 1 {
                 self.idle.remove(number);
-                self.footprint.pin(number);
                 self.counts.live += 1;
             }
+        }
+    }
+
+    /// Gives each of these live or idle blocks one more user, who lets go before the lock does.
+    pub fn borrow(&mut self, blocks: &[u32]) {
+        let idle: Vec<_> = blocks.iter().copied().filter(|&it| self[it].is_idle()).collect();
+        self.charge(&idle, HOME, false);
+        self.share_charged(blocks);
+    }
+
+    /// Makes a spare block the next to be used.
+    pub fn prefer_spare(&mut self, block: u32) {
+        if let Some(at) = self.spare.iter().position(|&it| it == block) {
+            self.spare[at..].rotate_left(1);
         }
     }
 
@@ -260,6 +349,9 @@ impl Blocks {
 
     /// The stamp of a live block. If it has none, it gets `new`, unless another block has that.
     pub fn stamp(&mut self, block: u32, new: Stamp) -> Stamp {
+        if let Some(spare) = self.stamped(new).filter(|&other| self[other].is_unused()) {
+            self.unstamp(spare);
+        }
         if self[block].stamp.is_none() && *self.by_stamp.entry(new).or_insert(block) == block {
             self[block].stamp = Some(new);
         }
@@ -287,8 +379,9 @@ impl Blocks {
         assert!(live.iter().all(|&block| self.footprint.is_pinned(block)));
         assert!(idle.iter().all(|&block| self[block].is_idle()));
         for &block in &self.spare {
-            assert!(matches!(self[block], Block { users: 0, node: None, stamp: None, .. }));
+            assert!(self[block].is_unused());
         }
+        self.payers.check(live.iter().map(|&block| self[block].payer), self.geometry.stride);
 
         let backed: HashSet<_> = live.iter().chain(&idle).chain(&self.spare).collect();
         assert_eq!(backed.len(), live.len() + self.idle.len + self.spare.len());

@@ -132,6 +132,18 @@ impl Footprint {
         room
     }
 
+    /// No less than [`bytes_with`](Self::bytes_with), and in constant time.
+    pub fn bound_with(&self, more: usize) -> usize {
+        let beyond_holes = more.saturating_sub(self.holes()) * self.geometry.stride;
+        self.bytes + self.geometry.page.outward(0..beyond_holes).end
+    }
+
+    /// The most blocks for which that is at most `bytes`.
+    pub fn room_within_bound(&self, bytes: usize) -> usize {
+        let left = self.geometry.page.round_down(bytes.saturating_sub(self.bytes));
+        self.holes() + left / self.geometry.stride
+    }
+
     /// The lowest `count` blocks that are neither pinned nor holes.
     pub fn lowest_in_gaps(&self, count: usize) -> impl Iterator<Item = u32> {
         self.gaps(count).flat_map(|gap| gap.blocks).map(|block| block as u32)
@@ -256,6 +268,8 @@ mod tests {
                 let all = pinned.iter().chain(holes.iter().chain(&gaps).take(more)).copied();
                 let bytes = PAGE * pages(all, stride).len();
                 assert_eq!(footprint.bytes_with(more), bytes, "stride {stride}");
+                let bound = footprint.bound_with(more);
+                assert!(bound >= bytes && footprint.room_within_bound(bound) >= more);
                 let room = footprint.room_within(bytes + PAGE - 1);
                 assert!(room >= more && footprint.bytes_with(room) == bytes);
                 assert!(room + pinned.len() == BLOCKS || footprint.bytes_with(room + 1) > bytes);

@@ -25,6 +25,15 @@ impl Geometry {
         !self.is_uniform() && self.stride / 2 < self.page.get()
     }
 
+    /// The bytes that are kept beside admitted blocks. Where blocks lie across the edges of pages,
+    /// freeing one can leave a part of a block on either side that no other can use.
+    pub fn margin(self) -> usize {
+        if self.is_uniform() || self.page.get().is_multiple_of(self.stride) {
+            return 0;
+        }
+        self.page.outward(0..2 * self.stride.min(self.page.get())).end
+    }
+
     /// The pages that `blocks` touch.
     pub fn pages_of(self, blocks: Range<usize>) -> Range<usize> {
         self.page.outward(blocks.start * self.stride..blocks.end * self.stride)

@@ -20,16 +20,17 @@ impl Index {
         path
     }
 
-    /// Counts a lookup of `text`, whose known prefix is `path`. Gives whether it continues a prompt
-    /// that was published earlier.
-    pub fn note_lookup(&mut self, root: NodeId, path: &[NodeId], text: Text<'_>) -> bool {
+    /// Counts a lookup of `text`, whose hit ends at `end`. Gives whether it continues a prompt that
+    /// was published earlier.
+    pub fn note_lookup(&mut self, end: NodeId, text: Text<'_>) -> bool {
         self.history.now += u64::from(!text.tokens.is_empty());
-        let (mut hash, mut returning) = (self.prefixes[root].hash, false);
-        for block in 0..text.blocks() {
-            hash = match path.get(block) {
-                Some(&node) => self.prefixes[node].hash,
-                None => self.prefixes.extend(hash, &text.words(block)),
-            };
+        let mut returning = false;
+        for node in self.prefixes.upward(end) {
+            returning |= self.history.is_return(self.prefixes[node].hash);
+        }
+        let mut hash = self.prefixes[end].hash;
+        for block in self.prefixes[end].depth as usize..text.blocks() {
+            hash = self.prefixes.extend(hash, &text.words(block));
             returning |= self.history.is_return(hash);
         }
         returning
@@ -51,17 +52,12 @@ impl Locked<'_> {
         }))
     }
 
-    /// The node from which to go on publishing `text`: the last at or before `node`, and within the
-    /// first `valid` blocks, that a lookup could still reach.
-    pub fn resume(&self, node: NodeId, valid: usize, text: Text<'_>) -> NodeId {
+    /// The node from which to go on publishing: the last at or before `node`, and within the first
+    /// `valid` blocks, that a lookup could still reach.
+    pub fn resume(&self, node: NodeId, valid: usize) -> NodeId {
         let prefixes = &self.index.prefixes;
-        let depth = |node| prefixes[node].depth as usize;
-        let good = |&node: &NodeId| depth(node) <= valid && self.index.leads_on(node);
-        // Comparing one block costs nothing, and notices most callers who have changed the tokens.
-        let same = |&node: &NodeId| {
-            depth(node) > text.blocks() || prefixes.has_words(node, &text.words(depth(node) - 1))
-        };
-        prefixes.upward(node).find(good).filter(same).unwrap_or(prefixes[node].root)
+        let good = |&it: &NodeId| prefixes[it].depth as usize <= valid && self.index.leads_on(it);
+        prefixes.upward(node).find(good).unwrap_or(prefixes[node].root)
     }
 
     /// Makes a sequence's blocks replicas of the prefixes of `text` that follow `node`. `block_at`

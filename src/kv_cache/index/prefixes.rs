@@ -193,7 +193,7 @@ impl<S: BuildHasher> Prefixes<S> {
         (self[id].parent == parent && self.has_words(id, words)).then_some(id)
     }
 
-    pub fn has_words(&self, id: NodeId, words: &[u32]) -> bool {
+    fn has_words(&self, id: NodeId, words: &[u32]) -> bool {
         *self[id].words == *words
     }
 

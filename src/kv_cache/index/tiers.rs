@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::blocks::Blocks;
 use super::eviction::{History, Use};
+use super::payers::HOME;
 use super::prefixes::{NodeId, Prefixes, Replica};
 use crate::sync::{Guard, Lock, Rank};
 
@@ -18,6 +19,8 @@ pub struct Index {
     /// Whether a tier has a window. Without one, a block is of no use once a block before it is
     /// gone, so a node with no replica has none under it either.
     pub windowed: bool,
+    /// Whether a tier has come and gone. What it left below may be another model's.
+    pub has_lost_a_tier: bool,
 }
 
 impl Index {
@@ -149,6 +152,7 @@ impl Drop for Tier {
             }
             debug_assert_eq!(own.index.tiers.len(), self.number as usize + 1);
             own.index.tiers.pop();
+            own.index.has_lost_a_tier = true;
         }
     }
 }
@@ -207,8 +211,11 @@ impl Locked<'_> {
             blocks[block].users -= 1;
             let unused = blocks[block].users == 0;
             if unused {
+                blocks[block].is_fresh = false;
                 blocks.footprint.unpin(block);
                 blocks.counts.live -= 1;
+                let payer = blocks[block].payer;
+                blocks.payers.update(payer, |tally| tally.blocks -= 1);
             }
             let Some(id) = blocks[block].node else {
                 blocks.free_if_unused(block);
@@ -228,7 +235,7 @@ impl Locked<'_> {
 
     /// Counts these live or idle blocks as used just now.
     pub fn touch(&mut self, blocks: &[u32]) {
-        self.share(blocks);
+        self.borrow(blocks);
         self.release(blocks, false);
     }
 
@@ -236,7 +243,7 @@ impl Locked<'_> {
     /// it.
     pub fn adopt(&mut self, node: NodeId, block: u32) {
         self.pin(&[block]);
-        self.issue(&[block]);
+        self.issue(&[block], HOME);
         self.attach(node, block);
         self.release(&[block], false);
     }

@@ -10,7 +10,15 @@ pub struct Window {
 }
 
 impl Window {
-    pub const FULL: Self = Self { first: 0, last: usize::MAX };
+    pub fn slides(self) -> bool {
+        self.last < usize::MAX
+    }
+
+    /// The most blocks that a sequence has while it grows token by token: besides the window, one
+    /// that is being filled, and one so that draft tokens can be cut off.
+    pub fn most_blocks(self) -> usize {
+        self.first.saturating_add(self.last).saturating_add(2)
+    }
 
     /// The indices of the blocks that a prefix of `blocks` does without.
     pub fn unneeded(self, blocks: usize) -> Range<usize> {

@@ -7,27 +7,34 @@ use smallvec::SmallVec;
 
 use super::handle::Sequence;
 use crate::error::Result;
-use crate::kv_cache::index::Blocks;
-use crate::kv_cache::storage::Store;
+use crate::kv_cache::index::{Blocks, PayerId};
+use crate::kv_cache::storage::{Owner, Payer, Store};
 
 /// Shared blocks that are to be copied, each with the place in its batch of the sequence that has
 /// it.
 pub type Copies = SmallVec<[(u32, usize); 4]>;
 /// A number of new blocks, and the copies among them.
 pub type Demand = (usize, Copies);
+/// The blocks that have been taken for a demand. The copies come first.
+type Taken = (Vec<u32>, Copies);
+/// Sequences that have one cache and one payer, each with the tokens that it grows by.
+type Part<'a> = [(&'a mut Sequence, usize)];
 
 impl Sequence {
-    /// Adds `tokens` that are this sequence's alone, all or none. Their contents are left-overs,
-    /// unless the cache is [`zeroed`](crate::kv_cache::KvCacheBuilder::zeroed).
+    /// Adds `tokens` that are this sequence's alone, all or none. They read as zeros.
+    ///
+    /// In a cache with a [window](crate::kv_cache::KvCacheBuilder::window), the sequence first forgets
+    /// what has slid out of that, even if it is then refused.
     ///
     /// # Errors
     /// `OutOfMemory` only if that is more than [`room`](Self::room); `Capturing` or `System`.
     #[inline]
     pub fn grow(&mut self, tokens: usize) -> Result<()> {
-        // The subtraction cannot overflow: the table falls short of `len` only after `truncate` has
-        // cut among forgotten blocks, and `own_from` is then at least its length.
+        // The subtraction cannot overflow: the table falls short of `len` only after a cut or a skip
+        // among forgotten blocks, and `own_from` is then at least its length.
         if *self.own_from.get_mut() < self.table.end()
             && tokens <= self.table.end() * self.block_tokens() - self.len
+            && self.table.entries.len() <= self.store.window.most_blocks()
         {
             self.len += tokens;
             return Ok(());
@@ -37,8 +44,7 @@ impl Sequence {
 
     #[cold]
     fn grow_slowly(&mut self, tokens: usize) -> Result<()> {
-        let store = self.store.clone();
-        grow(&store, &mut [(self, tokens)])
+        Self::grow_all(&mut [(self, tokens)])
     }
 
     /// Grows each sequence by its number of tokens, or none of them. Unlike
@@ -46,34 +52,42 @@ impl Sequence {
     /// [`Prompt::lookup_all`](crate::kv_cache::Prompt::lookup_all).
     ///
     /// # Errors
-    /// As [`grow`](Self::grow). One cache may have evicted prefixes before another was refused.
+    /// As [`grow`](Self::grow). Prefixes may have been evicted for one cache or request before
+    /// another was refused.
     pub fn grow_all(batch: &mut [(&mut Sequence, usize)]) -> Result<()> {
-        let mut batch: Vec<_> = batch.iter_mut().map(|(it, tokens)| (&mut **it, *tokens)).collect();
-        batch.sort_by_key(|(sequence, _)| Arc::as_ptr(&sequence.store));
-        let mut ready = Vec::new();
-        for part in batch.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.store, &b.0.store)) {
-            match reserve(&part[0].0.store, part) {
-                Ok(reserved) => ready.push((part, reserved)),
-                Err(error) => {
-                    for (part, (new, _)) in &ready {
-                        part[0].0.release(new);
-                    }
-                    return Err(error);
-                }
-            }
+        let growing = batch.iter_mut().filter(|(_, tokens)| *tokens > 0);
+        let mut batch: SmallVec<[_; 8]> =
+            growing.map(|(it, tokens)| (&mut **it, *tokens)).collect();
+        batch.iter_mut().for_each(|(sequence, _)| sequence.slide());
+        batch.sort_by_key(|(sequence, _)| sequence.account());
+
+        let mut ready = SmallVec::<[_; 2]>::new();
+        let mut parts = batch.chunk_by_mut(|a, b| a.0.account() == b.0.account());
+        let outcome = parts.try_for_each(|part| {
+            let taken = take_blocks(part)?;
+            ready.push((part, taken));
+            Ok(())
+        });
+        if let Err(error) = outcome.and_then(|()| clear(&ready)) {
+            ready.iter().for_each(|(part, (new, _))| part[0].0.release(new));
+            return Err(error);
         }
-        for (part, reserved) in ready {
-            extend(part, reserved);
-        }
+        ready.into_iter().for_each(|(part, taken)| extend(part, taken));
         Ok(())
     }
 
+    /// Equal for sequences that have one cache and one payer.
+    fn account(&self) -> (*const Owner, PayerId) {
+        (Arc::as_ptr(&self.store), self.payer.id)
+    }
+
     /// The most tokens that [`grow`](Self::grow) would add now. On a device without pages it may
-    /// add more, since this leaves out what other caches could give up.
+    /// add more, since this leaves out what other caches could give up. So it may with a window, since
+    /// this leaves out what is about to be forgotten.
     pub fn room(&self) -> usize {
         let (store, block_tokens) = (self.store(), self.block_tokens());
         let (_, copy) = demand(store, [(self, 1)].into_iter(), |it, tail, n| it.copies(tail, n));
-        let blocks = store.available().checked_sub(copy.len());
+        let blocks = store.available(&self.payer).checked_sub(copy.len());
         blocks.map_or(0, |blocks| {
             ((self.table.end() + blocks) * block_tokens).saturating_sub(self.len)
         })
@@ -91,15 +105,16 @@ impl Sequence {
 /// asked again before each further attempt, so its last list of copies is given too.
 pub(super) fn acquire_copies(
     store: &Store,
+    payer: &Payer,
     demand: impl Fn() -> Demand,
-) -> Result<(Vec<u32>, Copies)> {
+) -> Result<Taken> {
     let (count, mut copies) = demand();
     if count == 0 {
         return Ok((Vec::new(), copies));
     } else if !copies.is_empty() {
         store.refuse_capture()?;
     }
-    let new = store.acquire(count, || {
+    let new = store.acquire(payer, count, || {
         let count;
         (count, copies) = demand();
         count
@@ -119,7 +134,7 @@ pub(super) fn acquire_copies(
 
 /// The blocks that a batch takes in order to grow. `copies_of` is [`Blocks::copies`] if that is only
 /// a question, and otherwise [`Blocks::prepare_write`].
-pub fn demand<'a>(
+fn demand<'a>(
     store: &Store,
     batch: impl Iterator<Item = (&'a Sequence, usize)>,
     copies_of: fn(&mut Blocks, u32, usize) -> usize,
@@ -143,21 +158,61 @@ pub fn demand<'a>(
     (count.saturating_add(copies.len()), copies)
 }
 
-/// Grows every sequence, all of which are in `store`, or none.
-pub fn grow(store: &Store, batch: &mut [(&mut Sequence, usize)]) -> Result<()> {
-    let reserved = reserve(store, batch)?;
-    extend(batch, reserved);
+/// The blocks that a batch in `store` would take, besides those that it was admitted with.
+pub fn blocks_needed(store: &Store, batch: &[(&Sequence, usize)]) -> usize {
+    let mut batch = batch.to_vec();
+    batch.sort_by_key(|(sequence, _)| sequence.payer.id);
+    let needed = |part: &[(&Sequence, usize)]| {
+        let (blocks, _) = demand(store, part.iter().copied(), |it, tail, n| it.copies(tail, n));
+        blocks.saturating_sub(store.blocks.lock().payers[part[0].0.payer.id].tally.credit())
+    };
+    batch.chunk_by(|a, b| a.0.payer.id == b.0.payer.id).map(needed).fold(0, usize::saturating_add)
+}
+
+/// Takes the blocks that some sequences need in order to grow, and changes none of them.
+fn take_blocks(part: &Part<'_>) -> Result<Taken> {
+    let store = part[0].0.store();
+    let batch = part.iter().map(|(sequence, tokens)| (&**sequence, *tokens));
+    // Running work can finish, and no later sequence passes a waiter by joining its batch.
+    let is_growing = |(it, tokens): &(&Sequence, usize)| {
+        it.len.saturating_add(*tokens) > it.table.end() * it.block_tokens()
+    };
+    let payers = batch.clone().filter(is_growing).map(|(sequence, _)| &sequence.payer);
+    let payer = payers.max_by_key(|payer| payer.arrival).unwrap_or(&part[0].0.payer);
+    let demanded = || demand(store, batch.clone(), Blocks::prepare_write);
+    acquire_copies(store, payer, demanded).map_err(|error| {
+        let blocks = |(it, tokens): (&Sequence, usize)| {
+            it.len.saturating_add(tokens).div_ceil(it.block_tokens()) - it.table.forgotten
+        };
+        error.final_unless(store.could_fit(payer, batch.clone().map(blocks).max().unwrap_or(0)))
+    })
+}
+
+/// Fills with zeros all that the sequences are about to grow into.
+fn clear(ready: &[(&mut Part<'_>, Taken)]) -> Result<()> {
+    for parts in ready.chunk_by(|a, b| Arc::ptr_eq(&a.0[0].0.store, &b.0[0].0.store)) {
+        let store = parts[0].0[0].0.store();
+        if store.zeroed {
+            let new = parts.iter().flat_map(|(_, (new, copies))| &new[copies.len()..]);
+            store.zero_blocks(&Vec::from_iter(new.copied()))?;
+        }
+    }
+    // These come last: the block that one sequence keeps has tokens of those who have copied it.
+    for (part, (new, copies)) in ready {
+        let stale = part.iter().enumerate().filter(|(_, (it, _))| it.stale_until > it.len);
+        for (at, (sequence, _)) in stale {
+            let copy = copies.iter().position(|&(_, owner)| owner == at).map(|at| new[at]);
+            if let Some(last) = copy.or(sequence.table.entries.last().copied()) {
+                // SAFETY: a last block that needs no copy is shared only within the borrowed batch.
+                unsafe { sequence.clear_stale_slots_in(last)? };
+            }
+        }
+    }
     Ok(())
 }
 
-/// Takes the blocks that a batch needs in order to grow, and changes none of its sequences.
-fn reserve(store: &Store, batch: &[(&mut Sequence, usize)]) -> Result<(Vec<u32>, Copies)> {
-    let batch = batch.iter().map(|(sequence, tokens)| (&**sequence, *tokens));
-    acquire_copies(store, || demand(store, batch.clone(), Blocks::prepare_write))
-}
-
-/// Hands the blocks from [`reserve`] to the sequences.
-fn extend(batch: &mut [(&mut Sequence, usize)], (new, copies): (Vec<u32>, Copies)) {
+/// Hands the blocks from [`take_blocks`] to the sequences.
+fn extend(batch: &mut Part<'_>, (new, copies): Taken) {
     let mut new = new.into_iter();
     for (&(shared, at), copy) in copies.iter().zip(&mut new) {
         let sequence = &mut *batch[at].0;
@@ -165,7 +220,8 @@ fn extend(batch: &mut [(&mut Sequence, usize)], (new, copies): (Vec<u32>, Copies
         sequence.table.entries.push(copy);
         sequence.release(&[shared]);
     }
-    for (sequence, tokens) in batch.iter_mut().filter(|(_, tokens)| *tokens > 0) {
+    for (sequence, tokens) in batch {
+        sequence.stale_until = 0;
         let (block_tokens, own_from) = (sequence.block_tokens(), sequence.own_from.get_mut());
         *own_from = (sequence.len / block_tokens).min(*own_from);
         sequence.len += *tokens;

@@ -4,9 +4,14 @@ use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use super::table::{NO_BLOCK, Table};
-use crate::kv_cache::index::{Index, Keys, NodeId, Tier};
-use crate::kv_cache::storage::{Owner, Store};
+use super::forgetting::Forgotten;
+use super::lookup::Prompt;
+use super::publish::Known;
+use super::table::Table;
+use crate::error::Result;
+use crate::kv_cache::index::{Blocks, Index, Keys, NodeId, Tier};
+use crate::kv_cache::storage::{Owner, Payer, Store};
+use crate::pool::PoolState;
 use crate::sync::Lock;
 
 /// The keys and values of one request's tokens, in a [`KvCache`](crate::kv_cache::KvCache). Dropping it
@@ -33,8 +38,16 @@ pub struct Sequence {
     pub(in crate::kv_cache) start: usize,
     /// From the block with this index on, every block is known to be this sequence's alone.
     pub(in crate::kv_cache) own_from: AtomicUsize,
+    /// The slots from `len` up to this position still hold tokens that were cut off. The last block is
+    /// then not known to be the sequence's alone, so they are cleared before it is written.
+    pub(super) stale_until: usize,
+    pub(super) forgotten: Forgotten,
     pub(super) returning: bool,
+    pub(super) known: Known,
     pub(super) keys: Keys,
+    pub(super) payer: Payer,
+    /// The pool that it was admitted with.
+    pub(super) request: Option<Arc<PoolState>>,
     pub(in crate::kv_cache) store: Arc<Owner>,
     pub(super) member: Member,
     /// Its place in each other index that it has been in. It finds its prefix again there, unless
@@ -54,21 +67,33 @@ pub(super) struct Member {
 static_assertions::assert_impl_all!(Sequence: Send, Sync);
 
 impl Sequence {
-    /// In a [`table`](Self::table), in place of a block that has been forgotten.
-    pub const NO_BLOCK: u32 = NO_BLOCK;
-
-    /// The result of a lookup. Each block of `table` has a user for it already.
+    /// The result of a lookup. Each block of `table` has a user for it already, and `payer` counts it.
     pub(super) fn found(
         store: Arc<Owner>,
         table: Table,
         member: Member,
-        keys: Keys,
-        returning: bool,
+        prompt: &Prompt<'_>,
+        known: Known,
+        payer: Payer,
     ) -> Self {
-        let (block_tokens, own_from) = (store.layout.block_tokens, table.end().into());
-        let len = table.end() * block_tokens;
+        let block_tokens = store.layout.block_tokens;
         let start = if table.gap().is_empty() { 0 } else { table.gap().end * block_tokens };
-        Self { table, len, start, own_from, returning, keys, store, member, former: Vec::new() }
+        Self {
+            len: table.end() * block_tokens,
+            own_from: table.end().into(),
+            table,
+            start,
+            stale_until: 0,
+            forgotten: Forgotten::default(),
+            returning: false,
+            known,
+            keys: prompt.keys.clone(),
+            payer,
+            request: None,
+            store,
+            member,
+            former: Vec::new(),
+        }
     }
 
     #[inline]
@@ -98,10 +123,7 @@ impl Sequence {
     }
 
     /// The number of each block, in order. Growing and writing can change it.
-    ///
-    /// A forgotten block is [`NO_BLOCK`](Self::NO_BLOCK). But if the cache has a
-    /// [`window`](crate::kv_cache::KvCacheBuilder::window) or [keeps the first
-    /// tokens](crate::kv_cache::KvCacheBuilder::keep_first), it is [left out](Self::left_out).
+    /// Forgotten blocks are [left out](Self::left_out).
     #[inline]
     pub fn table(&self) -> &[u32] {
         &self.table.entries
@@ -110,19 +132,13 @@ impl Sequence {
     /// The tokens of the forgotten blocks that the [`table`](Self::table) leaves out. A kernel finds
     /// each later token so many places before its position.
     pub fn left_out(&self) -> usize {
-        self.table.left_out() * self.block_tokens()
+        self.table.forgotten * self.block_tokens()
     }
 
     /// The positions before this are never forgotten.
     #[inline]
     pub(super) fn kept_for_good(&self) -> usize {
         self.table.first.saturating_mul(self.block_tokens())
-    }
-
-    /// The block at `index`, unless any of it is forgotten: such slots may never have been written.
-    pub(super) fn whole_block(&self, index: usize) -> Option<u32> {
-        let whole = index < self.table.first || index * self.block_tokens() >= self.start;
-        whole.then(|| self.table.entries[self.table.entry(index)])
     }
 
     pub(super) fn members(&self) -> impl Iterator<Item = &Member> {
@@ -140,10 +156,12 @@ impl Sequence {
         self.store().release(blocks, self.returning);
     }
 
-    /// A second sequence with the same tokens. It shares every block until one of them writes it.
+    /// A second sequence with the same tokens. It shares every block until one of them writes it,
+    /// and it shares the room that the sequence was admitted with.
     pub fn fork(&self) -> Self {
         let mut own = self.store().blocks.lock();
-        own.share(self.table.blocks());
+        own.share_charged(&self.table.entries);
+        own.payers.join(self.payer.id);
         let member = self.member.duplicate(&mut own.index);
         drop(own);
         self.own_from.store(self.table.end(), Relaxed);
@@ -153,7 +171,12 @@ impl Sequence {
             len: self.len,
             start: self.start,
             own_from: self.table.end().into(),
+            stale_until: self.stale_until,
+            forgotten: self.forgotten.clone(),
             returning: self.returning,
+            known: self.known.clone(),
+            payer: self.payer.clone(),
+            request: self.request.clone(),
             keys: self.keys.clone(),
             store: self.store.clone(),
             member,
@@ -161,10 +184,16 @@ impl Sequence {
         }
     }
 
-    /// Drops the tokens from position `len` on. Forgotten tokens cannot be written again, so a
-    /// sequence that is cut before its [`start`](Self::start) goes on from `len` with none.
+    /// Drops the tokens from position `len` on, so that others can take their place. Their slots read
+    /// as zeros: at once, or in a block that is shared, when the sequence has grown into its own copy.
+    ///
+    /// Forgotten tokens cannot be written again, so a sequence that is cut before its
+    /// [`start`](Self::start) goes on from `len` with none.
     pub fn truncate(&mut self, len: usize) {
         let block_tokens = self.block_tokens();
+        if len <= self.len {
+            self.known.truncate(len);
+        }
         if len >= self.len {
             return;
         }
@@ -176,20 +205,41 @@ impl Sequence {
         let freed = self.table.truncate(count);
         self.release(&freed);
         self.diverge(whole);
+        self.forgotten.truncate(len, whole, anew);
+        self.stale_until = self.stale_until.max(self.len).min(count * block_tokens);
         self.len = len;
         self.start = if len > self.kept_for_good() { self.start.min(len) } else { 0 };
+        if *self.own_from.get_mut() < count && self.clear_stale_slots().is_err() {
+            // The next growth tries again, and has a way to say so.
+            *self.own_from.get_mut() = count;
+        }
     }
 
-    /// Forgets the tokens before `position`, as a sliding window does, and frees the blocks that
-    /// have no others. Positions stay as they are, and so do the blocks that the cache
-    /// [keeps for good](crate::kv_cache::KvCacheBuilder::keep_first).
-    pub fn forget_before(&mut self, position: usize) {
-        let position = position.clamp(self.start, self.len);
-        if position > self.kept_for_good() {
-            self.start = position;
-            let freed = self.table.forget_before(position / self.block_tokens());
-            self.release(&freed);
+    /// Clears what was cut off in the last block, which is the sequence's alone.
+    pub(super) fn clear_stale_slots(&mut self) -> Result<()> {
+        if let Some(&last) = self.table.entries.last() {
+            // SAFETY: the table keeps the block live, and nobody else has it.
+            unsafe { self.clear_stale_slots_in(last)? };
         }
+        self.stale_until = 0;
+        Ok(())
+    }
+
+    /// # Safety
+    /// `block` is the sequence's last or a copy of that, and nobody else has it.
+    pub(super) unsafe fn clear_stale_slots_in(&self, block: u32) -> Result<()> {
+        if self.stale_until <= self.len || !self.store.zeroed {
+            return Ok(());
+        }
+        let first = self.len % self.block_tokens();
+        // SAFETY: the caller's promise.
+        unsafe { self.store.zero_slots(block, first..first + self.stale_until - self.len) }
+    }
+
+    /// Lets go of its blocks and of its part in its cache's accounts.
+    pub(super) fn leave_cache(&self) {
+        let leave = |own: &mut Blocks| own.payers.leave(self.payer.id);
+        self.store().release_and(&self.table.entries, self.returning, leave);
     }
 }
 
@@ -218,12 +268,12 @@ impl Drop for Member {
 
 impl Drop for Sequence {
     fn drop(&mut self) {
-        self.release(self.table.blocks());
+        self.leave_cache();
     }
 }
 
 impl fmt::Debug for Sequence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sequence({}..{} in {} blocks)", self.start, self.len, self.table.kept().len())
+        write!(f, "Sequence({}..{} in {} blocks)", self.start, self.len, self.table.entries.len())
     }
 }

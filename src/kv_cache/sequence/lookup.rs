@@ -6,10 +6,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::handle::{Member, Sequence};
-use super::table::{NO_BLOCK, Table};
-use crate::kv_cache::index::{Keys, Locked, NodeId, Text};
-use crate::kv_cache::storage::{Owner, Store};
-use crate::lender::{Refusal, Terms};
+use super::publish::Known;
+use super::table::Table;
+use crate::kv_cache::index::{HOME, Keys, Locked, NodeId, Text};
+use crate::kv_cache::storage::{Owner, Payer, Store};
+use crate::lender::{Arrival, Refusal, Terms};
+
+/// In a hit's table, in place of a block that has yet to come up from a lower tier.
+const MISSING: u32 = u32::MAX;
 
 /// A prompt's tokens, with all else that its keys and values depend on.
 ///
@@ -30,35 +34,48 @@ use crate::lender::{Refusal, Terms};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Prompt<'a> {
-    tokens: &'a [u32],
-    name_space: &'a str,
-    keys: Keys,
+    pub(in crate::kv_cache) tokens: &'a [u32],
+    pub(in crate::kv_cache) name_space: &'a str,
+    pub(in crate::kv_cache) keys: Keys,
+    pub(in crate::kv_cache) is_running: bool,
 }
 
 /// One cache's part in a lookup, which may take several attempts.
-struct Search<'a> {
+pub(super) struct Search<'a> {
     store: &'a Arc<Owner>,
-    /// Known once the lookup has been counted.
-    returning: Option<bool>,
     /// The index of each block that has been restored, and the tier that it came from.
     restored: Vec<(usize, u32)>,
 }
 
-/// A prefix whose blocks in the cache itself have a user for it.
-struct Hit {
-    /// With `NO_BLOCK` for those that are only in a lower tier.
+/// A prefix that a cache can serve.
+pub(super) struct Hit {
     table: Table,
-    /// The index and the node of each of those.
+    /// Its blocks in the cache itself.
+    pub present: Vec<u32>,
+    /// The index and the node of each that is only in a lower tier.
     missing: Vec<(usize, NodeId)>,
-    /// Its last node, pinned.
-    end: NodeId,
-    returning: bool,
+}
+
+impl Hit {
+    /// The hit that has all of `path`.
+    pub fn new(own: &Locked<'_>, store: &Store, path: &[NodeId]) -> Self {
+        let (mut present, mut missing) = (Vec::with_capacity(path.len()), Vec::new());
+        let table = Table::new(store.window, path.len(), |at| {
+            let block = own.block_of(path[at]);
+            match block {
+                Some(block) => present.push(block),
+                None => missing.push((at, path[at])),
+            }
+            block.unwrap_or(MISSING)
+        });
+        Self { table, present, missing }
+    }
 }
 
 impl<'a> Prompt<'a> {
     /// A prompt with no keys, in the name space `""`.
     pub fn new(tokens: &'a [u32]) -> Self {
-        Self { tokens, name_space: "", keys: Keys::default() }
+        Self { tokens, name_space: "", keys: Keys::default(), is_running: false }
     }
 
     /// Name spaces share nothing, so give one to each tenant, adapter or whatever else changes the
@@ -76,40 +93,63 @@ impl<'a> Prompt<'a> {
         self
     }
 
-    fn text(&self, store: &Store) -> Text<'_> {
+    /// Says that a lookup is for work that is running already, such as a request that has its child
+    /// pool. Otherwise its sequence gets no room that an earlier request is waiting for.
+    pub fn running(mut self) -> Self {
+        self.is_running = true;
+        self
+    }
+
+    pub(super) fn text(&self, store: &Store) -> Text<'_> {
         Text { tokens: self.tokens, keys: &self.keys, block_tokens: store.layout.block_tokens }
     }
 
     /// The nodes of its longest prefix that the tree knows.
-    fn path(&self, own: &Locked<'_>, text: Text<'_>) -> Vec<NodeId> {
+    pub(super) fn path(&self, own: &Locked<'_>, text: Text<'_>) -> Vec<NodeId> {
         let root = own.index.prefixes.root(self.name_space);
         root.map_or(Vec::new(), |root| own.index.path(root, text))
     }
 
     /// The most tokens that a hit may have: the last one is left to compute.
-    fn most(&self) -> usize {
+    pub(super) fn most(&self) -> usize {
         self.tokens.len().saturating_sub(1)
     }
 
     /// The longest prefix, of at most `most` tokens, that all of `stores` can serve. With a window
     /// a cache may serve a long prefix and no shorter one, so this is not the least of the longest.
     pub(in crate::kv_cache) fn longest(&self, stores: &[&Arc<Owner>], most: usize) -> usize {
-        let lengths = |store: &&Arc<Owner>| -> Vec<usize> {
-            let (own, text) = (store.blocks.lock(), self.text(store));
-            let path = self.path(&own, text);
-            own.servable(&path, store.window, 0).map(|blocks| blocks * text.block_tokens).collect()
+        let lengths = |store: &&Arc<Owner>| {
+            let own = store.blocks.lock();
+            self.lengths(&own, store, &self.path(&own, self.text(store)), 0)
         };
-        let (all, most) = (Vec::from_iter(stores.iter().map(lengths)), most.min(self.most()));
-        let common =
-            |len: &usize| *len <= most && all.iter().all(|it| it.binary_search(len).is_ok());
-        all.first().and_then(|first| first.iter().copied().rfind(common)).unwrap_or(0)
+        longest_common(&Vec::from_iter(stores.iter().map(lengths)), most.min(self.most()))
+    }
+
+    /// The lengths in tokens at which `store` can serve `path`, with the tiers down to `lowest`.
+    pub(super) fn lengths(
+        &self,
+        own: &Locked<'_>,
+        store: &Store,
+        path: &[NodeId],
+        lowest: u32,
+    ) -> Vec<usize> {
+        let blocks = own.servable(path, store.window, lowest);
+        blocks.map(|blocks| blocks * store.layout.block_tokens).collect()
+    }
+
+    /// Pins the node at which a hit along `path` ends.
+    pub(super) fn pin_end(&self, own: &mut Locked<'_>, path: &[NodeId]) -> NodeId {
+        match path.last() {
+            Some(&last) => own.index.prefixes.pin(last),
+            None => own.index.prefixes.open(Some(self.name_space)),
+        }
     }
 
     /// The longest prefix that one cache has.
     pub(in crate::kv_cache) fn find(&self, store: &Arc<Owner>) -> Sequence {
         let mut search = Search::new(store);
-        let sequence = search.take(self, self.most());
-        search.count(self, &sequence);
+        let mut sequence = search.take(self, self.most());
+        search.count(self, &mut sequence);
         sequence
     }
 
@@ -119,11 +159,12 @@ impl<'a> Prompt<'a> {
         let mut most = self.most();
         loop {
             let len = self.longest(stores, most);
-            let found: Vec<_> = searches.iter_mut().map(|search| search.take(self, len)).collect();
+            let mut found: Vec<_> =
+                searches.iter_mut().map(|search| search.take(self, len)).collect();
             // A cache gives less if it has evicted blocks meanwhile, or has no room for them.
             most = found.iter().map(Sequence::len).min().unwrap_or(len);
             if most == len {
-                for (search, sequence) in searches.iter().zip(&found) {
+                for (search, sequence) in searches.iter().zip(&mut found) {
                     search.count(self, sequence);
                 }
                 return found;
@@ -132,9 +173,15 @@ impl<'a> Prompt<'a> {
     }
 }
 
+/// The greatest length, up to `most`, that is in each of these rising lists.
+pub(super) fn longest_common(all: &[Vec<usize>], most: usize) -> usize {
+    let common = |len: &usize| *len <= most && all.iter().all(|it| it.binary_search(len).is_ok());
+    all.first().and_then(|first| first.iter().copied().rfind(common)).unwrap_or(0)
+}
+
 impl<'a> Search<'a> {
-    fn new(store: &'a Arc<Owner>) -> Self {
-        Self { store, returning: None, restored: Vec::new() }
+    pub fn new(store: &'a Arc<Owner>) -> Self {
+        Self { store, restored: Vec::new() }
     }
 
     /// The longest prefix of at most `most` tokens. If not all of it can be restored, the longest
@@ -148,70 +195,72 @@ impl<'a> Search<'a> {
     /// Counts on the tiers down to `lowest`. `None` if a block could not be restored from them.
     fn attempt(&mut self, prompt: &Prompt<'_>, mut most: usize, lowest: u32) -> Option<Sequence> {
         let store = self.store;
-        let Hit { mut table, missing, end, returning } = loop {
-            match store.change_if_it_fits(|own, terms| self.pin(own, prompt, most, lowest, terms)) {
-                Some(hit) => break hit,
-                None => most = self.shorten(prompt, most, lowest),
+        let arrival = if prompt.is_running { Arrival::RUNNING } else { store.slab.lender().now() };
+        let payer = store.home(arrival);
+        let (hit, end) = loop {
+            let pin =
+                |own: &mut Locked<'_>, terms| self.pin(own, prompt, &payer, most, lowest, terms);
+            match store.change_if_it_fits(pin) {
+                Some(pinned) => break pinned,
+                None => most = self.shorten(prompt, &payer, most, lowest),
             }
         };
-        let member = Member::new(&store.blocks, end, table.end());
+        self.complete(prompt, Known::new(prompt.tokens), hit, end, payer)
+    }
 
+    /// Makes a sequence of a hit whose blocks have a user for it, whose `end` is pinned, and which
+    /// `payer` counts. `None` if a block could not be restored, and all that is then undone.
+    pub fn complete(
+        &mut self,
+        prompt: &Prompt<'_>,
+        known: Known,
+        Hit { mut table, missing, .. }: Hit,
+        end: NodeId,
+        payer: Payer,
+    ) -> Option<Sequence> {
+        let store = self.store;
+        let member = Member::new(&store.blocks, end, table.end());
         if !missing.is_empty() {
-            let restored = store.restore(&Vec::from_iter(missing.iter().map(|&(_, node)| node)));
+            let nodes = Vec::from_iter(missing.iter().map(|&(_, node)| node));
+            let restored = store.restore(&nodes, &payer);
             for (&(index, _), &(block, tier)) in missing.iter().zip(&restored) {
                 let entry = table.entry(index);
                 table.entries[entry] = block;
                 self.restored.push((index, tier));
             }
             if restored.len() < missing.len() {
-                table.entries.retain(|&block| block != NO_BLOCK);
-                store.release(&table.entries, returning);
+                table.entries.retain(|&block| block != MISSING);
+                store.release_and(&table.entries, false, |own| own.payers.leave(payer.id));
                 return None;
             }
         }
-        Some(Sequence::found(store.clone(), table, member, prompt.keys.clone(), returning))
+        Some(Sequence::found(store.clone(), table, member, prompt, known, payer))
     }
 
-    /// Finds the longest hit of at most `most` tokens. It is refused if there is no room for its idle
-    /// blocks to be live.
+    /// Finds the longest hit of at most `most` tokens, and pins its end. It is refused if there is no
+    /// room for its idle blocks to be live.
     fn pin(
-        &mut self,
+        &self,
         own: &mut Locked<'_>,
         prompt: &Prompt<'_>,
+        payer: &Payer,
         most: usize,
         lowest: u32,
         terms: Terms,
-    ) -> Result<Hit, Refusal> {
+    ) -> Result<(Hit, NodeId), Refusal> {
         let (store, text) = (self.store, prompt.text(self.store));
-        let mut end = own.index.prefixes.open(Some(prompt.name_space));
-        let mut path = own.index.path(end, text);
-        let returning =
-            *self.returning.get_or_insert_with(|| own.index.note_lookup(end, &path, text));
+        let mut path = prompt.path(own, text);
         path.truncate(most / text.block_tokens);
-        let blocks = own.servable(&path, store.window, lowest).last().unwrap_or(0);
-
-        let (mut present, mut missing) = (Vec::with_capacity(blocks), Vec::new());
-        let table = Table::new(store.window, blocks, |at| {
-            let block = own.block_of(path[at]);
-            match block {
-                Some(block) => present.push(block),
-                None => missing.push((at, path[at])),
-            }
-            block.unwrap_or(NO_BLOCK)
-        });
-        if let Err(refusal) = store.try_share(own, &present, terms) {
-            own.index.prefixes.unpin(end);
-            return Err(refusal);
-        }
-        if let Some(&last) = path[..blocks].last() {
-            own.index.prefixes.repin(&mut end, last);
-        }
-        Ok(Hit { table, missing, end, returning })
+        path.truncate(own.servable(&path, store.window, lowest).last().unwrap_or(0));
+        let hit = Hit::new(own, store, &path);
+        store.try_share(own, &hit.present, payer, terms)?;
+        own.payers.join(HOME);
+        Ok((hit, prompt.pin_end(own, &path)))
     }
 
     /// After the longest hit of at most `most` tokens was refused, a shorter length that has room.
     #[cold]
-    fn shorten(&self, prompt: &Prompt<'_>, most: usize, lowest: u32) -> usize {
+    fn shorten(&self, prompt: &Prompt<'_>, payer: &Payer, most: usize, lowest: u32) -> usize {
         let (store, text) = (self.store, prompt.text(self.store));
         store.change(|own| {
             let mut path = prompt.path(own, text);
@@ -219,17 +268,15 @@ impl<'a> Search<'a> {
             let mut lengths: Vec<_> = own.servable(&path, store.window, lowest).collect();
             lengths.pop();
             let fitting = lengths.partition_point(|&blocks| {
-                let unneeded = store.window.unneeded(blocks);
-                let needed = (0..blocks).filter(|at| !unneeded.contains(at));
-                let present = needed.filter_map(|at| own.block_of(path[at])).collect();
-                store.has_room_to_share(own, present)
+                let hit = Hit::new(own, store, &path[..blocks]);
+                store.has_room_to_share(own, &hit.present, payer)
             });
             lengths[..fitting].last().map_or(0, |blocks| blocks * text.block_tokens)
         })
     }
 
-    /// Adds the lookup to the figures of the cache and its lower tiers.
-    fn count(&self, prompt: &Prompt<'_>, found: &Sequence) {
+    /// Adds the lookup to the history, and to the figures of the cache and its lower tiers.
+    pub fn count(&self, prompt: &Prompt<'_>, found: &mut Sequence) {
         let (table, block_tokens) = (&found.table, self.store.layout.block_tokens);
         let mut used = self.restored.clone();
         used.retain(|(index, _)| *index < table.end() && !table.gap().contains(index));
@@ -237,6 +284,7 @@ impl<'a> Search<'a> {
         used.dedup_by_key(|(index, _)| *index);
         let (mut asked, mut hits) = (prompt.tokens.len(), found.len());
         let index = &mut *self.store.blocks.lock().index;
+        found.returning = index.note_lookup(found.member.node, prompt.text(self.store));
         for tier in (0..=self.store.blocks.number).rev() {
             let lower = used.iter().filter(|(_, from)| *from < tier).count() * block_tokens;
             let counts = &mut index.tiers[tier as usize].counts;

@@ -1,5 +1,7 @@
 //! A request's side of the cache: a [`Sequence`], its table of blocks, and all that it can do.
 
+mod admitting;
+mod forgetting;
 mod growth;
 mod handle;
 mod lookup;
@@ -8,7 +10,7 @@ mod publish;
 mod table;
 mod tokens;
 
-pub(super) use growth::{demand, grow};
+pub(super) use admitting::Wish;
+pub(super) use growth::blocks_needed;
 pub use handle::Sequence;
 pub use lookup::Prompt;
-pub(super) use table::NO_BLOCK;

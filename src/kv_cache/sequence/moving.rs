@@ -7,7 +7,7 @@ use super::handle::{Member, Sequence};
 use crate::error::{Result, error};
 use crate::kv_cache::cache::KvCache;
 use crate::kv_cache::index::{Locked, NodeId, Stamp};
-use crate::kv_cache::storage::{Owner, Store, copy_blocks};
+use crate::kv_cache::storage::{Owner, Payer, Store, copy_blocks};
 
 /// What a moving sequence knows of one of its blocks.
 struct Item {
@@ -19,7 +19,7 @@ struct Item {
     node: Option<NodeId>,
 }
 
-fn new_stamp() -> Stamp {
+pub(super) fn new_stamp() -> Stamp {
     static STAMPS: AtomicU64 = AtomicU64::new(0);
     Stamp::MIN.saturating_add(STAMPS.fetch_add(1, Relaxed))
 }
@@ -28,6 +28,9 @@ impl Sequence {
     /// Copies the sequence into `cache`, and frees it where it was: a preempted request goes to
     /// the host like this, and comes back the same way. Blocks that `cache` has already are shared
     /// and not copied, so beams that move one by one still share what they did.
+    ///
+    /// It gives up the room that it was admitted with. It still counts against its request in any
+    /// cache whose pool has that request within it.
     ///
     /// ```
     /// use device_arena::{CpuDevice, KvCache, Pool};
@@ -42,7 +45,8 @@ impl Sequence {
     /// ```
     ///
     /// # Errors
-    /// `InvalidInput` unless the caches have equal planes and block tokens. Otherwise
+    /// `InvalidInput` unless the caches have equal planes and block tokens, or if the sequence has
+    /// forgotten tokens that `cache` keeps for good. Otherwise
     /// as [`grow`](Self::grow) and [`BlockOf::copy_from`](crate::BlockOf::copy_from). The sequence
     /// is then as it was.
     pub fn move_to(&mut self, cache: &KvCache) -> Result<()> {
@@ -53,20 +57,30 @@ impl Sequence {
             let (from, to) = (&from.layout, &to.layout);
             return Err(error!(InvalidInput, "cannot move a sequence from {from:?} to {to:?}"));
         }
+        let first = self.table.first.max(to.window.first);
+        let has_lost_any = self.table.forgotten > 0 || self.forgotten.written_from > 0;
+        if first > self.table.first && self.start > 0 && has_lost_any {
+            return Err(error!(
+                InvalidInput,
+                "cannot move {self:?}: it has forgotten tokens that the other cache keeps for good"
+            ));
+        }
         from.refuse_capture()?;
         to.refuse_capture()?;
         let mut items = self.items();
         if let Some(member) = self.members().find(|member| member.is_in(&to.blocks)) {
             name_items(&to.blocks.lock(), member, &mut items);
         }
-        let found = share_equal(to, &items);
+        let payer = to.change(|there| to.join(there, self.request.as_ref()));
+        let found = share_equal(to, &payer, &items);
         let missing = items.iter().zip(&found).filter(|(_, found)| found.is_none());
         let sources: Vec<_> = missing.map(|(item, _)| item.source).collect();
-        let mut copies = match copy(&from, &sources, to) {
+        let mut copies = match copy(&from, &sources, to, &payer) {
             Ok(copies) => copies.into_iter(),
             Err(error) => {
-                to.release(&Vec::from_iter(found.into_iter().flatten()), false);
-                return Err(error);
+                let found = Vec::from_iter(found.into_iter().flatten());
+                to.release_and(&found, false, |there| there.payers.leave(payer.id));
+                return Err(error.final_unless(to.could_fit(&payer, items.len())));
             }
         };
 
@@ -81,9 +95,11 @@ impl Sequence {
                 }
             }
         });
-        self.release(self.table.blocks());
-        let kept = self.table.kept();
-        self.table.entries[kept].copy_from_slice(&blocks);
+        self.leave_cache();
+        (self.table.entries, self.table.first, self.payer) = (blocks, first, payer);
+        if self.start <= self.kept_for_good() {
+            self.start = 0;
+        }
         self.join(to);
         Ok(())
     }
@@ -96,7 +112,7 @@ impl Sequence {
             let stamp = (index < own_from).then(|| own.stamp(source, new_stamp()));
             Item { index, source, stamp, node: None }
         };
-        self.table.kept().map(item).collect()
+        (0..self.table.entries.len()).map(item).collect()
     }
 
     /// Makes `to` its cache, in the same name space.
@@ -129,29 +145,26 @@ fn name_items(there: &Locked<'_>, member: &Member, items: &mut [Item]) {
 
 /// For each item, a block of `to` with its contents, which gets one more user. Where there is no room
 /// for the idle ones among them, only the live ones are given.
-fn share_equal(to: &Store, items: &[Item]) -> Vec<Option<u32>> {
-    let equal = |there: &Locked<'_>, item: &Item| {
-        let by_stamp = item.stamp.and_then(|stamp| there.stamped(stamp));
-        by_stamp.or_else(|| there.block_of(item.node?))
-    };
-    let all = to.change_if_it_fits(|there, terms| {
-        let found: Vec<_> = items.iter().map(|item| equal(there, item)).collect();
-        to.try_share(there, &Vec::from_iter(found.iter().flatten().copied()), terms)?;
-        Ok(found)
-    });
-    all.unwrap_or_else(|| {
-        to.change(|there| {
-            let live = |item| equal(there, item).filter(|&block| there[block].users > 0);
-            let found: Vec<_> = items.iter().map(live).collect();
-            there.share(&Vec::from_iter(found.iter().flatten().copied()));
-            found
+fn share_equal(to: &Store, payer: &Payer, items: &[Item]) -> Vec<Option<u32>> {
+    let share = |least_users| {
+        to.change_if_it_fits(|there, terms| {
+            let equal = |item: &Item| {
+                let by_stamp = item.stamp.and_then(|stamp| there.stamped(stamp));
+                let by_stamp = by_stamp.filter(|&block| !there[block].is_unused());
+                let block = by_stamp.or_else(|| there.block_of(item.node?))?;
+                (there[block].users >= least_users).then_some(block)
+            };
+            let found: Vec<_> = items.iter().map(equal).collect();
+            to.try_share(there, &Vec::from_iter(found.iter().flatten().copied()), payer, terms)?;
+            Ok(found)
         })
-    })
+    };
+    share(0).or_else(|| share(1)).unwrap_or_else(|| vec![None; items.len()])
 }
 
 /// New live blocks of `to`, with the contents of a sequence's `sources`.
-fn copy(from: &Store, sources: &[u32], to: &Store) -> Result<Vec<u32>> {
-    let mut targets = to.acquire(sources.len(), || sources.len())?;
+fn copy(from: &Store, sources: &[u32], to: &Store, payer: &Payer) -> Result<Vec<u32>> {
+    let mut targets = to.acquire(payer, sources.len(), || sources.len())?;
     // SAFETY: the layouts are equal, the targets are nobody's yet, and nobody writes a block that
     // the borrowed sequence has.
     if let Err(error) = unsafe { copy_blocks((from, sources), (to, &mut targets)) } {

@@ -1,12 +1,11 @@
 //! A sequence's table of blocks.
 //!
 //! A block's *index* is its first position divided by the tokens in a block. Its *entry* is its
-//! place in the table. The two differ only where the table leaves forgotten blocks out:
+//! place in the table. The two differ once blocks are forgotten, since the table leaves those out:
 //!
 //! ```text
-//!  index            0   1   2   3   4   5
-//!  no window      [ -   -   -   -   8   3 ]     forgotten blocks stay, as NO_BLOCK
-//!  with a window  [ 6 ]           [ 8   3 ]     one block is kept for good; three are left out
+//!  index      0   1   2   3   4   5
+//!  table    [ 6 ]           [ 8   3 ]     one block is kept for good; three are left out
 //! ```
 
 #![forbid(unsafe_code)]
@@ -15,18 +14,13 @@ use std::ops::Range;
 
 use crate::kv_cache::index::Window;
 
-/// In a table, in place of a block that has been forgotten.
-pub const NO_BLOCK: u32 = u32::MAX;
-
 #[derive(Clone)]
 pub struct Table {
     pub entries: Vec<u32>,
     /// The blocks at the start that are never forgotten.
     pub first: usize,
     /// The blocks after those that have been.
-    forgotten: usize,
-    /// Whether they are left out of `entries`.
-    compact: bool,
+    pub forgotten: usize,
 }
 
 impl Table {
@@ -34,19 +28,13 @@ impl Table {
     pub fn new(window: Window, blocks: usize, block_at: impl FnMut(usize) -> u32) -> Self {
         let gap = window.unneeded(blocks);
         let entries = (0..gap.start.min(blocks)).chain(gap.end..blocks).map(block_at).collect();
-        Self { entries, first: window.first, forgotten: gap.len(), compact: window != Window::FULL }
-    }
-
-    /// The number of forgotten blocks that have no entry.
-    #[inline]
-    pub fn left_out(&self) -> usize {
-        if self.compact { self.forgotten } else { 0 }
+        Self { entries, first: window.first, forgotten: gap.len() }
     }
 
     /// The index after the last block's.
     #[inline]
     pub fn end(&self) -> usize {
-        self.entries.len() + self.left_out()
+        self.entries.len() + self.forgotten
     }
 
     /// The indices of the forgotten blocks.
@@ -57,39 +45,27 @@ impl Table {
     /// The entry of the block at `index`, which is not forgotten.
     #[inline]
     pub fn entry(&self, index: usize) -> usize {
-        if index < self.first { index } else { index - self.left_out() }
+        if index < self.first { index } else { index - self.forgotten }
     }
 
     /// The index of the block at `entry`.
     pub fn index(&self, entry: usize) -> usize {
-        if entry < self.first { entry } else { entry.saturating_add(self.left_out()) }
+        if entry < self.first { entry } else { entry.saturating_add(self.forgotten) }
     }
 
-    /// The entries that have a block.
-    pub fn kept(&self) -> Range<usize> {
-        self.forgotten - self.left_out()..self.entries.len()
-    }
-
-    /// Their blocks.
-    pub fn blocks(&self) -> &[u32] {
-        &self.entries[self.kept()]
-    }
-
-    /// Forgets the blocks before `index`, but for the first few, and gives them.
+    /// Forgets the blocks before `index`, but for the first few, and gives those that it had.
     pub fn forget_before(&mut self, index: usize) -> Vec<u32> {
-        let (from, count) = (self.entry(self.gap().end), index.saturating_sub(self.gap().end));
+        let count = index.saturating_sub(self.gap().end);
         if count == 0 {
             return Vec::new();
         }
         self.forgotten += count;
-        let stand_ins = std::iter::repeat_n(NO_BLOCK, if self.compact { 0 } else { count });
-        self.entries.splice(from..from + count, stand_ins).collect()
+        self.entries.drain(self.first..self.entries.len().min(self.first + count)).collect()
     }
 
     /// Drops the blocks from `index` on, and gives those that were not forgotten.
     pub fn truncate(&mut self, index: usize) -> Vec<u32> {
         self.forgotten = self.forgotten.min(index.saturating_sub(self.first));
-        let from = self.entry(index).min(self.entries.len());
-        self.entries.drain(from..).filter(|&block| block != NO_BLOCK).collect()
+        self.entries.split_off(self.entry(index).min(self.entries.len()))
     }
 }

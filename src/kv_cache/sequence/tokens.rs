@@ -94,7 +94,8 @@ impl Sequence {
     }
 
     fn some_positions(&self, index: usize) -> Result<Range<usize>> {
-        let none = || error!(InvalidInput, "block {index} is not among {:?}", self.table.kept());
+        let none =
+            || error!(InvalidInput, "block {index} is not among {:?}", 0..self.table.entries.len());
         Some(self.positions(index)).filter(|positions| !positions.is_empty()).ok_or_else(none)
     }
 
@@ -106,11 +107,14 @@ impl Sequence {
             let count = store.blocks.lock().prepare_write(shared, 1);
             (count, std::iter::repeat_n((shared, 0), count).collect())
         };
-        if let Some(&copy) = acquire_copies(store, demand)?.0.first() {
+        if let Some(&copy) = acquire_copies(store, &self.payer, demand)?.0.first() {
             self.table.entries[entry] = copy;
             self.release(&[shared]);
         }
         self.diverge(index);
+        if index + 1 == self.table.end() {
+            self.clear_stale_slots()?;
+        }
         let own_from = self.own_from.get_mut();
         if *own_from == index + 1 {
             *own_from = index;

@@ -50,6 +50,12 @@ impl Store {
         });
     }
 
+    /// Lets the lender evict for the system's sake, before blocks are backed until `count` are spare.
+    pub(super) fn stay_within_memory(&self, count: usize, priority: Priority) {
+        let missing = count.saturating_sub(self.blocks.lock().spare().len());
+        self.slab.lender().stay_within_memory(&Need { priority, ..self.need(missing) });
+    }
+
     /// Backs blocks until `count` are spare, as far as that costs nothing newer than the cache's own
     /// oldest prefix. It waits for no other thread.
     pub(super) fn back_some(&self, count: usize, priority: Priority) {

@@ -1,15 +1,20 @@
 //! Changing the blocks' state, and the pool's budget in the same step.
 //!
-//! A cache claims the pages that its live blocks touch, and those that its promised blocks will add.
-//! Whatever else it has borrowed, the lender may ask back.
+//! A cache claims the pages that its live blocks touch, and those that its promised and its admitted
+//! blocks will add. Each [payer](Payer) is billed for its blocks, and the cache's own pool for the
+//! rest. Whatever else the cache has borrowed, the lender may ask back.
 
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use smallvec::SmallVec;
+
 use super::store::Store;
-use crate::kv_cache::index::{Blocks, Locked, Report};
-use crate::lender::{Arrival, Claim, Loan, Need, Refusal, State, Terms};
+use crate::kv_cache::index::{Bill, Blocks, HOME, Locked, PayerId, Report};
+use crate::lender::{Arrival, Claim, Loan, Need, PoolId, Priority, Refusal, State, Terms};
+use crate::pool::PoolState;
 use crate::sync::Quiet;
 
 /// Ticks at every change of any cache, so that the lender can tell whose blocks are oldest.
@@ -19,21 +24,72 @@ const SPARE: u64 = 0;
 /// The age of blocks that cannot go until another thread has finished with them.
 const BUSY: u64 = u64::MAX;
 
+/// For whom a sequence takes its blocks.
+#[derive(Clone)]
+pub struct Payer {
+    pub id: PayerId,
+    pub pool: Arc<PoolState>,
+    /// When its work began. Those who were waiting by then go first.
+    pub arrival: Arrival,
+}
+
 impl Store {
-    /// Changes the blocks' state, and keeps the budget and the pool's figures in step. Work that may
-    /// raise the claim has to [ask](Self::try_report) for that.
+    /// The payer of plain lookups.
+    pub fn home(&self, arrival: Arrival) -> Payer {
+        Payer { id: HOME, pool: self.slab.pool.clone(), arrival }
+    }
+
+    /// The payer of one more running sequence, which belongs to `pool`. That is the cache's own pool
+    /// unless `pool` is within that.
+    pub fn join(&self, own: &mut Blocks, pool: Option<&Arc<PoolState>>) -> Payer {
+        let home = &self.slab.pool;
+        let pool = pool.filter(|pool| pool.is_within(home)).unwrap_or(home);
+        let id = own.payers.open(pool, home.id);
+        own.payers.join(id);
+        Payer { id, pool: pool.clone(), arrival: Arrival::RUNNING }
+    }
+
+    /// Changes the blocks' state, and keeps the budget and the pools' figures in step. Work that may
+    /// raise a claim has to [ask](Self::try_report) for that.
     pub fn change<R>(&self, work: impl FnOnce(&mut Locked<'_>) -> R) -> R {
         let _quiet = Quiet::new();
+        let mut own = self.begin_change();
+        let result = work(&mut own);
+        self.end_change(&mut own);
+        result
+    }
+
+    /// The first half of a [`change`](Self::change). The thread is quiet.
+    pub fn begin_change(&self) -> Locked<'_> {
         let mut own = self.blocks.lock();
         own.idle.clock = CLOCK.fetch_add(1, Relaxed);
-        let live = own.counts.live;
-        let result = work(&mut own);
-        let report = self.report(&own);
-        if report != own.reported {
-            self.slab.lender().with(|state| self.tell(&mut own, state, report));
+        own.payers.follow_fork();
+        own
+    }
+
+    pub fn end_change(&self, own: &mut Blocks) {
+        let report = self.report(own);
+        if report != own.reported || self.claims(own, report).next().is_some() {
+            self.slab.lender().with(|state| self.tell(own, state, report));
         }
-        self.slab.count_live(own.counts.live as isize - live as isize);
-        result
+        // Falls come first, so that a block which changes its payer sets no peak.
+        for rises in [false, true] {
+            for at in 0..own.payers.changed.len() {
+                let payer = own.payers.changed[at];
+                let account = &mut own.payers[payer];
+                let more = account.tally.blocks as isize - account.counted as isize;
+                if (more > 0) == rises {
+                    account.counted = account.tally.blocks;
+                    self.slab.count_live(account.pool.as_ref().unwrap_or(&self.slab.pool), more);
+                }
+            }
+        }
+        own.payers.settle();
+        let unlimited = if self.slab.is_unlimited() { own.idle.len * self.stride() } else { 0 };
+        if unlimited != own.unlimited {
+            self.slab.lender().count_unlimited(unlimited as isize - own.unlimited as isize);
+            own.unlimited = unlimited;
+        }
     }
 
     pub(super) fn report(&self, own: &Blocks) -> Report {
@@ -47,7 +103,31 @@ impl Store {
         } else {
             Some(SPARE)
         };
-        Report { claim, oldest }
+        Report { claim, oldest, home: self.home_bill(own, claim), blocks: own.spoken_for() }
+    }
+
+    /// What is left for the cache's own pool to pay, if all blocks in use take `claim` bytes.
+    fn home_bill(&self, own: &Blocks, claim: usize) -> Bill {
+        let (guests, stride) = (own.payers.guests, self.stride());
+        let mut total = claim;
+        if guests.admitted > 0 {
+            let bound = own.footprint.bound_with(own.promised + guests.credit);
+            total = total.max(bound + own.geometry.margin());
+        }
+        let paid = (guests.blocks + guests.credit) * stride + guests.rounding;
+        let due = total.saturating_sub(paid).max(own.payers[HOME].tally.bill(stride).used);
+        let used = claim.saturating_sub(guests.blocks * stride).min(due);
+        Bill { used, promised: due - used, admitted: 0 }
+    }
+
+    /// How the payers' bills differ from what the lender was last told.
+    fn claims(&self, own: &Blocks, report: Report) -> impl Iterator<Item = Claim> {
+        let guests = own.payers.changed.iter().filter_map(move |&payer| {
+            let account = &own.payers[payer];
+            let pool = account.pool.as_ref()?.id;
+            difference(pool, account.billed, account.tally.bill(own.geometry.stride))
+        });
+        guests.chain(difference(self.slab.pool.id, own.reported.home, report.home))
     }
 
     /// Tells the lender how things stand, for a caller that has just changed its pages under its lock.
@@ -57,38 +137,98 @@ impl Store {
     }
 
     pub(super) fn tell(&self, own: &mut Blocks, state: &mut State, report: Report) {
-        if report.claim != own.reported.claim {
-            state.claim(&[self.claim_from(own, report)]);
+        state.claim(&SmallVec::<[_; 4]>::from_iter(self.claims(own, report)));
+        self.note_claimed(own, state, report);
+    }
+
+    /// The lender has the claims of `report`. Tells it the rest.
+    fn note_claimed(&self, own: &mut Blocks, state: &mut State, report: Report) {
+        for at in 0..own.payers.changed.len() {
+            let payer = own.payers.changed[at];
+            own.payers[payer].billed = own.payers[payer].tally.bill(self.stride());
         }
         if report.oldest != own.reported.oldest {
             state.set_oldest(self.ticket, report.oldest);
         }
+        // Somebody may be waiting for `max_blocks`.
+        if report.blocks < own.reported.blocks {
+            state.wake(self.slab.pool.id);
+        }
         own.reported = report;
     }
 
-    fn arrival(&self) -> Arrival {
-        self.need(0).arrival
+    /// If a claim has risen, tells the lender if that fits. If not, the caller undoes its change.
+    pub(super) fn try_report(
+        &self,
+        own: &mut Blocks,
+        arrival: Arrival,
+        terms: Terms,
+    ) -> Result<(), Refusal> {
+        Self::try_report_all(&mut [(self, own, HOME)], None, arrival, terms)
     }
 
-    fn claim_from(&self, own: &Blocks, report: Report) -> Claim {
-        Claim::used(self.slab.pool.id, report.claim as isize - own.reported.claim as isize)
-    }
-
-    /// If the claim has risen, tells the lender if that fits. If not, the caller undoes its change.
-    pub(super) fn try_report(&self, own: &mut Blocks, terms: Terms) -> Result<(), Refusal> {
-        let report = self.report(own);
-        if report.claim <= own.reported.claim {
+    /// The same for caches of one family, each with the payer of its change, and for a reservation
+    /// that is to be made in the same step.
+    fn try_report_all(
+        parts: &mut [(&Self, &mut Blocks, PayerId)],
+        reservation: Option<Claim>,
+        arrival: Arrival,
+        terms: Terms,
+    ) -> Result<(), Refusal> {
+        let mut claims = SmallVec::<[_; 4]>::from_iter(reservation);
+        let mut reports = SmallVec::<[_; 2]>::new();
+        for (store, own, _) in &*parts {
+            let report = store.report(own);
+            claims.extend(store.claims(own, report));
+            reports.push(report);
+        }
+        if !claims.iter().any(Claim::asks_for_more) {
             return Ok(());
         }
-        self.slab.lender().with(|state| {
+        let store = parts[0].0;
+        store.slab.lender().with(|state| {
             if state.is_making_room() && terms < Terms::Trade {
                 return Err(Refusal::NotYet);
             }
-            state.try_claim(&[self.claim_from(own, report)], self.arrival())?;
-            own.reported.claim = report.claim;
-            self.tell(own, state, report);
+            state.try_claim(&claims, arrival)?;
+            for ((store, own, _), report) in parts.iter_mut().zip(reports) {
+                store.note_claimed(own, state, report);
+            }
             Ok(())
         })
+    }
+
+    /// As [`try_report_all`](Self::try_report_all). If the caches' pools have no room for what whole
+    /// pages add, the payers are billed for that, since they may be within a reservation.
+    pub fn try_bill(
+        parts: &mut [(&Self, &mut Blocks, PayerId)],
+        reservation: Option<Claim>,
+        arrival: Arrival,
+        terms: Terms,
+    ) -> Result<(), Refusal> {
+        let refusal = match Self::try_report_all(parts, reservation, arrival, terms) {
+            Err(refusal @ (Refusal::Limit { .. } | Refusal::Waiters(_))) => refusal,
+            other => return other,
+        };
+        let before = SmallVec::<[_; 2]>::from_iter(parts.iter().map(|it| it.1.payers[it.2].tally));
+        let mut has_moved = false;
+        for (store, own, payer) in parts.iter_mut().filter(|it| it.2 != HOME) {
+            let due = |bill: Bill| bill.used + bill.promised;
+            let rise = due(store.report(own).home).saturating_sub(due(own.reported.home));
+            let is_admission = reservation.is_some();
+            own.payers.update(*payer, |tally| {
+                tally.rounding += rise;
+                tally.admitted_rounding += if is_admission { rise } else { 0 };
+            });
+            has_moved |= rise > 0;
+        }
+        if has_moved && Self::try_report_all(parts, reservation, arrival, terms).is_ok() {
+            return Ok(());
+        }
+        for ((_, own, payer), before) in parts.iter_mut().zip(before) {
+            own.payers.update(*payer, |tally| *tally = before);
+        }
+        Err(refusal)
     }
 
     /// Makes a change that may raise the claim. If that is refused, it is tried again once heaps have
@@ -112,77 +252,132 @@ impl Store {
     /// Gives each of these live or idle blocks one more user, if there is room for them to be live.
     pub fn try_share(
         &self,
-        own: &mut Locked<'_>,
+        own: &mut Blocks,
         blocks: &[u32],
+        payer: &Payer,
         terms: Terms,
     ) -> Result<(), Refusal> {
-        let live = own.counts.live;
-        own.share(blocks);
-        let fits = self.check_live_bytes(own.counts.live - live);
-        let outcome = fits.and_then(|()| self.try_report(own, terms));
-        if outcome.is_err() {
-            own.release(blocks, false);
+        let charge = own.charge(blocks, payer.id, self.window.slides());
+        let outcome = self.check_room(own, payer, charge.pinned.len()).and_then(|()| {
+            Self::try_bill(&mut [(self, own, payer.id)], None, payer.arrival, terms)
+        });
+        match outcome {
+            Ok(()) => own.share_charged(blocks),
+            Err(_) => own.uncharge(charge, payer.id),
         }
         outcome
     }
 
-    /// Whether the limits have room for these live or idle blocks, no two the same, to be live.
-    pub fn has_room_to_share(&self, own: &mut Blocks, mut blocks: Vec<u32>) -> bool {
-        blocks.retain(|&block| own[block].is_idle());
-        own.pin(&blocks);
-        let claim = self.report(own).claim;
-        own.unpin(&blocks);
-        let room = self.slab.lender().with(|state| self.room_to_claim(state));
-        claim.saturating_sub(own.reported.claim) <= room
-            && self.check_live_bytes(blocks.len()).is_ok()
+    /// Whether the limits have room for these live or idle blocks to be a plain lookup's.
+    pub fn has_room_to_share(&self, own: &mut Blocks, blocks: &[u32], payer: &Payer) -> bool {
+        let charge = own.charge(blocks, payer.id, self.window.slides());
+        let claims = SmallVec::<[_; 4]>::from_iter(self.claims(own, self.report(own)));
+        let fits = self.check_room(own, payer, charge.pinned.len()).is_ok()
+            && self.slab.lender().with(|state| state.budget.would_fit(&claims, payer.arrival));
+        own.uncharge(charge, payer.id);
+        fits
     }
 
-    /// Refuses `more` live blocks if their bytes alone would pass a limit. The claim does not always
-    /// show that, since a limit that ends within a unit of lending may allow all of that unit.
-    pub(super) fn check_live_bytes(&self, more: usize) -> Result<(), Refusal> {
+    /// Refuses `more` blocks, which have just been counted, if they pass `max_blocks`, or if their
+    /// bytes alone would pass a limit. The claim does not always show that, since a limit that ends
+    /// within a unit of lending may allow all of that unit.
+    pub(super) fn check_room(
+        &self,
+        own: &Blocks,
+        payer: &Payer,
+        more: usize,
+    ) -> Result<(), Refusal> {
         if more == 0 {
             return Ok(());
         }
-        self.slab.pool.check_limit(more.saturating_mul(self.stride()))
+        payer.pool.check_limit(more.saturating_mul(self.stride()))?;
+        if own.spoken_for() > self.slab.max_blocks {
+            return Err(Refusal::Other(self.slab.too_many_blocks()));
+        }
+        Ok(())
+    }
+
+    /// The bytes that a sequence of so many `blocks` would claim if the cache had no other.
+    pub fn bytes_alone(&self, blocks: usize) -> usize {
+        let bytes = blocks.saturating_mul(self.stride());
+        self.slab.geometry.page.round_up(bytes).unwrap_or(usize::MAX)
+    }
+
+    /// Whether a sequence of `payer` could have so many `blocks` if nobody else had anything.
+    pub fn could_fit(&self, payer: &Payer, blocks: usize) -> bool {
+        let all = blocks.saturating_add(self.null_blocks());
+        all <= self.slab.max_blocks
+            && blocks.saturating_mul(self.stride()) <= payer.pool.tightest_limit()
+            && self.slab.pool.could_fit(all.saturating_mul(self.stride()))
     }
 
     pub(super) fn room_to_claim(&self, state: &State) -> usize {
-        state.budget.room_to_claim(self.slab.pool.id, self.arrival())
+        state.budget.room_to_claim(self.slab.pool.id, Arrival::RUNNING)
     }
 
     /// Takes one user from each of a sequence's `blocks`.
     pub fn release(&self, blocks: &[u32], returning: bool) {
-        if blocks.is_empty() {
-            return;
+        if !blocks.is_empty() {
+            self.release_and(blocks, returning, |_| ());
         }
-        self.change(|own| {
+    }
+
+    /// The same, in one step with `first`.
+    pub fn release_and(&self, blocks: &[u32], returning: bool, first: impl FnOnce(&mut Blocks)) {
+        let has_unlimited = self.change(|own| {
             let live = own.counts.live;
+            first(own);
             own.release(blocks, returning);
             // No figure shows this, yet a hook that drops a fork may have saved a request its copy.
             if own.counts.live == live {
                 self.slab.lender().with(State::note_release);
             }
+            own.idle.len > 0 && self.slab.is_unlimited()
         });
+        if has_unlimited {
+            self.keep_to_share(Priority::Optional);
+        }
     }
 
-    /// The blocks that sequences could take now.
-    pub fn available(&self) -> usize {
-        let (slab, pool) = (&self.slab, &self.slab.pool);
+    /// The blocks that sequences of `payer` could take now.
+    pub fn available(&self, payer: &Payer) -> usize {
+        let (slab, stride) = (&self.slab, self.stride());
         loop {
             let backed = self.blocks.lock().slots.backed();
-            let (room, addressable) = slab.lender().look_ahead(|budget, vacant| {
-                (budget.room_to_claim(pool.id, self.arrival()), slab.addressable(vacant))
+            let ([room_at_home, room], addressable) = slab.lender().look_ahead(|budget, vacant| {
+                let room = |pool: &Arc<PoolState>| budget.room_to_claim(pool.id, payer.arrival);
+                ([&slab.pool, &payer.pool].map(room), slab.addressable(vacant))
             });
             let own = self.blocks.lock();
             // The addresses of blocks that went back meanwhile would count twice, or not at all.
             if own.slots.backed() < backed && addressable < slab.max_blocks {
                 continue;
             }
+            let (guests, home) = (own.payers.guests, own.reported.home);
+            let paid = (guests.blocks + guests.credit) * stride + guests.rounding;
+            let bytes = (home.used + home.promised + paid).saturating_add(room.max(room_at_home));
+            let by_pages = if guests.admitted == 0 {
+                own.footprint.room_within(bytes)
+            } else {
+                own.footprint.room_within_bound(bytes.saturating_sub(slab.geometry.margin()))
+            };
             let most = backed.saturating_add(addressable).min(slab.max_blocks);
             let by_number = most.saturating_sub(own.footprint.count());
-            let by_limit = own.footprint.room_within(own.reported.claim.saturating_add(room));
-            let by_bytes = pool.room_for_live_bytes() / self.stride();
-            return by_number.min(by_limit).saturating_sub(own.promised).min(by_bytes);
+            let free = by_number.min(by_pages).saturating_sub(own.promised + guests.credit);
+            let free = if payer.id == HOME { free } else { free.min(room / stride) };
+            let credit = own.payers[payer.id].tally.credit();
+            return (free + credit).min(payer.pool.room_for_live_bytes() / stride);
         }
     }
+}
+
+/// The claim that takes `pool` from one bill to another.
+fn difference(pool: PoolId, old: Bill, new: Bill) -> Option<Claim> {
+    (old != new).then(|| Claim {
+        pool,
+        used: new.used as isize - old.used as isize,
+        promised: new.promised as isize - old.promised as isize,
+        reserved: 0,
+        admitted: new.admitted as isize - old.admitted as isize,
+    })
 }

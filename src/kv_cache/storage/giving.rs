@@ -16,8 +16,8 @@ use super::copy::copy_to_evict;
 use super::store::Store;
 use crate::error::Result;
 use crate::kv_cache::index::{Blocks, Obstacle, Report, Victims};
-use crate::lender::User;
-use crate::sync::Pace;
+use crate::lender::{Need, Priority, User};
+use crate::sync::{Backoff, Pace};
 
 /// Evicting takes so many bytes, or one block, before it lets lookups in.
 const BYTES_AT_ONCE: usize = 8 << 20;
@@ -57,6 +57,23 @@ impl Store {
             self.report_to(own, state);
         });
         Some(pages.total())
+    }
+
+    /// Evicts until the family's caches that have no limit keep to their share of the device. This
+    /// cache's blocks stay spare, for its next sequence.
+    pub(super) fn keep_to_share(&self, priority: Priority) {
+        let (lender, mut backoff) = (self.slab.lender(), Backoff::default());
+        while lender.unlimited_excess() > 0 {
+            let Some(oldest) = self.blocks.lock().idle.oldest() else { return };
+            lender.evict_unlimited(&Need { priority, ..self.need(0) }, oldest);
+            let outcome = self.change(|own| {
+                let due = lender.unlimited_excess().div_ceil(self.stride()).min(BLOCKS_AT_ONCE);
+                own.evict_for(own.spare().len() + due, Victims::Any)
+            });
+            if let Err(obstacle) = outcome {
+                self.overcome(obstacle, &mut backoff);
+            }
+        }
     }
 
     /// Gives back about `bytes`. False if it could do nothing towards that just now.
@@ -154,17 +171,16 @@ impl Store {
         freed
     }
 
-    fn synchronize(&self) -> Result<()> {
+    pub(super) fn synchronize(&self) -> Result<()> {
         self.streams.as_ref().map_or(Ok(()), |streams| streams.own.synchronize())
     }
 
     /// Gives back every page and the cache's entry, in one step. No sequence is left.
     pub(super) fn leave(&self) {
         self.streams.iter().for_each(|streams| streams.evict_graphs());
-        if let Some(&null) = self.null_block.get() {
-            self.change(|own| own.release(&[null], false));
-        }
+        self.change(|own| own.release(&Vec::from_iter(self.null_block.blocks()), false));
         let (mut own, users) = (self.blocks.lock(), self.users());
+        self.slab.lender().count_unlimited(-(own.unlimited as isize));
         let entry = self.slab.lender().with(|state| {
             self.slab.give_back(state, own.slots.lent(), &users);
             self.tell(&mut own, state, Report::default());

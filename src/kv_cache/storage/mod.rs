@@ -5,6 +5,7 @@
 //! giving      the lender asks for pages: spare blocks, eviction and packing
 //!   ├─ spilling   copies to a lower tier and back
 //!   └─ backing    loans of pages for bare blocks
+//! filling     zeros for new blocks and for slots that were cut off; `null_block` is all zeros
 //! claim       every change of the index, and what the lender is told of it
 //! store       what a cache's handles share; `owner` is their hold on it
 //! slab        where the blocks lie; the one file that asks whether the device has pages
@@ -13,13 +14,16 @@
 mod backing;
 mod claim;
 mod copy;
+mod filling;
 mod giving;
+mod null_block;
 mod owner;
 mod slab;
 mod spilling;
 mod store;
 mod taking;
 
+pub(super) use claim::Payer;
 pub(super) use copy::copy_blocks;
 pub(super) use owner::Owner;
 pub(super) use slab::Slab;

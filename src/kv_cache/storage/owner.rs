@@ -19,7 +19,7 @@ pub struct Owner {
     door: Arc<Door>,
     /// The tier that the store spills to.
     _lower: Option<Arc<Owner>>,
-    _pool: Pool,
+    pub pool: Pool,
 }
 
 /// What the lender has of a cache. Each thread that comes in holds the store until it goes.
@@ -45,7 +45,7 @@ impl Owner {
         });
         let store = Arc::new(make(door.ticket));
         *door.store.lock() = Some(store.clone());
-        Arc::new(Self { store: Some(store), door, _lower: lower, _pool: pool })
+        Arc::new(Self { store: Some(store), door, _lower: lower, pool })
     }
 
     pub fn store(&self) -> Arc<Store> {
@@ -100,6 +100,12 @@ impl Borrower for Door {
         self.enter().is_some_and(|store| store.free_pages(bytes, may_spill))
     }
 
+    fn cached(&self) -> (usize, usize) {
+        let Some(store) = self.enter() else { return (0, 0) };
+        let blocks = store.blocks.lock().idle.len;
+        (blocks, blocks * store.stride())
+    }
+
     #[cfg(any(test, feature = "invariants"))]
     fn check(&self) -> usize {
         let Some(store) = self.enter() else { return 0 };
@@ -108,8 +114,8 @@ impl Borrower for Door {
         // Another tier may have taken a block's prefix, which changes its age and no more.
         let (report, reported) = (store.report(&own), own.reported);
         assert_eq!(
-            (report.claim, report.oldest.is_some()),
-            (reported.claim, reported.oldest.is_some())
+            (report.claim, report.home, report.oldest.is_some()),
+            (reported.claim, reported.home, reported.oldest.is_some())
         );
         store.slab.owned_addresses(&own.slots)
     }

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::device::Data;
-use crate::error::{Result, Size, error};
+use crate::error::{Error, Result, Size, error};
 use crate::kv_cache::index::{Geometry, Slots};
-use crate::lender::{Lender, Refusal, State, Urge, User};
+use crate::lender::{Lender, State, Urge, User};
 use crate::pool::{Changes, EntryId, PoolState};
 use crate::range_set::RangeSet;
 
@@ -32,7 +32,9 @@ pub struct Slab {
     addresses: Option<Range<usize>>,
     /// Whether it is counted in the lender's `address_shares`.
     has_share: bool,
+    /// Its name in the pools' reports.
     entry: EntryId,
+    label: Arc<str>,
 }
 
 impl Slab {
@@ -49,8 +51,6 @@ impl Slab {
         }
         let has_share = addresses.is_some() && max_blocks.is_none();
         lender.address_shares.fetch_add(has_share.into(), Relaxed);
-        let entry = EntryId::new();
-        pool.each_log(|log| log.open_group(entry, "kv cache"));
         Ok(Self {
             geometry: Geometry { stride, page: lender.page(), blocks },
             start: addresses.as_ref().map_or(0, |addresses| addresses.start),
@@ -59,7 +59,8 @@ impl Slab {
             pool: pool.clone(),
             addresses,
             has_share,
-            entry,
+            entry: EntryId::new(),
+            label: "kv cache".into(),
         })
     }
 
@@ -68,15 +69,20 @@ impl Slab {
         &self.pool.lender
     }
 
-    /// Counts so many more live blocks in the pool's figures, or fewer if `blocks` is negative.
-    pub fn count_live(&self, blocks: isize) {
+    /// Counts so many more live blocks in the figures of `pool`, or fewer if `blocks` is negative.
+    pub fn count_live(&self, pool: &PoolState, blocks: isize) {
         if blocks == 0 {
             return;
         }
         let live_bytes = blocks * self.geometry.stride as isize;
         let (allocations, frees) = (blocks.max(0) as u64, (-blocks).max(0) as u64);
-        self.pool.count(Changes { live_bytes, allocations, frees, high_water: 0 });
-        self.pool.each_log(|log| log.recount(self.entry, blocks, live_bytes));
+        pool.count(Changes { live_bytes, allocations, frees, high_water: 0 });
+        pool.each_log(|log| log.recount(self.entry, &self.label, blocks, live_bytes));
+    }
+
+    /// Whether neither a limit, nor `max_blocks`, nor a fixed size of the device bounds the cache.
+    pub fn is_unlimited(&self) -> bool {
+        self.has_share && self.pool.tightest_limit() == usize::MAX
     }
 
     /// The device's offsets of the cache's `pages`.
@@ -161,12 +167,12 @@ impl Slab {
     }
 
     /// The refusal of a request that would pass `max_blocks`.
-    pub fn too_many_blocks(&self) -> Refusal {
+    pub fn too_many_blocks(&self) -> Error {
         let (id, most) = (self.lender().device().id(), self.max_blocks);
-        Refusal::Other(error!(
+        error!(
             OutOfMemory,
             "{id}: the KV cache would have more than its {most} blocks; build it with a larger `max_blocks`"
-        ))
+        )
     }
 
     /// The addresses that the cache has with its pages, and not set aside.
@@ -182,7 +188,6 @@ impl Drop for Slab {
             self.lender().with(|state| state.vacate(addresses, 0));
         }
         self.lender().address_shares.fetch_sub(self.has_share.into(), Relaxed);
-        self.pool.each_log(|log| log.close(self.entry));
     }
 }
 
@@ -222,6 +227,7 @@ fn set_aside(
                 Size(stride),
                 Size(vacant)
             )
+            .temporary(len.is_some_and(|len| len <= ceiling))
         })
     })?;
     Ok((addresses, blocks))

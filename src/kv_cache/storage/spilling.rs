@@ -7,6 +7,7 @@
 //! Both get their targets first, and only then mark what they copy. So a thread that has marks waits
 //! for nothing but the device, and any other can wait for it.
 
+use super::claim::Payer;
 use super::copy::{copy_blocks, copy_to_evict};
 use super::store::Store;
 use crate::error::Result;
@@ -51,11 +52,16 @@ impl Store {
             Ok(()) => spill.is_copied = true,
             Err(error) => defer(move || tracing::warn!(%error, "cannot spill KV blocks")),
         }
+        drop(spill);
+        if lower.slab.is_unlimited() {
+            lower.keep_to_share(Priority::Spill);
+        }
     }
 
     /// Makes up to `count` blocks spare, for a spill from above. False if there can be none.
     fn make_spare(&self, count: usize) -> bool {
         let mut backoff = Backoff::default();
+        self.stay_within_memory(count, Priority::Spill);
         loop {
             self.back_some(count, Priority::Spill);
             let outcome = self.change(|own| {
@@ -75,8 +81,8 @@ impl Store {
     /// Copies the first few of `nodes` up from the lower tiers: all of them, if there is room.
     /// Gives each one's new block, which is live, and the tier that it came from. The nodes are in
     /// the order of one pinned path.
-    pub fn restore(&self, nodes: &[NodeId]) -> Vec<(u32, u32)> {
-        let mut targets = scopeguard::guard(self.make_targets(nodes), |unused| {
+    pub fn restore(&self, nodes: &[NodeId], payer: &Payer) -> Vec<(u32, u32)> {
+        let mut targets = scopeguard::guard(self.make_targets(nodes, payer), |unused| {
             self.change(|own| own.release(&unused, false));
         });
         let _no_fork = ForkDelay::new();
@@ -100,7 +106,7 @@ impl Store {
 
     /// Live blocks for the first few of `nodes`. Making room for them spills others, which must not
     /// push these nodes out of the lower tiers.
-    fn make_targets(&self, nodes: &[NodeId]) -> Vec<u32> {
+    fn make_targets(&self, nodes: &[NodeId], payer: &Payer) -> Vec<u32> {
         let mut own = self.blocks.lock();
         let nodes = &nodes[..self.sources(&own, nodes).len()];
         for &node in nodes {
@@ -113,7 +119,7 @@ impl Store {
                 own.index.prefixes[node].restorers -= 1;
             }
         });
-        self.acquire_some(nodes.len())
+        self.acquire_some(payer, nodes.len())
     }
 
     /// For the first few of `nodes`, the block in the nearest lower tier that has one, and that tier.

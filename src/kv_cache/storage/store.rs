@@ -1,8 +1,9 @@
 //! What a cache's handles and sequences share: the blocks' state, and their memory.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use super::null_block::NullBlock;
 use super::slab::Slab;
 use crate::block::{Backing, Block, BlockOf, BlockView, Shared, Unique};
 use crate::device::{Data, Device, Streams};
@@ -19,8 +20,7 @@ pub struct Store {
     pub layout: Layout,
     pub window: Window,
     pub zeroed: bool,
-    /// Live, and all zeros, for as long as the cache is there.
-    pub null_block: OnceLock<u32>,
+    pub null_block: NullBlock,
     /// Never locked while the device is called.
     pub blocks: Tier,
     /// The streams of all blocks together: a reused block waits for every stream that the cache has
@@ -42,15 +42,6 @@ impl Store {
             asker: Some(self.ticket),
             ..self.slab.pool.need(blocks.saturating_mul(self.stride()))
         }
-    }
-
-    /// Called first of all, so that it gets the lowest number.
-    pub fn make_null_block(&self) -> Result<()> {
-        self.refuse_capture()?;
-        let block = self.acquire(1, || 1)?[0];
-        self.null_block.get_or_init(|| block);
-        // SAFETY: the block is backed, and nobody else gets it.
-        unsafe { self.part_mut(block, 0..self.layout.block_bytes()) }.zero()
     }
 
     /// A fill or copy would go into the graph, and not run now.

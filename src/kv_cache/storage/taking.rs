@@ -11,10 +11,11 @@
 use scopeguard::ScopeGuard;
 
 use super::backing::Booking;
+use super::claim::Payer;
 use super::store::Store;
 use crate::error::Result;
-use crate::kv_cache::index::{Locked, Obstacle, Victims};
-use crate::lender::{Lender, Loan, Need, Priority, Refusal, Taker, Terms};
+use crate::kv_cache::index::{Locked, Obstacle, PayerId, Victims};
+use crate::lender::{Arrival, Lender, Loan, Need, Priority, Refusal, Taker, Terms};
 use crate::sync::Backoff;
 
 /// What has come of a promise.
@@ -26,35 +27,43 @@ enum Promise {
 }
 
 impl Store {
-    /// Gives `count` live blocks with one user each, or none. The pool's hook may drop a sequence
-    /// that shared a block, which then needs no copy, so each further attempt asks `recount`.
-    pub fn acquire(&self, count: usize, recount: impl FnMut() -> usize) -> Result<Vec<u32>> {
-        let pool = &self.slab.pool;
-        let mut promise = self.change(|own| self.promise(own, count, Terms::Free)).ok();
+    /// Gives `count` live blocks with one user each, or none. They hold left-overs. The pool's hook
+    /// may drop a sequence that shared a block, which then needs no copy, so each further attempt
+    /// asks `recount`.
+    pub fn acquire(
+        &self,
+        payer: &Payer,
+        count: usize,
+        recount: impl FnMut() -> usize,
+    ) -> Result<Vec<u32>> {
+        let mut promise = self.change(|own| self.promise(own, payer, count, Terms::Free)).ok();
         if promise.is_none() {
-            let mut asking = Asking { store: self, recount, promise: None };
-            pool.serve(&self.need(count), &mut asking)?;
+            let mut asking = Asking { store: self, payer, recount, promise: None };
+            let need = Need { pool: payer.pool.id, arrival: payer.arrival, ..self.need(count) };
+            payer.pool.serve(&need, &mut asking)?;
             promise = asking.promise;
         }
         let promise = promise.expect("a request that is served has booked");
-        let taken = self.keep(promise, |need, taker| pool.serve(need, taker))?;
-        if let Err(error) = self.prepare(&taken) {
+        let taken =
+            self.keep(promise, payer.id, |need, taker| self.slab.pool.serve(need, taker))?;
+        // Their new use comes after their earlier one.
+        if let Some(Err(error)) = self.streams.as_ref().map(|streams| streams.join()) {
             self.change(|own| own.release(&taken, false));
             return Err(error);
         }
         Ok(taken)
     }
 
-    /// Gives up to `count` live blocks, for contents that could be computed again. No hook is asked,
-    /// and they are not zeroed.
-    pub(super) fn acquire_some(&self, count: usize) -> Vec<u32> {
+    /// Gives up to `count` live blocks, for contents that could be computed again. No hook is asked.
+    pub(super) fn acquire_some(&self, payer: &Payer, count: usize) -> Vec<u32> {
         let lender = self.slab.lender();
         let (mut taken, mut step) = (Vec::new(), count);
         while step > 0 {
-            let promise = self.change_if_it_fits(|own, terms| self.promise(own, step, terms));
+            let promise =
+                self.change_if_it_fits(|own, terms| self.promise(own, payer, step, terms));
             let lend =
                 |need: &Need<'_>, taker: &mut dyn Taker| lender.lend_reclaimed_pages(need, taker);
-            match promise.and_then(|promise| self.keep(promise, lend).ok()) {
+            match promise.and_then(|promise| self.keep(promise, payer.id, lend).ok()) {
                 Some(more) => taken.extend(more),
                 None => step /= 2,
             }
@@ -66,19 +75,22 @@ impl Store {
     fn promise(
         &self,
         own: &mut Locked<'_>,
+        payer: &Payer,
         count: usize,
         terms: Terms,
     ) -> Result<Promise, Refusal> {
-        self.check_live_bytes(count)?;
-        if count > self.slab.max_blocks.saturating_sub(own.footprint.count() + own.promised) {
-            return Err(self.slab.too_many_blocks());
-        }
-        own.promised += count;
-        if let Err(refusal) = self.try_report(own, terms) {
-            own.promised -= count;
+        // More than this is refused all the same, and could overflow the sums.
+        let counted = count.min(self.slab.max_blocks + 1);
+        own.promised += counted;
+        own.payers.update(payer.id, |tally| tally.promised += counted);
+        let outcome = self.check_room(own, payer, count).and_then(|()| {
+            Self::try_bill(&mut [(self, own, payer.id)], None, payer.arrival, terms)
+        });
+        if let Err(refusal) = outcome {
+            withdraw(own, payer.id, counted);
             return Err(refusal);
         }
-        Ok(self.take_spare(own, count).map_or(Promise::Open(count), Promise::Kept))
+        Ok(self.take_spare(own, payer.id, count).map_or(Promise::Open(count), Promise::Kept))
     }
 
     /// Takes the promised blocks. That fails only if `lend` does, as when the system has no memory or
@@ -86,20 +98,23 @@ impl Store {
     fn keep<E>(
         &self,
         promise: Promise,
+        payer: PayerId,
         lend: impl Fn(&Need<'_>, &mut dyn Taker) -> Result<(), E>,
     ) -> Result<Vec<u32>, E> {
         let count = match promise {
             Promise::Kept(taken) => return Ok(taken),
             Promise::Open(count) => count,
         };
-        let withdrawal = scopeguard::guard((), |()| self.change(|own| own.promised -= count));
+        let withdrawal = scopeguard::guard((), |()| self.change(|own| withdraw(own, payer, count)));
         let mut backoff = Backoff::default();
+        self.stay_within_memory(count, Priority::Optional);
         loop {
             self.back_some(count, Priority::Optional);
-            let mut outcome = self.change(|own| self.take_oldest(own, count)).transpose();
+            let mut outcome = self.change(|own| self.take_oldest(own, payer, count)).transpose();
             if outcome.is_none() {
                 let (backed, booking) = (Vec::new(), Booking::default());
-                let mut priced = Priced { store: self, count, backed, booking, outcome: None };
+                let mut priced =
+                    Priced { store: self, payer, count, backed, booking, outcome: None };
                 lend(&self.need(count), &mut priced)?;
                 outcome = priced.outcome;
             }
@@ -114,7 +129,7 @@ impl Store {
     }
 
     /// Makes `count` promised blocks of spare ones, if there are so many and their pages fit.
-    fn take_spare(&self, own: &mut Locked<'_>, count: usize) -> Option<Vec<u32>> {
+    fn take_spare(&self, own: &mut Locked<'_>, payer: PayerId, count: usize) -> Option<Vec<u32>> {
         if own.spare().len() < count {
             return None;
         }
@@ -122,13 +137,13 @@ impl Store {
         own.pin(&taken);
         own.promised -= count;
         // The request has been granted, so it does not wait for the turn again.
-        if self.try_report(own, Terms::Trade).is_err() {
+        if self.try_report(own, Arrival::RUNNING, Terms::Trade).is_err() {
             own.promised += count;
             own.unpin(&taken);
             own.add_spare(&taken);
             return None;
         }
-        own.issue(&taken);
+        issue(own, payer, &taken);
         Some(taken)
     }
 
@@ -136,33 +151,31 @@ impl Store {
     fn take_oldest(
         &self,
         own: &mut Locked<'_>,
+        payer: PayerId,
         count: usize,
     ) -> Result<Option<Vec<u32>>, Obstacle> {
         if own.spare().len() + own.idle.len >= count {
             own.evict_for(count, Victims::Any)?;
         }
-        Ok(self.take_spare(own, count))
+        Ok(self.take_spare(own, payer, count))
     }
+}
 
-    /// Orders new blocks after their earlier use, and clears them if that was asked for.
-    fn prepare(&self, taken: &[u32]) -> Result<()> {
-        if let Some(streams) = &self.streams {
-            streams.join()?;
-        }
-        if self.zeroed {
-            self.refuse_capture()?;
-            for &block in taken {
-                // SAFETY: the block is backed, and nobody has it yet.
-                unsafe { self.part_mut(block, 0..self.layout.block_bytes()) }.zero()?;
-            }
-        }
-        Ok(())
-    }
+fn withdraw(own: &mut Locked<'_>, payer: PayerId, count: usize) {
+    own.promised -= count;
+    own.payers.update(payer, |tally| tally.promised -= count);
+}
+
+/// Makes pinned blocks those that `payer` was promised.
+fn issue(own: &mut Locked<'_>, payer: PayerId, blocks: &[u32]) {
+    own.payers.update(payer, |tally| tally.promised -= blocks.len());
+    own.issue(blocks, payer);
 }
 
 /// A request for a promise, which takes room and no pages.
 struct Asking<'a, F> {
     store: &'a Store,
+    payer: &'a Payer,
     recount: F,
     promise: Option<Promise>,
 }
@@ -174,7 +187,8 @@ impl<F: FnMut() -> usize> Taker for Asking<'_, F> {
 
     fn book(&mut self, _: &Need<'_>, terms: Terms) -> Result<Loan, Refusal> {
         let count = (self.recount)();
-        self.promise = Some(self.store.change(|own| self.store.promise(own, count, terms))?);
+        self.promise =
+            Some(self.store.change(|own| self.store.promise(own, self.payer, count, terms))?);
         Ok(Loan::default())
     }
 }
@@ -183,6 +197,7 @@ impl<F: FnMut() -> usize> Taker for Asking<'_, F> {
 /// so nobody can ask their pages back.
 struct Priced<'a> {
     store: &'a Store,
+    payer: PayerId,
     count: usize,
     /// Those of the blocks that had memory already.
     backed: Vec<u32>,
@@ -199,7 +214,7 @@ impl Priced<'_> {
     fn issue(&mut self, own: &mut Locked<'_>) {
         let blocks = self.blocks();
         self.store.finish_booking(own, &self.booking);
-        own.issue(&blocks);
+        issue(own, self.payer, &blocks);
         self.outcome = Some(Ok(blocks));
     }
 

@@ -11,6 +11,7 @@ use super::unfinished::{Unfinished, User};
 use super::waiters::Waiters;
 use crate::lender::need::{Refusal, total};
 use crate::range_set::RangeSet;
+use crate::sync::{forks, survivor};
 
 pub struct State {
     pub budget: Budget,
@@ -36,6 +37,8 @@ pub struct State {
     pub(in crate::lender) returns: u64,
     /// Counts the times that a user let go of something without a pool's figures showing it.
     pub(in crate::lender) releases: u64,
+    /// The process that the waiters and reservations are in, as [`forks`] names it.
+    process: usize,
 }
 
 impl State {
@@ -55,6 +58,7 @@ impl State {
             exceeded: Vec::new(),
             returns: 0,
             releases: 0,
+            process: forks(),
         }
     }
 
@@ -110,7 +114,7 @@ impl State {
     }
 
     /// Room may have come free in `pool`. Wakes the first in each line that this could help.
-    fn wake(&mut self, pool: PoolId) {
+    pub fn wake(&mut self, pool: PoolId) {
         if !self.waiters.is_empty() {
             for pool in self.budget.lineage(pool) {
                 self.waiters.wake_first(pool);
@@ -136,11 +140,16 @@ impl State {
         waker
     }
 
-    /// A forked child has none of the threads that were waiting.
+    /// A forked child has only one of the threads. The others wait for nothing, and keep no room.
     pub(in crate::lender) fn follow_fork(&mut self) {
-        for pool in self.waiters.take_lines_from_before_a_fork() {
-            self.budget.of_mut(pool).first_waiter = None;
+        if std::mem::replace(&mut self.process, forks()) == forks() {
+            return;
         }
+        for pool in self.waiters.keep_those_of(survivor()) {
+            self.budget.of_mut(pool).first_waiter = self.waiters.first(pool);
+        }
+        self.budget.keep_reservations_of(survivor());
+        self.waiters.wake_all();
     }
 
     /// Lowers what the user has reserved for `pool` to at most `bytes`.

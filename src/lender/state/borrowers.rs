@@ -25,6 +25,11 @@ pub(crate) trait Borrower: Send + Sync {
         false
     }
 
+    /// The blocks and the bytes of the contents that it only caches.
+    fn cached(&self) -> (usize, usize) {
+        (0, 0)
+    }
+
     /// Panics unless its invariants hold. Gives how many addresses it has that are not set aside.
     #[cfg(any(test, feature = "invariants"))]
     fn check(&self) -> usize;
@@ -130,6 +135,10 @@ impl Borrowers {
     pub fn caches(&self, pool: PoolId) -> impl Iterator<Item = (u64, Ticket)> {
         let all = (pool, 0, Ticket(0))..=(pool, u64::MAX, Ticket(u64::MAX));
         self.caches.range(all).map(|&(_, oldest, ticket)| (oldest, ticket))
+    }
+
+    pub fn pool_of(&self, ticket: Ticket) -> PoolId {
+        self.entries[&ticket].pool
     }
 
     pub fn get(&self, ticket: Ticket) -> Arc<dyn Borrower> {

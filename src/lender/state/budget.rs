@@ -7,6 +7,7 @@
 use smallvec::SmallVec;
 
 use crate::lender::need::Refusal;
+use crate::sync::thread_number;
 
 /// Names one pool of a family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,6 +37,12 @@ pub struct Sums {
     /// have admitted in it.
     pub reserved: usize,
     admitted: usize,
+    /// The room that this very pool keeps for its borrowers. It is part of the claim.
+    promised: usize,
+    /// The thread that reserved or admitted, or 0.
+    thread: u64,
+    /// Whether that thread was lost in a fork, so that no room is kept for the pool any more.
+    is_orphan: bool,
     pub claimed: usize,
     /// The part of that which is in use, and not merely kept.
     pub used: usize,
@@ -75,6 +82,11 @@ impl Claim {
 
     pub fn reserved(pool: PoolId, bytes: isize) -> Self {
         Self { reserved: bytes, ..Self::used(pool, 0) }
+    }
+
+    /// Whether it may take room from somebody.
+    pub fn asks_for_more(&self) -> bool {
+        self.used + self.promised > 0 || self.reserved + self.admitted > 0
     }
 
     /// Whether it may leave room for somebody.
@@ -142,7 +154,13 @@ impl Budget {
     }
 
     /// Makes a change whatever the limits say.
-    pub(in crate::lender) fn apply(&mut self, claim: Claim) {
+    pub(in crate::lender) fn apply(&mut self, mut claim: Claim) {
+        let own = self.of_mut(claim.pool);
+        if own.is_orphan {
+            claim = Claim::used(claim.pool, claim.used);
+        } else if own.reserved + own.admitted == 0 && claim.reserved + claim.admitted > 0 {
+            own.thread = thread_number();
+        }
         let add = |sum: &mut usize, change: isize| *sum = sum.wrapping_add_signed(change);
         let (mut rise, mut is_own) = (claim.used + claim.promised, true);
         self.each_up(claim.pool, |sums| {
@@ -152,9 +170,23 @@ impl Budget {
             if std::mem::take(&mut is_own) {
                 add(&mut sums.reserved, claim.reserved);
                 add(&mut sums.admitted, claim.admitted);
+                add(&mut sums.promised, claim.promised);
             }
             rise = sums.cost() as isize - cost as isize;
         });
+    }
+
+    /// Ends the reservations and admissions of all threads but one.
+    pub(super) fn keep_reservations_of(&mut self, thread: u64) {
+        for pool in (0..self.pools.len() as u32).map(PoolId) {
+            let sums = *self.of(pool);
+            if sums.reserved + sums.admitted > 0 && sums.thread != thread {
+                let [promised, reserved, admitted] =
+                    [sums.promised, sums.reserved, sums.admitted].map(|bytes| bytes as isize);
+                self.apply(Claim { pool, used: 0, promised, reserved, admitted }.undone());
+                self.of_mut(pool).is_orphan = true;
+            }
+        }
     }
 
     /// Makes all the changes, or none if they would raise a claim past its limit, or in front of
@@ -173,6 +205,15 @@ impl Budget {
             self.apply(claim.undone());
         }
         Err(refusal)
+    }
+
+    /// Whether [`try_apply`](Self::try_apply) would make these changes.
+    pub fn would_fit(&mut self, claims: &[Claim], arrival: Arrival) -> bool {
+        let fits = self.try_apply(claims, arrival).is_ok();
+        if fits {
+            claims.iter().rev().for_each(|claim| self.apply(claim.undone()));
+        }
+        fits
     }
 
     /// What stands in the way, now that the claims of these pools have risen.

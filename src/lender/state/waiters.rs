@@ -4,16 +4,20 @@ use std::collections::BTreeMap;
 use std::task::Waker;
 
 use super::budget::{Arrival, PoolId};
-use crate::sync::forks;
+use crate::sync::thread_number;
+
+struct Place {
+    /// `None` from when the waiter is woken until it has tried again.
+    waker: Option<Waker>,
+    /// The thread that tried last.
+    thread: u64,
+}
 
 #[derive(Default)]
 pub struct Waiters {
-    /// A waiter has no waker from when it is woken until it has tried again.
-    lines: BTreeMap<(PoolId, Arrival), Option<Waker>>,
+    lines: BTreeMap<(PoolId, Arrival), Place>,
     /// To be woken once the lender is unlocked.
     pub woken: Vec<Waker>,
-    /// The process that the waiters are in, as [`forks`] names it.
-    process: usize,
 }
 
 impl Waiters {
@@ -21,15 +25,17 @@ impl Waiters {
         self.lines.is_empty()
     }
 
-    /// Empties the lines if the process has forked, and gives their pools.
-    pub fn take_lines_from_before_a_fork(&mut self) -> Vec<PoolId> {
-        if std::mem::replace(&mut self.process, forks()) == forks() {
-            return Vec::new();
-        }
-        let lines = std::mem::take(&mut self.lines);
-        let pools = lines.keys().map(|&(pool, _)| pool).collect();
-        // Dropping a waker could wait for a lock of a thread that is gone.
-        std::mem::forget(lines);
+    /// Forgets the waiters of all threads but one, and gives the pools at which they stood.
+    pub fn keep_those_of(&mut self, thread: u64) -> Vec<PoolId> {
+        let mut pools = Vec::new();
+        self.lines.retain(|&(pool, _), place| {
+            if place.thread != thread {
+                // Dropping a waker could wait for a lock of a thread that is gone.
+                std::mem::forget(place.waker.take());
+                pools.push(pool);
+            }
+            place.thread == thread
+        });
         pools
     }
 
@@ -40,23 +46,24 @@ impl Waiters {
 
     /// Gives the waker that this replaces, to be dropped without the lock.
     pub fn join(&mut self, pool: PoolId, arrival: Arrival, waker: Waker) -> Option<Waker> {
-        self.lines.insert((pool, arrival), Some(waker)).flatten()
+        let place = Place { waker: Some(waker), thread: thread_number() };
+        self.lines.insert((pool, arrival), place)?.waker
     }
 
     /// Gives its waker, to be dropped without the lock.
     pub fn leave(&mut self, pool: PoolId, arrival: Arrival) -> Option<Waker> {
-        self.lines.remove(&(pool, arrival)).flatten()
+        self.lines.remove(&(pool, arrival))?.waker
     }
 
     pub fn wake_first(&mut self, pool: PoolId) {
-        if let Some((&(line, _), waker)) = self.lines.range_mut((pool, Arrival(0))..).next()
+        if let Some((&(line, _), place)) = self.lines.range_mut((pool, Arrival(0))..).next()
             && line == pool
         {
-            self.woken.extend(waker.take());
+            self.woken.extend(place.waker.take());
         }
     }
 
     pub fn wake_all(&mut self) {
-        self.woken.extend(self.lines.values_mut().filter_map(Option::take));
+        self.woken.extend(self.lines.values_mut().filter_map(|place| place.waker.take()));
     }
 }

@@ -53,7 +53,7 @@ impl Lender {
     }
 
     /// `None` if no cache within `pool` has contents from before `time`.
-    fn evict_older(
+    pub(super) fn evict_older(
         &self,
         pool: PoolId,
         bytes: usize,

@@ -6,10 +6,13 @@ mod ask_back;
 mod check;
 mod fulfil;
 mod limits;
+mod memory;
 mod moving;
 mod release;
 mod steps;
 mod streams;
 mod taker;
 
+pub(super) use memory::Memory;
+pub(crate) use memory::memory_of;
 pub(crate) use taker::Taker;

@@ -114,7 +114,8 @@ impl Growable {
             Some(lent_to) if end > lent_to => {
                 let mut growth = Growth { lender, pages: lent_to..end, len: len - from };
                 let (size, stream) = (growth.pages.len(), heap.stream.as_ref());
-                pool.serve(&Need { size, stream, ..pool.need(growth.len) }, &mut growth)?;
+                pool.serve(&Need { size, stream, ..pool.need(growth.len) }, &mut growth)
+                    .map_err(|error| error.final_unless(pool.could_fit(len)))?;
                 self.lent_to = Some(end);
             }
             Some(lent_to) if end < lent_to && !pool.for_graphs => {

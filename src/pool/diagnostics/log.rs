@@ -58,18 +58,15 @@ impl BlockLog {
         }
     }
 
-    /// For an entry that stands for many blocks.
-    pub fn recount(&mut self, id: EntryId, blocks: isize, bytes: isize) {
-        self.entries.entry(id).and_modify(|entry| {
-            entry.blocks = entry.blocks.wrapping_add_signed(blocks);
-            entry.bytes = entry.bytes.wrapping_add_signed(bytes);
-        });
-    }
-
-    /// Opens such an entry, with no block yet. It is never recorded.
-    pub fn open_group(&mut self, id: EntryId, label: &str) {
-        let entry = Sighting { label: Some(label.into()), backtrace: None, blocks: 0, bytes: 0 };
-        self.entries.insert(id, entry);
+    /// For an entry that stands for many blocks. It is there while it has any, and is never recorded.
+    pub fn recount(&mut self, id: EntryId, label: &Arc<str>, blocks: isize, bytes: isize) {
+        let new = || Sighting { label: Some(label.clone()), backtrace: None, blocks: 0, bytes: 0 };
+        let entry = self.entries.entry(id).or_insert_with(new);
+        entry.blocks = entry.blocks.wrapping_add_signed(blocks);
+        entry.bytes = entry.bytes.wrapping_add_signed(bytes);
+        if entry.blocks == 0 {
+            self.entries.remove(&id);
+        }
     }
 
     pub fn resize(&mut self, id: EntryId, len: usize) {
@@ -91,6 +88,6 @@ impl BlockLog {
         let blocks = blocks.saturating_sub(self.entries.values().map(|it| it.blocks).sum());
         let bytes = bytes.saturating_sub(self.entries.values().map(|it| it.bytes).sum());
         let rest = (blocks > 0).then_some(Sighting { label: None, backtrace: None, blocks, bytes });
-        self.entries.values().filter(|entry| entry.blocks > 0).cloned().chain(rest).collect()
+        self.entries.values().cloned().chain(rest).collect()
     }
 }

@@ -8,7 +8,7 @@ use crate::lender::Refusal;
 use crate::sync::defer;
 
 impl PoolState {
-    pub(in crate::pool) fn note_failure(&self, error: &Error) {
+    pub fn note_failure(&self, error: &Error) {
         for pool in self.lineage() {
             pool.counters.failures.fetch_add(1, Relaxed);
         }
@@ -28,8 +28,41 @@ impl PoolState {
         (text, live)
     }
 
-    /// Says why `len` bytes cannot be had, with the figures of the pool that is in the way.
+    /// The most that this pool could claim if nobody else had anything.
+    pub fn most_ever(&self) -> usize {
+        let lender = &self.lender;
+        lender.page().round_down(lender.paging.budget_for(self.tightest_limit()))
+    }
+
+    /// Whether a block of `len` bytes would be served if nobody else had anything.
+    pub fn could_fit(&self, len: usize) -> bool {
+        len <= self.most_ever().min(self.tightest_limit()).min(self.lender.ceiling())
+    }
+
+    /// The error of a request for room that is more than `most`, which is all that there is.
+    pub fn hopeless(&self, verb: &str, len: usize, most: usize) -> Error {
+        let (id, wanted) = (self.lender.device().id(), Size(len));
+        let why = format!("no more than {} could ever be had", Size(most));
+        let error = error!(OutOfMemory, "{id}: cannot {verb} {wanted}: {why}");
+        error.with_sizes(len, Some(self.counters.stats().live_bytes()), Some(most))
+    }
+
+    /// Says why `len` bytes cannot be had, and whether that may pass.
     pub(super) fn explain(&self, verb: &str, refusal: &Refusal, len: usize) -> Error {
+        let is_temporary = match refusal {
+            Refusal::Other(error) if error.kind() != ErrorKind::OutOfMemory => false,
+            Refusal::Other(_) => self.could_fit(len) && len <= self.lender.device_memory(),
+            // A growable block may set more addresses aside than the limit could back.
+            Refusal::Addresses if self.lender.paging.has_spare_addresses() => {
+                len <= self.lender.ceiling()
+            }
+            _ => self.could_fit(len),
+        };
+        self.describe(verb, refusal, len).temporary(is_temporary)
+    }
+
+    /// The error, with the figures of the pool that is in the way.
+    fn describe(&self, verb: &str, refusal: &Refusal, len: usize) -> Error {
         let (lender, device) = (&self.lender, self.lender.device());
         let pool = self.lineage().find(|it| it.id == refusal.highest_pool()).unwrap_or(self);
         let ((live_text, live), limit) = (pool.describe_live(), pool.limit());

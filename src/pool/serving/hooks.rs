@@ -13,7 +13,7 @@ pub(in crate::pool) type Hook = Arc<dyn Fn(&Error) -> bool + Send + Sync>;
 sync::thread_local!(static IN_HOOK: Cell<bool> = Cell::new(false));
 
 /// The hooks that one request may call.
-pub(in crate::pool) struct Hooks {
+pub(crate) struct Hooks {
     are_wanted: bool,
     /// For each pool from the request's up, the [`progress`] when its hook was last called.
     called_at: Vec<Option<u64>>,

@@ -3,12 +3,14 @@
 #![forbid(unsafe_code)]
 
 mod explain;
+mod future;
 mod hooks;
 mod serve;
 mod state;
 mod waiter;
 
-pub(super) use hooks::Hooks;
-pub(super) use serve::Refused;
+pub use future::Waiting;
+pub(crate) use hooks::Hooks;
+pub(crate) use serve::Refused;
 pub(crate) use state::PoolState;
-pub(super) use waiter::Waiter;
+pub(crate) use waiter::Waiter;

@@ -7,7 +7,7 @@ use crate::lender::{Need, PoolId, Refusal, Taker};
 use crate::sync::Quiet;
 
 /// The end of a request that was not served.
-pub(in crate::pool) struct Refused {
+pub(crate) struct Refused {
     pub error: Error,
     /// The nearest pool whose limit is in the way, if waiting there could help.
     pub line: Option<PoolId>,
@@ -31,7 +31,7 @@ impl PoolState {
     }
 
     /// Stops at the first step that serves the request. `verb` says in an error what was asked.
-    pub(in crate::pool) fn try_serve(
+    pub fn try_serve(
         &self,
         verb: &str,
         need: &Need<'_>,
@@ -59,6 +59,9 @@ impl PoolState {
                     return Ok(());
                 }
                 // 4. New pages, if the limit has room.
+                if live_bytes > 0 {
+                    lender.stay_within_memory(need);
+                }
                 if lender.lend_new_pages(need, taker)? {
                     return Ok(());
                 }

@@ -73,6 +73,11 @@ impl PoolState {
         std::ptr::from_ref(self).addr()
     }
 
+    /// Whether this is `other`, or one of its descendants.
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.lineage().any(|pool| std::ptr::eq(pool, other))
+    }
+
     pub fn is_root(&self) -> bool {
         self.parent.is_none()
     }
@@ -132,7 +137,12 @@ impl PoolState {
     pub(in crate::pool) fn stats(&self) -> PoolStats {
         let stats = self.counters.stats();
         let (held, peak) = self.lender.held(self.id);
-        stats.with_held(self.lender.paging.held_under(self.limit(), held), peak)
+        let held = self.lender.paging.held_under(self.limit(), held);
+        if self.is_root() {
+            return stats.with_held(held, peak);
+        }
+        // The KV blocks that a child pays for lie on the pages of an ancestor's cache.
+        stats.with_held(held.max(stats.live_bytes()), peak.max(stats.live_peak()))
     }
 
     /// Adds to the figures. If the live bytes rose, [`note_peaks`](Self::note_peaks) has to follow.

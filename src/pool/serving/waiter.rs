@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use super::hooks::Hooks;
 use super::serve::Refused;
 use super::state::PoolState;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::lender::{Arrival, PoolId};
 
 /// Leaves its line when it is dropped.
-pub(in crate::pool) struct Waiter {
+pub(crate) struct Waiter {
     pool: Arc<PoolState>,
     /// Its line and its place, once it has been refused.
     place: Option<(PoolId, Arrival)>,
@@ -66,7 +66,7 @@ impl Waiter {
         mut attempt: impl FnMut(Arrival, Hooks) -> Result<T, Refused>,
     ) -> Result<T> {
         if most.is_zero() {
-            return attempt(self.pool.lender.now(), Hooks::all()).map_err(|refused| refused.error);
+            return attempt(self.pool.lender.now(), Hooks::all()).map_err(|it| self.give_up(it));
         }
         let alarm = Arc::new(Alarm { thread: thread::current(), has_rung: AtomicBool::new(false) });
         let (waker, mut start) = (Waker::from(alarm.clone()), None);
@@ -79,12 +79,18 @@ impl Waiter {
             let start = *start.get_or_insert_with(Instant::now);
             let left = || most.saturating_sub(start.elapsed());
             if refused.line.is_none() || left().is_zero() {
-                return Err(refused.error);
+                return Err(self.give_up(refused));
             }
             while !alarm.has_rung.swap(false, Acquire) && !left().is_zero() {
                 thread::park_timeout(left());
             }
         }
+    }
+
+    /// Counts the request as failed.
+    pub fn give_up(&self, refused: Refused) -> Error {
+        self.pool.note_failure(&refused.error);
+        refused.error
     }
 
     fn leave(&mut self) {

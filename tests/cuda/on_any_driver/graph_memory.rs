@@ -239,7 +239,8 @@ fn a_failure_or_a_panic_ends_the_capture_and_keeps_nothing() {
 fn an_ordinary_pool_and_a_kv_cache_grow_during_a_capture() {
     let _driver = driver();
     let gpu = Gpu::open(64 * MIB);
-    let cache = KvCache::builder(&gpu.pool, 2, 512).build().unwrap();
+    // A fill would go into the graph.
+    let cache = KvCache::builder(&gpu.pool, 2, 512).zeroed(false).build().unwrap();
     let mut sequence = cache.lookup(&[]);
     let grow = |_: Request<'_>| {
         sequence.grow(5000)?;

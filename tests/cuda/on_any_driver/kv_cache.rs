@@ -10,7 +10,7 @@ use crate::{driver, second_stream};
 const TOKEN_BYTES: usize = 384;
 
 fn open(pool: &Pool) -> KvCache {
-    KvCache::builder(pool, 4, TOKEN_BYTES).zeroed(true).build().unwrap()
+    KvCache::builder(pool, 4, TOKEN_BYTES).build().unwrap()
 }
 
 /// Adds tokens whose last plane has `bytes`.
@@ -123,5 +123,29 @@ fn idle_blocks_keep_their_contents_when_they_are_packed_into_fewer_pages() {
     for token in kept() {
         let found = cache.lookup(&[token.into(), 0]);
         assert!(contents(found.token(0, 0).unwrap()) == [token; 128 << 10]);
+    }
+}
+
+#[test]
+fn a_request_has_the_room_that_it_was_admitted_with_and_finds_zeros_there() {
+    let _driver = driver();
+    for planes in [8, 11] {
+        let pool = Pool::builder(CudaDevice::new(0).unwrap()).limit(64 * MIB).build().unwrap();
+        let cache = KvCache::builder(&pool, planes, 512).build().unwrap();
+        for _ in 0..2 {
+            let (request, mut sequence) = cache.admit(&[], 8192).reserve(8 * MIB).build().unwrap();
+            let _rest = pool.alloc(pool.available()).unwrap();
+            sequence.grow(8192).and_then(|()| request.alloc(8 * MIB)).unwrap();
+            assert!(cache.admit(&[], 16).build().unwrap_err().is_temporary());
+
+            for position in [0, 8190] {
+                let mut token = sequence.token_mut(planes - 1, position).unwrap();
+                assert_eq!(contents(token.view()), [0; 512]);
+                token.copy_from_host(&[0xff; 512]).unwrap();
+            }
+            sequence.truncate(8190);
+            sequence.grow(1).unwrap();
+            assert_eq!(contents(sequence.token(planes - 1, 8190).unwrap()), [0; 512]);
+        }
     }
 }

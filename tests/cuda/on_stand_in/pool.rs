@@ -259,7 +259,7 @@ fn a_trim_runs_no_deleter_under_the_pools_lock() {
 fn a_steady_decode_makes_no_driver_call() {
     let driver = StandIn::start();
     let pool = Pool::builder(CudaDevice::new(0).unwrap()).limit(8 * MIB).build().unwrap();
-    let cache = device_arena::KvCache::builder(&pool, 60, 384).build().unwrap();
+    let cache = device_arena::KvCache::builder(&pool, 60, 384).zeroed(false).build().unwrap();
     let request = |first: u32| {
         let mut sequence = cache.lookup(&[]);
         (0..100).for_each(|_| sequence.grow(1).unwrap());

@@ -88,7 +88,7 @@ class Call:
         with contextlib.ExitStack() as stack:
             rows: list[tuple[list[Sequence], int]] = []
             for prompt, padding in wanted(columns):
-                sequences = KvCache.lookup_all(caches, prompt, self.name_space)
+                sequences = KvCache.lookup_all(caches, prompt, self.name_space, running=True)
                 rows.append(([stack.enter_context(it) for it in sequences], padding))
             hits = sum(max(columns - padding, 0) for padding in batch.paddings)
             # Another request may have evicted a block since it was seen.
@@ -149,7 +149,7 @@ class Call:
         return known + kind.cache.block_tokens <= len(tokens)
 
     def publish(self, kind: Layers, row: int, tokens: list[int]) -> None:
-        with kind.cache.lookup([*tokens, 0], self.name_space) as sequence:
+        with kind.cache.lookup([*tokens, 0], self.name_space, running=True) as sequence:
             padding = self.batch.paddings[row // self.batch.copies]
             kind.save(self.past, row, padding, sequence, len(tokens))
             sequence.publish(tokens[: len(sequence)])

@@ -4,6 +4,7 @@ import array
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import math
 import threading
 import weakref
@@ -11,13 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from ctypes import POINTER, c_size_t, c_uint32, c_void_p
 from typing import NoReturn
 
-from . import _dlpack
-from ._arguments import c_string, count
-from ._library import KvFigures, KvOptions, Prompt, library, read_size
+from . import _arguments, _dlpack, _waiting
+from ._arguments import Size, Time, c_string, count
+from ._library import AdmitOptions, KvFigures, KvOptions, Prompt, library, read_size
 from ._plane import Plane
 from ._pool import Pool
 
 _NO_BLOCK = 2**32 - 1
+_NOT_ZEROED = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +59,13 @@ class KvCache:
         planes: A plane is one layer's keys, or its values.
         token_bytes: A token's bytes in each plane, or a list with an entry for each.
         block_tokens: The tokens in a block.
-        max_blocks: Bounds the blocks. Without it or a limit, every prefix is kept.
-        zeroed: Whether new blocks are filled with zeros. Otherwise they hold left-overs.
-        window: The most earlier tokens that a token attends to. A hit needs only those.
+        max_blocks: Bounds the blocks. Without it or a limit, idle ones keep to a quarter of memory.
+        zeroed: Whether unwritten slots read as zeros. Otherwise they hold left-overs.
+        window: The most earlier tokens that a token attends to. A hit needs only those, and a
+            sequence forgets the others as it grows.
         keep_first: So many tokens at the start of each sequence are never forgotten.
         spill_to: A cache of the same sizes, which gets the blocks that this one evicts.
-        null_block: Whether to keep a block of zeros, with which to pad a kernel's tables.
+        null_block: Whether the block of zeros is made at once, and not with the first plane.
     """
 
     def __init__(
@@ -73,7 +76,7 @@ class KvCache:
         *,
         block_tokens: int = 16,
         max_blocks: int | None = None,
-        zeroed: bool = False,
+        zeroed: bool = True,
         window: int | None = None,
         keep_first: int = 0,
         spill_to: "KvCache | None" = None,
@@ -91,7 +94,7 @@ class KvCache:
         options = KvOptions(
             block_tokens=count(block_tokens, "block_tokens", 1),
             max_blocks=0 if max_blocks is None else count(max_blocks, "max_blocks", 1),
-            zeroed=bool(zeroed),
+            zeroed=0 if zeroed else _NOT_ZEROED,
             window=0 if window is None else count(window, "window", 1),
             keep_first=count(keep_first, "keep_first"),
             spill_to=spill_to._handle if spill_to else None,
@@ -103,6 +106,8 @@ class KvCache:
         weakref.finalize(self, library.da_kv_cache_destroy, self._handle).atexit = False
         self._pool, self._lower, self._block_tokens = pool, spill_to, int(options.block_tokens)
         self._stride = read_size(library.da_kv_cache_block_stride, self._handle)
+        # The address of block 0, once a token has been located. Asking for it makes the null block.
+        self._origin = 0
 
     @property
     def block_tokens(self) -> int:
@@ -111,17 +116,20 @@ class KvCache:
 
     @property
     def null_block(self) -> int | None:
-        """The number of the block of zeros, if there is one."""
+        """The number of the block of zeros, which pads tables. None until a plane is asked for."""
         block = c_uint32()
         library.da_kv_cache_null_block(self._handle, block)
         return None if block.value == _NO_BLOCK else block.value
 
-    def lookup(self, prompt: Iterable[int] = (), name_space: str = "") -> "Sequence":
+    def lookup(
+        self, prompt: Iterable[int] = (), name_space: str = "", *, running: bool = False
+    ) -> "Sequence":
         """A sequence with the longest cached prefix: whole blocks, and never the last token.
 
-        Name spaces share nothing, so give one to each tenant or adapter.
+        Name spaces share nothing, so give one to each tenant or adapter. Unless it is for work
+        that is `running` already, the sequence gets no room that an earlier request is waiting for.
         """
-        return self.lookup_all([self], prompt, name_space)[0]
+        return self.lookup_all([self], prompt, name_space, running=running)[0]
 
     def peek(self, prompt: Iterable[int], name_space: str = "") -> int:
         """The length that `lookup` would find. It changes no figure and no order of eviction."""
@@ -129,11 +137,17 @@ class KvCache:
 
     @staticmethod
     def lookup_all(
-        caches: list["KvCache"], prompt: Iterable[int], name_space: str = ""
+        caches: list["KvCache"],
+        prompt: Iterable[int],
+        name_space: str = "",
+        *,
+        running: bool = False,
     ) -> list["Sequence"]:
         """A sequence in each cache, all with the longest prefix that every cache can serve."""
         found = (c_void_p * len(caches))()
-        library.da_prompt_lookup(_prompt(prompt, name_space), _handles(caches), len(caches), found)
+        asked = _prompt(prompt, name_space)
+        asked.running = bool(running)
+        library.da_prompt_lookup(asked, _handles(caches), len(caches), found)
         return [Sequence(cache, c_void_p(it)) for cache, it in zip(caches, found, strict=True)]
 
     @staticmethod
@@ -142,6 +156,82 @@ class KvCache:
         length = c_size_t()
         library.da_prompt_peek(_prompt(prompt, name_space), _handles(caches), len(caches), length)
         return length.value
+
+    def admit(
+        self,
+        prompt: Iterable[int],
+        tokens: int,
+        *,
+        name_space: str = "",
+        reserve: Size = 0,
+        under: Pool | None = None,
+        wait: Time = 0,
+    ) -> tuple[Pool, "Sequence"]:
+        """A child pool for a request, and a sequence with the cached prefix. All or nothing.
+
+        The sequence has room that nobody else can take until it is closed. Its blocks count as the
+        child's.
+
+        Args:
+            tokens: The length that the sequence is to reach, the prompt included.
+            reserve: More room for the child's own tensors, as in `Pool.child`.
+            under: The child's parent, such as a tenant: the cache's pool, or one within that.
+            wait: How long this call waits for room. A coroutine uses `admit_async` instead.
+
+        Raises:
+            OutOfMemoryError: There was no room in time. `is_temporary` says if there ever can be.
+        """
+        request, [sequence] = self.admit_all(
+            [self], prompt, tokens, name_space=name_space, reserve=reserve, under=under, wait=wait
+        )
+        return request, sequence
+
+    async def admit_async(
+        self,
+        prompt: Iterable[int],
+        tokens: int,
+        *,
+        name_space: str = "",
+        reserve: Size = 0,
+        under: Pool | None = None,
+    ) -> tuple[Pool, "Sequence"]:
+        """As `admit`, but waits in asyncio. A task that is cancelled leaves the line."""
+        request, [sequence] = await self.admit_all_async(
+            [self], prompt, tokens, name_space=name_space, reserve=reserve, under=under
+        )
+        return request, sequence
+
+    @staticmethod
+    def admit_all(
+        caches: list["KvCache"],
+        prompt: Iterable[int],
+        tokens: int,
+        *,
+        name_space: str = "",
+        reserve: Size = 0,
+        under: Pool | None = None,
+        wait: Time = 0,
+    ) -> tuple[Pool, list["Sequence"]]:
+        """As `admit`, with a sequence in each cache, as `lookup_all` gives."""
+        admission = _Admission(caches, _prompt(prompt, name_space), tokens, reserve, under)
+        timeout = _arguments.milliseconds(wait, "wait")
+        served = _waiting.block(admission.begin, len(caches), timeout) if timeout else None
+        # After a timeout, the last attempt says what is in the way.
+        return admission.adopt(served or admission.attempt())
+
+    @staticmethod
+    async def admit_all_async(
+        caches: list["KvCache"],
+        prompt: Iterable[int],
+        tokens: int,
+        *,
+        name_space: str = "",
+        reserve: Size = 0,
+        under: Pool | None = None,
+    ) -> tuple[Pool, list["Sequence"]]:
+        """As `admit_all`, but waits in asyncio."""
+        admission = _Admission(caches, _prompt(prompt, name_space), tokens, reserve, under)
+        return admission.adopt(await _waiting.suspend(admission.begin, len(caches)))
 
     def plane(
         self, plane: int, dtype: object = "uint8", shape: tuple[int, ...] | None = None
@@ -179,8 +269,8 @@ class KvCache:
         return base.value or 0
 
     def _blocks(self, blocks: range) -> _dlpack.View:
-        """The bytes of each of these blocks, in which the planes follow one another."""
-        address, size = self._base(0) + blocks.start * self._stride, sum(self._token_bytes)
+        """The bytes of each of these located blocks, in which the planes follow one another."""
+        address, size = self._origin + blocks.start * self._stride, sum(self._token_bytes)
         shape = (len(blocks), size * self.block_tokens)
         return _dlpack.View(self, self._pool.device, address, "uint8", shape, (self._stride, 1))
 
@@ -246,15 +336,15 @@ class Sequence:
 
     @property
     def left_out(self) -> int:
-        """The tokens of the forgotten blocks that `table` leaves out, in a cache with a window."""
+        """The tokens of the forgotten blocks that `table` leaves out."""
         return self._read(library.da_sequence_left_out)
 
-    def table(self) -> list[int | None]:
-        """The number of each block, in order. None stands for one that has been forgotten."""
+    def table(self) -> list[int]:
+        """The number of each block, in order. Those that have been forgotten are left out."""
         table, length = POINTER(c_uint32)(), c_size_t()
         with self._held() as handle:
             library.da_sequence_table(handle, table, length)
-            return [None if it == _NO_BLOCK else it for it in table[: length.value]]
+            return list(table[: length.value])
 
     def locate(self, position: int, *, write: bool = False) -> tuple[int, int]:
         """The block of a token and its place there, with which to index a raw plane.
@@ -266,8 +356,13 @@ class Sequence:
         token = c_void_p()
         with self._held() as handle:
             find(handle, 0, count(position, "position"), token)
-            cache = self._cache
-        return ((token.value or 0) - cache._base(0)) // cache._stride, position % cache.block_tokens
+            cache, place = self._cache, position % self._cache.block_tokens
+            address = (token.value or 0) - place * cache._token_bytes[0]
+            if not cache._origin:
+                left_out = self.left_out if position >= self.start else 0
+                block = self.table()[(position - left_out) // cache.block_tokens]
+                cache._origin = address - block * cache._stride
+        return (address - cache._origin) // cache._stride, place
 
     def room(self) -> int:
         """The most tokens that `grow` would add now."""
@@ -289,7 +384,11 @@ class Sequence:
             library.da_sequence_grow_all(handles, tokens, len(batch))
 
     def publish(self, tokens: Iterable[int]) -> None:
-        """Lets later lookups find the whole blocks of these first tokens, which must be written."""
+        """Lets later lookups find the whole blocks of these first tokens, which must be written.
+
+        Raises:
+            ValueError: They differ from those that the sequence was looked up with.
+        """
         ids = _tokens(tokens)
         with self._held() as handle:
             library.da_sequence_publish(handle, ids, len(ids))
@@ -315,6 +414,11 @@ class Sequence:
         with self._held() as handle:
             library.da_sequence_forget_before(handle, count(position, "position"))
 
+    def skip(self, tokens: int) -> None:
+        """Adds tokens that are never written nor published, and forgets all earlier ones."""
+        with self._held() as handle:
+            library.da_sequence_skip(handle, count(tokens, "tokens"))
+
     def move_to(self, cache: KvCache) -> None:
         """Moves the sequence into a cache of the same sizes, which may be on another device."""
         with self._held() as handle:
@@ -334,6 +438,35 @@ class Sequence:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sequence cannot be copied or pickled; use fork")
+
+
+class _Admission:
+    """The arguments of an admission, as the library takes them."""
+
+    def __init__(
+        self, caches: list[KvCache], prompt: Prompt, tokens: int, reserve: Size, under: Pool | None
+    ) -> None:
+        handles = _handles(caches)
+        if not caches:
+            raise ValueError("caches is empty")
+        if not isinstance(under, Pool | None):
+            raise TypeError(f"under is {under!r}, which is not a Pool")
+        self._caches = list(caches)
+        self._parent = under or max((it._pool for it in caches), key=lambda it: len(it._lineage()))
+        room = _arguments.size(reserve, "reserve", self._parent._device_memory(reserve))
+        options = AdmitOptions(reserve=room, under=self._parent._handle)
+        self._arguments = (prompt, handles, len(caches), count(tokens, "tokens"), options)
+        self.begin = functools.partial(library.da_prompt_begin_admission, *self._arguments)
+
+    def attempt(self) -> _waiting.Served:
+        request, sequences = c_void_p(), (c_void_p * len(self._caches))()
+        library.da_prompt_admit(*self._arguments, request, sequences)
+        return request, [c_void_p(it) for it in sequences]
+
+    def adopt(self, served: _waiting.Served) -> tuple[Pool, list[Sequence]]:
+        request, handles = served
+        sequences = [Sequence(*it) for it in zip(self._caches, handles, strict=True)]
+        return self._parent._adopt_child(request), sequences
 
 
 def _handles(caches: list[KvCache]) -> "ctypes.Array[c_void_p]":

@@ -111,13 +111,12 @@ class Layers:
         first = past.layers[self.planes[0].layer].get_seq_length() - tensors[0].shape[2]
         unit, known = self.cache.block_tokens, len(sequence)
         start = max(known, -((padding - first) // unit) * unit)
-        stop = min(length, known + sequence.room()) // unit * unit
+        stop = min(length, start + sequence.room()) // unit * unit
         # Only a window can do without the tokens that the layers no longer have.
         if start >= stop or (start > known and not self.window):
             return
-        sequence.grow(stop - known)
-        if start > known:
-            sequence.forget_before(start)
+        sequence.skip(start - known)
+        sequence.grow(stop - start)
         with self._in_order():
             for part, runs in self._parts(sequence, range(start, stop)):
                 blocks = runs[0] if len(runs) == 1 else self._staging(part)

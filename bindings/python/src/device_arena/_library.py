@@ -17,6 +17,9 @@ class Error(Exception):
 class OutOfMemoryError(Error, MemoryError):
     """The limit, the capacity or the system's memory is too small."""
 
+    is_temporary: bool = False
+    """Whether the same request may be served once others have freed their memory."""
+
 
 class _Struct(ctypes.Structure):
     def __init__(self, **fields: object) -> None:
@@ -44,6 +47,15 @@ class ChildOptions(_Struct):
         ("reserve", c_size_t),
         ("wait_ms", c_uint64),
         ("for_graphs", c_uint64),
+    )
+
+
+class AdmitOptions(_Struct):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("reserve", c_size_t),
+        ("wait_ms", c_uint64),
+        ("under", c_void_p),
     )
 
 
@@ -98,6 +110,7 @@ class Prompt(_Struct):
         ("name_space", c_char_p),
         ("keys", c_void_p),
         ("key_count", c_size_t),
+        ("running", c_uint64),
     )
 
 
@@ -109,7 +122,16 @@ _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: ValueError, 3: OutO
 
 def _check(status: int, *_call: object) -> None:
     if status != 0:
-        raise _EXCEPTIONS.get(status, Error)(library.da_last_error().decode())
+        raise _last_error(status)
+
+
+def _last_error(status: int) -> Exception:
+    # Making an object can collect garbage, and so call the library again.
+    is_temporary, message = library.da_last_error_is_temporary(), library.da_last_error()
+    error = _EXCEPTIONS.get(status, Error)(message.decode())
+    if isinstance(error, OutOfMemoryError):
+        error.is_temporary = bool(is_temporary)
+    return error
 
 
 def _declare(name: str, *argument_types: type) -> None:
@@ -133,6 +155,13 @@ _declare("da_pool_start_recording", c_void_p)
 _declare("da_pool_start_recording_with_live", c_void_p)
 _declare("da_pool_write_recording", c_void_p, Write, c_void_p)
 _declare("da_pool_create_child", c_void_p, POINTER(ChildOptions), POINTER(c_void_p))
+_WAKE = (c_void_p, c_void_p, POINTER(c_void_p))
+_ADMIT = (POINTER(Prompt), POINTER(c_void_p), c_size_t, c_size_t, POINTER(AdmitOptions))
+_declare("da_pool_begin_child", c_void_p, POINTER(ChildOptions), *_WAKE)
+_declare("da_prompt_admit", *_ADMIT, POINTER(c_void_p), POINTER(c_void_p))
+_declare("da_prompt_begin_admission", *_ADMIT, *_WAKE)
+_declare("da_wait_poll", c_void_p, POINTER(c_void_p), POINTER(c_void_p))
+_declare("da_wait_destroy", c_void_p)
 _declare("da_pool_release_reservation", c_void_p)
 _declare("da_pool_reset_peaks", c_void_p)
 _declare("da_pool_get_device_memory", c_void_p, POINTER(c_size_t))
@@ -162,6 +191,7 @@ _declare("da_sequence_grow_all", POINTER(c_void_p), POINTER(c_size_t), c_size_t)
 _declare("da_sequence_fork", c_void_p, POINTER(c_void_p))
 _declare("da_sequence_truncate", c_void_p, c_size_t)
 _declare("da_sequence_forget_before", c_void_p, c_size_t)
+_declare("da_sequence_skip", c_void_p, c_size_t)
 _declare("da_sequence_publish", c_void_p, POINTER(c_uint32), c_size_t)
 _declare("da_sequence_deduplicate", c_void_p, POINTER(c_size_t))
 _declare("da_sequence_move_to", c_void_p, c_void_p)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_void_p
 from typing import BinaryIO, NoReturn, TypeVar, cast
 
-from . import _arguments, _blocks, _garbage, _interpreter, _process
+from . import _arguments, _blocks, _garbage, _interpreter, _process, _waiting
 from ._arguments import Size, Time
 from ._library import (
     ChildOptions,
@@ -146,17 +146,38 @@ class Pool:
             limit: Bounds the child's held bytes.
             reserve: Room that is the child's alone, until its `with` block ends or it is dropped.
             wait: How long this call waits for that room, in line with others and without the GIL.
+                A coroutine uses `child_async` instead.
 
         Raises:
             OutOfMemoryError: The room could not be had in time.
         """
-        memory, handle = self._device_memory(limit, reserve), c_void_p()
-        options = ChildOptions(
+        options, handle = self._child_options(limit, reserve), c_void_p()
+        begin = functools.partial(library.da_pool_begin_child, self._handle, options)
+        timeout = _arguments.milliseconds(wait, "wait")
+        if timeout and (served := _waiting.block(begin, 0, timeout)):
+            return self._adopt_child(served[0])
+        # After a timeout, this says what is in the way.
+        library.da_pool_create_child(self._handle, options, handle)
+        return self._adopt_child(handle)
+
+    async def child_async(self, limit: Size | None = None, *, reserve: Size = 0) -> "Pool":
+        """As `child`, but waits in asyncio. A task that is cancelled leaves the line.
+
+        Raises:
+            OutOfMemoryError: The room could never be had.
+        """
+        options = self._child_options(limit, reserve)
+        begin = functools.partial(library.da_pool_begin_child, self._handle, options)
+        return self._adopt_child((await _waiting.suspend(begin, 0))[0])
+
+    def _child_options(self, limit: Size | None, reserve: Size) -> ChildOptions:
+        memory = self._device_memory(limit, reserve)
+        return ChildOptions(
             limit=_arguments.bound(limit, "limit", memory),
             reserve=_arguments.size(reserve, "reserve", memory),
-            wait_ms=_arguments.milliseconds(wait, "wait"),
         )
-        library.da_pool_create_child(self._handle, options, handle)
+
+    def _adopt_child(self, handle: c_void_p) -> "Pool":
         child = object.__new__(type(self))
         child._own(handle, self._family, self, self._stack_frames)
         return child
@@ -247,15 +268,22 @@ class Pool:
         if (self._family.has_refused or not is_reservation) and self._free_garbage(requested):
             return True
         hook = self._hook
-        if hook is not None and hook(OutOfMemoryError(message)):
-            return True
+        if hook is not None:
+            error = OutOfMemoryError(message)
+            error.is_temporary = self._could_fit(requested)
+            if hook(error):
+                return True
         self._family.has_refused |= not is_reservation
         return False
+
+    def _could_fit(self, requested: int) -> bool:
+        most = len(self._family.addresses)
+        return all(requested <= (pool.limit or most) for pool in self._lineage())
 
     def _free_garbage(self, requested: int) -> bool:
         """Gives whether that may have made room."""
         lineage, addresses = self._lineage(), self._family.addresses
-        if any(requested > (pool.limit or len(addresses)) for pool in lineage):
+        if not self._could_fit(requested):
             return False
         self._family.has_refused = False
         live = {pool: pool.stats().live_bytes for pool in lineage}

@@ -1,0 +1,93 @@
+"""Admitting requests to a KV cache, and waiting for room on a thread or in asyncio."""
+
+import asyncio
+import os
+import signal
+import threading
+
+import pytest
+import torch
+
+import device_arena.torch
+from device_arena import KvCache, OutOfMemoryError, Pool
+
+MIB = 1 << 20
+PROMPT = list(range(1000))
+
+
+def opened() -> tuple[Pool, KvCache]:
+    pool = Pool(limit=64 * MIB)
+    return pool, KvCache(pool, 8, 512)
+
+
+def test_a_request_gets_its_prefix_and_room_for_its_tokens_and_tensors() -> None:
+    pool, cache = opened()
+    device_arena.torch.use(pool)
+    request, sequence = cache.admit(PROMPT, 8192, reserve="8MiB")
+    with request, sequence:
+        rest = pool.child(reserve=pool.available())
+        sequence.grow(8192)
+        activations = torch.empty(8 * MIB, dtype=torch.uint8)
+        assert request.stats().live_bytes == 40 * MIB
+        sequence.publish(PROMPT)
+        del rest, activations
+        for tokens, is_temporary in [(12_000, True), (20_000, False)]:
+            with pytest.raises(OutOfMemoryError, match="cannot admit") as refusal:
+                cache.admit(PROMPT, tokens, wait="10ms")
+            assert refusal.value.is_temporary == is_temporary
+    assert (pool.available(), cache.stats().prompt_tokens) == (64 * MIB, 1000)
+    assert len(cache.admit(PROMPT, 12_000)[1]) == 992
+    with pytest.raises(OutOfMemoryError):
+        cache.admit(PROMPT, 2000, under=pool.child(limit=MIB))
+
+
+def test_mixed_layers_wait_on_a_thread_until_there_is_room() -> None:
+    pool, full = opened()
+    local, running = KvCache(pool, 8, 512, window=64), full.admit([], 16_000)[1]
+    threading.Timer(0.05, running.close).start()
+    request, sequences = KvCache.admit_all([full, local], PROMPT, 8000, wait=60)
+    for sequence in sequences:
+        sequence.grow(1024)
+    assert request.stats().live_bytes == 8 * MIB
+
+
+def test_thousands_of_tasks_wait_in_order_and_those_that_are_cancelled_leave() -> None:
+    pool, cache = opened()
+    order = []
+
+    async def serve(number: int) -> None:
+        _, sequence = await cache.admit_async([], 10_000)
+        with sequence:
+            order.append(number)
+            await asyncio.sleep(0)
+
+    async def main() -> None:
+        with await pool.child_async(reserve=32 * MIB):
+            tasks = [asyncio.create_task(serve(number)) for number in range(2000)]
+            await asyncio.sleep(0)
+            assert (cache.lookup().room(), cache.lookup(running=True).room()) == (0, 8192)
+            for task in tasks[::2]:
+                task.cancel()
+        await asyncio.wait_for(asyncio.gather(*tasks[1::2]), 100)
+        with pytest.raises(OutOfMemoryError, match="ever"):
+            await cache.admit_async([], 20_000)
+
+    descriptors = os.listdir("/proc/self/fd")
+    asyncio.run(main())
+    assert order == list(range(1, 2000, 2))
+    assert (pool.available(), os.listdir("/proc/self/fd")) == (64 * MIB, descriptors)
+
+
+def test_ctrl_c_ends_a_wait_and_leaves_the_line() -> None:
+    pool, cache = opened()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pool.child(reserve=32 * MIB):
+        for wait in (
+            lambda: pool.child(reserve=64 * MIB, wait=float("inf")),
+            lambda: cache.admit([], 16_000, wait=float("inf")),
+        ):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                wait()
+            pool.child(reserve=MIB)
+    signal.signal(signal.SIGINT, before)

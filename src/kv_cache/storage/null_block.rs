@@ -1,0 +1,81 @@
+//! The block of zeros that padding leads to. It is made when a plane or a table is first asked for.
+
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use super::store::Store;
+use crate::error::Result;
+use crate::kv_cache::index::Locked;
+use crate::lender::{Arrival, Terms};
+
+const NONE: u32 = u32::MAX;
+
+/// What stays live for as long as the cache is there.
+pub struct NullBlock {
+    number: AtomicU32,
+    /// Whether block 0 does too. The planes' bases lie in it, and Triton refuses a pointer that has
+    /// no memory. That is only needed if block 0 had contents when the null block was made.
+    keeps_first: AtomicBool,
+}
+
+impl Default for NullBlock {
+    fn default() -> Self {
+        Self { number: NONE.into(), keeps_first: false.into() }
+    }
+}
+
+impl NullBlock {
+    pub fn get(&self) -> Option<u32> {
+        Some(self.number.load(Acquire)).filter(|&block| block != NONE)
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = u32> {
+        self.get().into_iter().chain(self.keeps_first.load(Acquire).then_some(0))
+    }
+}
+
+impl Store {
+    /// How many blocks the cache keeps for itself.
+    pub fn null_blocks(&self) -> usize {
+        self.null_block.blocks().count()
+    }
+
+    /// The null block's number. It is made if there is none yet.
+    pub fn ensure_null_block(&self) -> Result<u32> {
+        if let Some(block) = self.null_block.get() {
+            return Ok(block);
+        }
+        self.refuse_capture()?;
+        self.change(|own| self.offer_first_block(own));
+        let payer = self.home(Arrival::RUNNING);
+        let taken = self.acquire(&payer, 1, || 1)?;
+        // A kernel on any stream may read it next.
+        if let Err(error) = self.zero_blocks(&taken).and_then(|()| self.synchronize()) {
+            self.release(&taken, false);
+            return Err(error);
+        }
+        let number = &self.null_block.number;
+        if let Err(other) = number.compare_exchange(NONE, taken[0], AcqRel, Acquire) {
+            self.release(&taken, false);
+            return Ok(other);
+        }
+        self.change(|own| {
+            let is_taken = taken[0] != 0 && !own.slots.is_bare(0) && !own[0].is_unused();
+            if is_taken && self.try_share(own, &[0], &payer, Terms::Trade).is_ok() {
+                self.null_block.keeps_first.swap(true, AcqRel);
+            }
+        });
+        Ok(taken[0])
+    }
+
+    /// Makes block 0 the next to be taken, unless it has contents.
+    fn offer_first_block(&self, own: &mut Locked<'_>) {
+        if own.slots.is_bare(0) {
+            self.give_back_spare(own);
+        } else {
+            own.prefer_spare(0);
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! Admitting requests to a KV cache, and waiting for room.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use device_arena::ErrorKind::{InvalidInput, OutOfMemory};
+use device_arena::pool::Waiting;
+use device_arena::{KvCache, Pool, Prompt, Result, Sequence, WrappedDevice};
+
+use crate::kv_cache::{grown, open, prompt, publish};
+use crate::{MIB, cpu, cpu_pool, refused};
+
+const BLOCK: usize = 1 << 16;
+
+/// A future, and how often it has been woken.
+struct Task<T>(Waiting<T>, Arc<Wakes>);
+
+#[derive(Default)]
+struct Wakes(AtomicUsize);
+
+impl Wake for Wakes {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, SeqCst);
+    }
+}
+
+impl<T> Task<T> {
+    /// Polls it once, and asserts that it has to wait.
+    #[track_caller]
+    fn waiting(future: impl IntoFuture<IntoFuture = Waiting<T>>) -> Self {
+        let mut task = Self(future.into_future(), Arc::default());
+        assert!(task.poll().is_pending());
+        task
+    }
+
+    fn poll(&mut self) -> Poll<Result<T>> {
+        self.1.0.store(0, SeqCst);
+        Pin::new(&mut self.0).poll(&mut Context::from_waker(&Waker::from(self.1.clone())))
+    }
+
+    /// Asserts that it has been woken, and is served.
+    #[track_caller]
+    fn served(mut self) -> T {
+        assert!(self.1.0.load(SeqCst) > 0, "it was not woken");
+        let Poll::Ready(outcome) = self.poll() else { panic!("it still waits") };
+        outcome.unwrap()
+    }
+}
+
+#[test]
+fn a_request_gets_its_prefix_its_room_and_its_reservation_on_every_kind_of_device() {
+    let wrapped = Pool::builder(WrappedDevice::from_vec(vec![0; 65 * MIB])).limit(64 * MIB);
+    for pool in [cpu_pool(64 * MIB), wrapped.build().unwrap()] {
+        let (cache, tokens) = (KvCache::builder(&pool, 8, 512).build().unwrap(), prompt(0, 1000));
+        let (request, mut sequence) = cache.admit(&tokens, 8192).reserve(8 * MIB).build().unwrap();
+        let rest = pool.alloc(pool.available()).unwrap();
+        sequence.grow(8192).unwrap();
+        assert_eq!((request.stats().live_bytes(), rest.len()), (32 * MIB, 24 * MIB));
+        assert!(request.report().to_string().contains("512 blocks: \"kv cache\""));
+        drop((request.alloc(8 * MIB).unwrap(), rest));
+        sequence.publish(&tokens).unwrap();
+
+        assert!(cache.admit(&tokens, 12_000).build().unwrap_err().is_temporary());
+        assert!(!cache.admit(&tokens, 20_000).build().unwrap_err().is_temporary());
+        assert!(!cache.admit(&tokens, usize::MAX).build().unwrap_err().is_temporary());
+        let next = Task::waiting(cache.admit(&tokens, 12_000));
+        drop((request, sequence));
+        assert_eq!(next.served().1.len(), 992);
+        pool.check();
+    }
+}
+
+#[test]
+fn a_refusal_changes_no_figure_and_no_order() {
+    let ((pool, cache), old, new) = (open(8), prompt(0, 9), prompt(100, 9));
+    publish(&cache, "", &old);
+    publish(&cache, "", &new);
+    let (running, before) = (pool.child().reserve(5 * BLOCK).build().unwrap(), cache.stats());
+    refused(cache.admit(&old, 16).build(), OutOfMemory, &["admit", "limit"]);
+    assert_eq!((cache.stats(), pool.available()), (before, 3 * BLOCK));
+    drop(running);
+    grown(&cache, 4 * 6);
+    assert_eq!([cache.peek(&old), cache.peek(&new)], [0, 8]);
+}
+
+#[test]
+fn a_sequence_counts_against_its_tenant_and_a_shared_block_counts_once() {
+    let ((pool, cache), tokens) = (open(64), prompt(0, 17));
+    let tenant = pool.child().limit(8 * BLOCK).build().unwrap();
+    let admit = |tokens: &[u32], len| cache.admit(tokens, len).under(&tenant).build();
+    assert!(!admit(&tokens, 33).unwrap_err().is_temporary());
+
+    let (first, mut one) = admit(&tokens, 24).unwrap();
+    one.grow(17).and_then(|()| one.publish(&tokens)).unwrap();
+    let (second, mut two) = admit(&tokens, 24).unwrap();
+    assert_eq!((two.len(), tenant.available(), two.room()), (16, 0, 8));
+    two.grow(8).unwrap();
+    let live = || [&first, &second, &tenant, &pool].map(|it| it.stats().live_bytes() / BLOCK);
+    assert_eq!(live(), [1, 2, 7, 7]);
+    assert!(two.grow(1).unwrap_err().is_temporary());
+    assert!(!two.grow(9).unwrap_err().is_temporary());
+
+    drop(one);
+    two.grow(8).unwrap();
+    assert_eq!(live(), [0, 4, 8, 8]);
+    drop(two);
+    assert_eq!((live(), tenant.available()), ([0; 4], 8 * BLOCK));
+    pool.check();
+}
+
+#[test]
+fn a_sequence_draws_on_a_reservation_when_nothing_else_is_left() {
+    for token_bytes in [8192, 100, 5000] {
+        let pool = cpu_pool(8 * MIB);
+        let cache = KvCache::builder(&pool, 2, token_bytes).block_tokens(4).build().unwrap();
+        let request = pool.child().reserve(6 * MIB).build().unwrap();
+        let _rest = pool.alloc(pool.available()).unwrap();
+        let (_, mut sequence) = cache.admit(&[], 50).under(&request).build().unwrap();
+        (0..300).for_each(|_| sequence.grow(1).unwrap());
+        request.alloc(request.available()).unwrap();
+        pool.check();
+    }
+}
+
+#[test]
+fn requests_that_computed_one_prefix_at_once_need_its_room_once_afterwards() {
+    let ((pool, cache), tokens) = (open(12), prompt(0, 17));
+    let mut batch = [(); 2].map(|()| cache.admit(&tokens, 24).build().unwrap().1);
+    for sequence in &mut batch {
+        sequence.grow(17).and_then(|()| sequence.publish(&tokens)).unwrap();
+        sequence.deduplicate();
+    }
+    let _rest = pool.alloc(4 * BLOCK).unwrap();
+    let [a, b] = &mut batch;
+    assert_eq!(cache.blocks_needed(&[(a, 7), (b, 7)]), Ok(0));
+    cache.grow(&mut [(a, 7), (b, 7)]).unwrap();
+    pool.check();
+}
+
+#[test]
+fn the_first_in_line_keeps_what_is_freed_and_running_work_finishes() {
+    let (pool, cache) = open(8);
+    let (mut early, (_, mut admitted)) = (grown(&cache, 4), cache.admit(&[], 8).build().unwrap());
+    let first = Task::waiting(cache.admit(&[], 4 * 7));
+    let mut second = Task::waiting(pool.child().reserve(2 * BLOCK));
+    assert!(cache.lookup(&[]).grow(1).unwrap_err().is_temporary());
+    assert!(cache.admit(&[], 1).build().unwrap_err().is_temporary());
+    Prompt::new(&[]).running().lookup(&cache).grow(1).unwrap();
+    early.grow(4).and_then(|()| admitted.grow(12)).unwrap();
+
+    drop((early, admitted));
+    assert!(second.poll().is_pending());
+    drop(first.served());
+    second.served();
+}
+
+#[test]
+fn a_future_that_is_dropped_leaves_the_line() {
+    let (pool, cache) = open(8);
+    let _running = grown(&cache, 16);
+    let first = Task::waiting(cache.admit(&[], 32));
+    let second = Task::waiting(cache.admit(&[], 8));
+    drop(first);
+    second.served();
+    assert_eq!(pool.available(), 4 * BLOCK);
+}
+
+#[test]
+fn a_request_waits_for_max_blocks_and_fails_once_it_could_never_fit() {
+    let pool = cpu_pool(64 * BLOCK);
+    let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).max_blocks(4).build().unwrap();
+    let running = cache.admit(&[], 12).build().unwrap();
+    assert!(!cache.admit(&[], 17).build().unwrap_err().is_temporary());
+    refused(cache.lookup(&[]).grow(8), OutOfMemory, &["max_blocks"]);
+    let next = Task::waiting(cache.admit(&[], 8));
+    drop(running);
+    let _running = next.served();
+
+    let mut large = Task::waiting(cache.admit(&[], 4).reserve(62 * BLOCK));
+    pool.set_limit(32 * BLOCK).unwrap();
+    assert!(matches!(large.poll(), Poll::Ready(Err(error)) if !error.is_temporary()));
+}
+
+#[test]
+fn every_refusal_of_a_pool_says_whether_it_may_pass() {
+    for pool in [cpu_pool(MIB), Pool::new(WrappedDevice::from_vec(vec![0; MIB + 256])).unwrap()] {
+        let child = pool.child().limit(MIB / 2).build().unwrap();
+        let _most = pool.alloc(MIB - 4096).unwrap();
+        let may_pass = |pool: &Pool, len| {
+            let by_block = pool.alloc(len).unwrap_err().is_temporary();
+            assert_eq!(pool.child().reserve(len).build().unwrap_err().is_temporary(), by_block);
+            by_block
+        };
+        assert!(may_pass(&pool, MIB) && may_pass(&child, MIB / 2));
+        assert!(!may_pass(&pool, 2 * MIB) && !may_pass(&child, MIB));
+    }
+    let pool = cpu_pool(MIB);
+    let (mut block, _other) = (pool.growable(4 * MIB).unwrap(), pool.alloc(MIB / 4).unwrap());
+    block.resize(MIB / 2).unwrap();
+    assert!(block.resize(MIB).unwrap_err().is_temporary());
+    assert!(!block.resize(MIB + MIB / 4).unwrap_err().is_temporary());
+}
+
+#[test]
+fn mixed_layers_are_admitted_together_or_not_at_all() {
+    let ((pool, full), tokens) = (open(40), prompt(0, 17));
+    let local = KvCache::builder(&pool, 2, 8192).block_tokens(4).window(8).build().unwrap();
+    let admit = |len| Prompt::new(&tokens).name_space("a").admit_all([&full, &local], len).build();
+    let (_request, mut parts) = admit(100).unwrap();
+    let _rest = pool.alloc(pool.available()).unwrap();
+    for more in std::iter::once(17).chain([1; 83]) {
+        Sequence::grow_all(&mut Vec::from_iter(parts.iter_mut().map(|it| (it, more)))).unwrap();
+        parts.iter_mut().for_each(|part| part.publish(&tokens).unwrap());
+    }
+    let before = [full.stats(), local.stats()];
+    assert!(admit(20).unwrap_err().is_temporary());
+    assert_eq!([full.stats(), local.stats()], before);
+    pool.check();
+
+    let admit = |caches: &[&KvCache]| Prompt::new(&[]).admit_all(caches.to_vec(), 1).build();
+    refused(admit(&[&full, &full]), InvalidInput, &["twice"]);
+    refused(admit(&[]), InvalidInput, &["no KV cache"]);
+    refused(admit(&[&full, &open(1).1]), InvalidInput, &["within"]);
+}
+
+#[test]
+fn a_prefix_comes_up_from_a_lower_tier_into_the_admitted_room() {
+    let ((_far, lower), pool, tokens) = (open(16), cpu_pool(5 * BLOCK), prompt(0, 17));
+    let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).spill_to(&lower).build().unwrap();
+    publish(&cache, "", &tokens);
+    pool.alloc(5 * BLOCK).unwrap();
+    let (request, mut sequence) = cache.admit(&tokens, 20).build().unwrap();
+    assert_eq!((sequence.len(), cache.stats().lower_hit_tokens()), (16, 16));
+
+    sequence.move_to(&lower).unwrap();
+    assert_eq!((request.stats().live_bytes(), pool.available()), (0, 5 * BLOCK));
+    sequence.move_to(&cache).unwrap();
+    assert_eq!(request.stats().live_bytes(), 4 * BLOCK);
+}
+
+#[test]
+fn admitted_sequences_always_grow_whatever_shares_their_pages() {
+    let page = device_arena::Device::page_size(&cpu()).unwrap().get();
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let stride = [page / 8, page * 3 / 16, page * 11 / 16, page * 5 / 4, page * 5 / 2, page];
+        let stride = stride[seed as usize % 6];
+        let pool = cpu_pool(200 * stride);
+        let cache = KvCache::builder(&pool, 1, stride).block_tokens(1).build().unwrap();
+        let tenants = [pool.clone(), pool.child().limit(120 * stride).build().unwrap()];
+        let mut running: Vec<(Pool, Sequence, Vec<u32>)> = Vec::new();
+        for _ in 0..400 {
+            let tokens = prompt(100 * random.u32(..12), random.u32(1..30));
+            let admission = cache.admit(&tokens, 0).reserve(random.usize(..2) * page);
+            match admission.under(&tenants[random.usize(..2)]).build() {
+                Ok((request, sequence)) => running.push((request, sequence, tokens)),
+                Err(error) => assert!(error.is_temporary()),
+            }
+            let _rest = pool.alloc(pool.available()).unwrap();
+            for (_, sequence, tokens) in &mut running {
+                sequence.grow(random.usize(..=tokens.len() - sequence.len())).unwrap();
+                sequence.publish(&tokens[..sequence.len()]).unwrap();
+                if random.u8(..8) == 0 {
+                    sequence.deduplicate();
+                }
+            }
+            running.retain(|_| random.u8(..20) > 0);
+            pool.check();
+        }
+        drop(running);
+        assert_eq!((pool.stats().live_bytes(), pool.available()), (0, 200 * stride / page * page));
+    }
+}
+
+#[test]
+fn threads_that_wait_are_all_admitted_and_never_refused_their_room() {
+    let (pool, cache) = open(24);
+    let work = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..300 {
+            let tokens = prompt(100 * random.u32(..8), random.u32(1..50));
+            let admission = cache.admit(&tokens, 0).reserve(2 * BLOCK);
+            let (request, mut sequence) = admission.wait(Duration::from_secs(60)).build().unwrap();
+            sequence.grow(tokens.len() - sequence.len()).unwrap();
+            request.alloc(2 * BLOCK).unwrap();
+            sequence.publish(&tokens).unwrap();
+        }
+    };
+    std::thread::scope(|threads| (0..4).for_each(|seed| drop(threads.spawn(move || work(seed)))));
+    assert_eq!(pool.available(), 24 * BLOCK);
+    pool.check();
+}
