@@ -1,15 +1,15 @@
 """The manual's service and the example, on SmolLM2, which they download."""
 
-import json
+import contextlib
 import re
 import subprocess
 import sys
-import urllib.error
-import urllib.request
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx2
 import pytest
 
 PACKAGE = Path(__file__).parents[1]
@@ -36,28 +36,59 @@ def test_the_manuals_pipeline_gets_hits(run_python: Callable[..., str]) -> None:
     assert run_python(program + "print(cache.stats().plain_reasons)") == "{}\n"
 
 
-def test_the_chat_service_queues_its_requests_and_refuses_a_large_one() -> None:
+@pytest.fixture(scope="module")
+def chat() -> Iterator[httpx2.Client]:
     # Beside the weights, there is room for two requests.
-    options = ["--port=0", "--limit=400MiB", "--each=56MiB", "--tokens=8"]
+    options = ["--port=0", "--limit=400MiB", "--each=56MiB"]
     command = [sys.executable, PACKAGE / "examples/chat_service.py", *options]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(text: str) -> str:
-        body = {"user": "ada", "messages": [{"role": "user", "content": text}]}
-        with opener.open(address, json.dumps(body).encode(), timeout=200) as response:
-            return response.read().decode()
-
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as service:
         try:
             address = service.stdout.readline().strip()
-            with pytest.raises(urllib.error.HTTPError, match="413"):
-                ask("Why? " * 4000)
-            with ThreadPoolExecutor(4) as threads:
-                replies = list(threads.map(ask, ["What is the capital of France?"] * 4))
-            assert all("Paris" in reply for reply in replies)
-            with opener.open(address) as response:
-                report = response.read().decode()
-            assert re.search(r'^25\d\.\d MiB .* "weights"$', report, re.MULTILINE)
-            assert int(re.search(r" hit_tokens=(\d+)", report)[1]) >= 64
+            with httpx2.Client(base_url=address, timeout=200, trust_env=False) as client:
+                yield client
         finally:
             service.kill()
+
+
+def question(text: str, tokens: int = 8) -> dict[str, object]:
+    return {"user": "ada", "messages": [{"role": "user", "content": text}], "max_tokens": tokens}
+
+
+def metrics(chat: httpx2.Client) -> dict[str, int]:
+    lines = chat.get("/metrics").text.splitlines()
+    return {name: int(value) for name, value in (it.split() for it in lines if it[0] != "#")}
+
+
+def reach(chat: httpx2.Client, **wanted: int) -> dict[str, int]:
+    end = time.monotonic() + 120
+    while not wanted.items() <= (now := metrics(chat)).items():
+        assert time.monotonic() < end, now
+        time.sleep(0.05)
+    return now
+
+
+def test_the_chat_service_queues_its_requests_and_refuses_a_large_one(chat: httpx2.Client) -> None:
+    assert chat.post("/chat", json=question("Why? " * 4000)).status_code == 413
+    assert chat.post("/chat", json={"user": "ada", "messages": []}).status_code == 422
+    body = question("What is the capital of France?")
+    with ThreadPoolExecutor(4) as threads:
+        replies = list(threads.map(lambda _: chat.post("/chat", json=body).text, range(4)))
+    assert all("Paris" in reply for reply in replies)
+    figures = metrics(chat)
+    assert figures["prefix_hit_tokens_total"] >= 64
+    assert 256 << 20 < figures["pool_live_bytes"] <= figures["pool_held_bytes"] <= 400 << 20
+
+
+def test_a_client_that_leaves_frees_its_room_or_its_place(chat: httpx2.Client) -> None:
+    idle = reach(chat, requests_running=0)
+    body = question("Write a very long story about a dragon, in ten chapters.", 1000)
+    with contextlib.ExitStack() as streams:
+        for _ in range(2):
+            streams.enter_context(chat.stream("POST", "/chat", json=body))
+        with ThreadPoolExecutor(1) as threads:
+            third = threads.submit(chat.post, "/chat", json=body, timeout=2)
+            reach(chat, requests_running=2, requests_waiting=1)
+        assert isinstance(third.exception(), httpx2.ReadTimeout)
+        reach(chat, requests_running=2, requests_waiting=0)
+    after = reach(chat, requests_running=0, pool_available_bytes=idle["pool_available_bytes"])
+    assert after["requests_abandoned_total"] == idle["requests_abandoned_total"] + 2
