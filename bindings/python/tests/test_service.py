@@ -153,6 +153,35 @@ def test_stored_exceptions_keep_their_variables(pool: Pool) -> None:
         assert frame.f_locals["name"] in ("stored", "future")
 
 
+def test_those_in_line_get_the_room_of_a_request_that_is_refused(pool: Pool) -> None:
+    def serve(size: int) -> int:
+        with pool.child(reserve="41MiB", wait=60):
+            first = mib(40)
+            time.sleep(0.05)
+            return len(first) + len(mib(size))
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(2) as others:
+        futures = [first.submit(serve, 40), others.submit(serve, 1), others.submit(serve, 1)]
+        assert isinstance(futures[0].exception(), torch.OutOfMemoryError)
+        assert [it.result(timeout=30) for it in futures[1:]] == [41 * MIB] * 2
+
+
+@pytest.mark.parametrize(
+    "reserve",
+    [
+        lambda pool: pool.child(reserve="40MiB"),
+        lambda pool: pool.child(reserve="40MiB", wait=60),
+        lambda pool: asyncio.run(asyncio.wait_for(pool.child_async(reserve="40MiB"), 60)),
+    ],
+)
+def test_a_reservation_gets_the_room_of_a_cycle(pool: Pool, reserve: Callable[..., Pool]) -> None:
+    cycle = [mib(40)]
+    cycle.append(cycle)
+    gc.collect()
+    del cycle
+    assert reserve(pool).available() == 64 * MIB
+
+
 def test_queueing_collects_no_garbage(pool: Pool, monkeypatch: pytest.MonkeyPatch) -> None:
     def serve(_: int) -> None:
         with pool.child(reserve="40MiB", wait=60):

@@ -30,6 +30,10 @@ class Blocks:
         self._users = 0
         self._has_ended = False
 
+    @property
+    def is_busy(self) -> bool:
+        return self._users > 0
+
     def begin(self, scope: Scope, caller: types.FrameType) -> None:
         with self._lock:
             self._open[id(scope)] = (scope, _generator_of(caller))

@@ -215,7 +215,8 @@ class KvCache:
         """As `admit`, with a sequence in each cache, as `lookup_all` gives."""
         admission = _Admission(caches, _prompt(prompt, name_space), tokens, reserve, under)
         timeout = _arguments.milliseconds(wait, "wait")
-        served = _waiting.block(admission.begin, len(caches), timeout) if timeout else None
+        begin, tidy = admission.begin, admission.tidy
+        served = _waiting.block(begin, len(caches), timeout, tidy) if timeout else None
         # After a timeout, the last attempt says what is in the way.
         return admission.adopt(served or admission.attempt())
 
@@ -231,7 +232,7 @@ class KvCache:
     ) -> tuple[Pool, list["Sequence"]]:
         """As `admit_all`, but waits in asyncio."""
         admission = _Admission(caches, _prompt(prompt, name_space), tokens, reserve, under)
-        return admission.adopt(await _waiting.suspend(admission.begin, len(caches)))
+        return admission.adopt(await _waiting.suspend(admission.begin, len(caches), admission.tidy))
 
     def plane(
         self, plane: int, dtype: object = "uint8", shape: tuple[int, ...] | None = None
@@ -456,6 +457,7 @@ class _Admission:
         room = _arguments.size(reserve, "reserve", self._parent._device_memory(reserve))
         options = AdmitOptions(reserve=room, under=self._parent._handle)
         self._arguments = (prompt, handles, len(caches), count(tokens, "tokens"), options)
+        self.tidy = functools.partial(self._parent._tidy, room)
         self.begin = functools.partial(library.da_prompt_begin_admission, *self._arguments)
 
     def attempt(self) -> _waiting.Served:

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_void_p
@@ -60,6 +61,9 @@ class _Family:
     """The list of those that engines have, as the allocators read it."""
     describe_weights: Callable[[list[range]], str] | None = None
     """Names the engine's weights that are outside these addresses."""
+    last_child: float = 0
+    """When a child was last made."""
+    next_tidy: float = 0
     has_refused: bool = False
     """Whether a request has failed, and so may have left garbage, since that was last collected."""
 
@@ -154,10 +158,16 @@ class Pool:
         options, handle = self._child_options(limit, reserve), c_void_p()
         begin = functools.partial(library.da_pool_begin_child, self._handle, options)
         timeout = _arguments.milliseconds(wait, "wait")
-        if timeout and (served := _waiting.block(begin, 0, timeout)):
+        tidy = functools.partial(self._tidy, options.reserve)
+        if timeout and (served := _waiting.block(begin, 0, timeout, tidy)):
             return self._adopt_child(served[0])
         # After a timeout, this says what is in the way.
-        library.da_pool_create_child(self._handle, options, handle)
+        try:
+            library.da_pool_create_child(self._handle, options, handle)
+        except OutOfMemoryError:
+            if self._is_busy() or not self._free_garbage(options.reserve):
+                raise
+            library.da_pool_create_child(self._handle, options, handle)
         return self._adopt_child(handle)
 
     async def child_async(self, limit: Size | None = None, *, reserve: Size = 0) -> "Pool":
@@ -168,7 +178,8 @@ class Pool:
         """
         options = self._child_options(limit, reserve)
         begin = functools.partial(library.da_pool_begin_child, self._handle, options)
-        return self._adopt_child((await _waiting.suspend(begin, 0))[0])
+        tidy = functools.partial(self._tidy, options.reserve)
+        return self._adopt_child((await _waiting.suspend(begin, 0, tidy))[0])
 
     def _child_options(self, limit: Size | None, reserve: Size) -> ChildOptions:
         memory = self._device_memory(limit, reserve)
@@ -178,7 +189,7 @@ class Pool:
         )
 
     def _adopt_child(self, handle: c_void_p) -> "Pool":
-        child = object.__new__(type(self))
+        child, self._family.last_child = object.__new__(type(self)), time.monotonic()
         child._own(handle, self._family, self, self._stack_frames)
         return child
 
@@ -187,6 +198,7 @@ class Pool:
         return self
 
     def __exit__(self, _kind: object, failure: BaseException | None, _traceback: object) -> None:
+        self._family.has_refused |= isinstance(failure, tuple(_garbage.refusals))
         self._blocks.end(sys._getframe(1), failure)
 
     def wrap(self, work: _Work) -> _Work:
@@ -275,6 +287,22 @@ class Pool:
                 return True
         self._family.has_refused |= not is_reservation
         return False
+
+    def _tidy(self, wanted: int) -> None:
+        """Frees garbage for a waiter, after a refusal or if no request is left to make room."""
+        family, start = self._family, time.monotonic()
+        if start < family.next_tidy:
+            return
+        if family.has_refused or (start > family.last_child + 0.2 and not self._is_busy()):
+            self._free_garbage(wanted)
+        # This takes at most a tenth of the time.
+        family.next_tidy = start + 10 * (time.monotonic() - start)
+
+    def _is_busy(self) -> bool:
+        """Whether a request is running in another pool of the family than this or an ancestor."""
+        pools = {cast(Pool | None, it()) for it in _interpreter.pools.valuerefs()}
+        others = pools.difference(self._lineage())
+        return any(it and it._family is self._family and it._blocks.is_busy for it in others)
 
     def _could_fit(self, requested: int) -> bool:
         most = len(self._family.addresses)

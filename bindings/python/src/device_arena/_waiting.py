@@ -18,7 +18,8 @@ _WAKE = ctypes.cast(
 )
 _PIPE_BYTES = 4096
 """A pipe holds at least this much."""
-_LONGEST_POLL_MS = 2**31 - 1
+# Garbage frees its room only if someone collects it, so a waiter calls `tidy` now and then.
+_FIRST_TIDY, _LONGEST_TIDY = 0.25, 4.0
 _numbers = itertools.count()
 
 Begin = Callable[[c_void_p, object, c_void_p], object]
@@ -68,7 +69,9 @@ class _Pipe:
         os.close(self.writer)
 
 
-def block(begin: Begin, sequences: int, milliseconds: int) -> Served | None:
+def block(
+    begin: Begin, sequences: int, milliseconds: int, tidy: Callable[[], object]
+) -> Served | None:
     """Waits on this thread, where a signal's handler can interrupt it. None after the timeout."""
     deadline = time.monotonic() + milliseconds / 1000
     with contextlib.closing(_Wait(begin, sequences)) as wait:
@@ -79,7 +82,8 @@ def block(begin: Begin, sequences: int, milliseconds: int) -> Served | None:
             wait.address.pipe, poller = pipe.writer, select.poll()
             poller.register(pipe.reader, select.POLLIN)
             while not (served := wait.poll()) and (left := deadline - time.monotonic()) > 0:
-                poller.poll(min(left * 1000, _LONGEST_POLL_MS))
+                if not poller.poll(min(left, _FIRST_TIDY) * 1000):
+                    tidy()
                 pipe.read()
             return served
 
@@ -121,12 +125,31 @@ def _listening(wait: _Wait) -> Iterator[asyncio.Event]:
             listener.pipe.close()
 
 
-async def suspend(begin: Begin, sequences: int) -> Served:
+@contextlib.contextmanager
+def _tidying(tidy: Callable[[], object]) -> Iterator[None]:
+    """Ever less often, since a loop can have thousands of waiters."""
+
+    timer: asyncio.TimerHandle
+
+    def ring(pause: float) -> None:
+        nonlocal timer
+        timer = loop.call_later(pause, ring, min(2 * pause, _LONGEST_TIDY))
+        tidy()
+
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(_FIRST_TIDY, ring, _FIRST_TIDY)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+async def suspend(begin: Begin, sequences: int, tidy: Callable[[], object]) -> Served:
     """Waits in the running event loop. A task that is cancelled leaves the line."""
     with contextlib.closing(_Wait(begin, sequences)) as wait:
         if served := wait.poll():
             return served
-        with _listening(wait) as event:
+        with _listening(wait) as event, _tidying(tidy):
             while not (served := wait.poll()):
                 await event.wait()
                 event.clear()
