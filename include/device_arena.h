@@ -555,6 +555,7 @@ da_status da_pool_get_addresses(const da_pool *pool, void **start, size_t *size)
 // Gives a child pool for a request, and what da_prompt_lookup would: a sequence in each of `count`
 // caches. Each has room to reach so many `tokens`, the prompt included, and its blocks count as the
 // request's. All or nothing; after a refusal, see da_last_error_is_temporary. `options` may be null.
+// The caches' pool, or another of its family, must not have been destroyed.
 da_status da_prompt_admit(const da_prompt *prompt,
                           const da_kv_cache *const *caches,
                           size_t count,

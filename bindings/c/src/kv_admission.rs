@@ -15,7 +15,7 @@ use super::kv_cache::da_kv_cache;
 use super::kv_prompts::{da_prompt, read};
 use super::pool::{Family, da_pool};
 use super::sequences::da_sequence;
-use super::status::{da_status, guarded};
+use super::status::{da_status, error, guarded};
 use super::waits::{da_wait, da_wake};
 
 #[repr(C)]
@@ -59,7 +59,9 @@ unsafe fn admission(
     // SAFETY: the caller's promise covers every pointer.
     unsafe {
         let first = array(caches, count, "caches")?.first().and_then(|cache| cache.as_ref());
-        let family = given(first, "caches[0]")?.family.clone();
+        let family = given(first, "caches[0]")?.family.upgrade().ok_or_else(|| {
+            error!(InvalidInput, "cannot admit a request: the cache's pool has been destroyed")
+        })?;
         let (prompt, caches) = read(prompt, caches, count)?;
         let options = da_admit_options::read_options(options)?;
         let mut admission = (prompt.admit_all(caches, tokens))
@@ -75,6 +77,7 @@ unsafe fn admission(
 /// Gives a child pool for a request, and what da_prompt_lookup would: a sequence in each of `count`
 /// caches. Each has room to reach so many `tokens`, the prompt included, and its blocks count as the
 /// request's. All or nothing; after a refusal, see da_last_error_is_temporary. `options` may be null.
+/// The caches' pool, or another of its family, must not have been destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_prompt_admit(
     prompt: *const da_prompt,

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use device_arena::{KvCache, Pool, Prompt};
 
@@ -19,8 +19,8 @@ pub struct da_kv_cache {
     pub(super) cache: KvCache,
     streams: Known,
     pool: Pool,
-    /// A request that is admitted is of the same family.
-    pub(super) family: Arc<Family>,
+    /// For the requests that it admits. The family's blocks are freed with its last pool.
+    pub(super) family: Weak<Family>,
 }
 
 /// For `zeroed`: slots that no token has been written to hold left-overs, such as another tenant's keys.
@@ -129,7 +129,7 @@ pub unsafe extern "C" fn da_kv_cache_create(
             builder = builder.stream(&stream);
         }
         let (cache, streams, pool) = (builder.build()?, Known::default(), pool.clone());
-        *result = create(da_kv_cache { cache, streams, pool, family: family.clone() });
+        *result = create(da_kv_cache { cache, streams, pool, family: Arc::downgrade(family) });
         Ok(())
     })
 }
