@@ -25,6 +25,9 @@ use crate::error::Result;
 
 /// The mappings that a device may have for ranges of any size.
 const BUDGET: usize = 256;
+/// Moves leave a few of those: after a fork, the kernel merges fewer mappings than this file counts on.
+#[cfg(target_os = "linux")]
+const MOVING_BUDGET: usize = BUDGET - 16;
 /// Ranges of `VAST` bytes matter so much more that they have a budget of their own.
 const VAST_BUDGET: usize = 4096;
 const VAST: usize = 64 << 20;
@@ -145,7 +148,7 @@ impl Layout {
     pub fn affords_move(&self, from: &Range<usize>, to: &Range<usize>) -> bool {
         let (more, fewer) =
             (self.new_seams(from, to).len(), self.seams.range(to.start + 1..to.end).count());
-        more <= fewer || self.access.len() + self.seams.len() + more - fewer <= BUDGET
+        more <= fewer || self.access.len() + self.seams.len() + more - fewer <= MOVING_BUDGET
     }
 
     /// The mapping at `from`, which has the access `moved`, has taken the place of those at `to`.

@@ -49,7 +49,7 @@ impl PoolStats {
         self.live_peak
     }
 
-    /// The bytes that are backed by memory: what the limit bounds.
+    /// The bytes that are committed, touched yet or not: what the limit bounds.
     pub fn held_bytes(&self) -> usize {
         self.held_bytes
     }
