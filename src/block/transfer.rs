@@ -20,7 +20,12 @@ impl<O: Owner> BlockOf<O> {
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
         Stream::check(self.stream(), stream)?;
         self.backing().device().note_stream(stream);
-        self.backing().streams().map_or(Ok(()), |streams| streams.admit(stream).map(drop))
+        let Some(streams) = self.backing().streams() else { return Ok(()) };
+        if self.is_empty() {
+            streams.admit_to_whole(stream)
+        } else {
+            streams.admit(stream).map(drop)
+        }
     }
 
     /// Says that `stream` has work on the block, as PyTorch's method of this name does. Once the

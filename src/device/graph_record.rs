@@ -185,6 +185,14 @@ impl GraphRecord {
         }
     }
 
+    /// The two graphs share memory, so each replay of one follows those of the other.
+    pub fn take_turns_with(&self, other: &Self) {
+        if let (Some(own), Some(others)) = (self.launch_stream(), other.launch_stream()) {
+            self.add_memory(others, false);
+            other.add_memory(own, false);
+        }
+    }
+
     /// Notes that `stream` works on the graph's memory.
     pub fn add_visitor(&self, stream: &Stream) {
         let mut state = self.state.lock();
@@ -222,6 +230,7 @@ impl GraphRecord {
     pub fn replay(&self, launch: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut state = self.state.lock();
         state.check_memory()?;
+        state.owners.retain(|owner| !owner.is_retired());
         for earlier in state.owners.iter().chain(&state.visitors) {
             self.stream.follow(earlier)?;
         }

@@ -14,6 +14,11 @@ use crate::sync::{Mutex, MutexGuard, Rank};
 pub struct Streams {
     pub(crate) own: Stream,
     source: Source,
+    /// For a block of a pool for graphs: the streams that every replay of that pool follows, since
+    /// the block may lie in any of its graphs' scratch memory.
+    replays: Option<Arc<Streams>>,
+    /// Whether the memory is a KV cache's, whose blocks change hands without a graph's knowing.
+    is_of_cache: bool,
     /// Whoever orders streams under this lock holds off captures first.
     guests: Mutex<Guests>,
 }
@@ -46,12 +51,47 @@ impl Streams {
 
     /// For the memory of an allocator that graphs can be captured from.
     pub(crate) fn from_source(own: &Stream, source: Source) -> Self {
-        Self { own: own.clone(), source, guests: Mutex::new(Rank::Streams, Guests::default()) }
+        let guests = Mutex::new(Rank::Streams, Guests::default());
+        Self { own: own.clone(), source, replays: None, is_of_cache: false, guests }
+    }
+
+    /// For a KV cache. A graph can use all of it, but not the block of one sequence.
+    pub(crate) fn of_cache(own: &Stream) -> Self {
+        Self { is_of_cache: true, ..Self::new(own) }
+    }
+
+    /// Has `replays` hear of each stream that works on the memory outside a capture.
+    pub(crate) fn before(self, replays: Option<&Arc<Self>>) -> Self {
+        Self { replays: replays.cloned(), ..self }
     }
 
     /// Prepares for work on `stream`: orders that after all the work on the memory so far, and
     /// remembers it. Until the result is dropped, the stream is in no other capture than now.
     pub(crate) fn admit<'a>(&self, stream: &'a Stream) -> Result<Steady<'a>> {
+        self.admit_to(stream, !self.is_of_cache)
+    }
+
+    /// For more work on a stream that was admitted before, and may have entered a capture since. In one
+    /// that the user makes, it cannot wait again, and the first time has to do.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn admit_again(&self, stream: &Stream) -> Result<()> {
+        let is_managed =
+            || GraphRecord::of_stream(stream).iter().any(|it| it.launch_stream().is_some());
+        match self.admit(stream).map(drop) {
+            Err(error) if error.kind() == crate::ErrorKind::Capturing && !is_managed() => {
+                self.remember(stream);
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// As [`admit`](Self::admit), for no block in particular, as when kernels may use any block of a KV cache.
+    pub(crate) fn admit_to_whole(&self, stream: &Stream) -> Result<()> {
+        self.admit_to(stream, true).map(drop)
+    }
+
+    fn admit_to<'a>(&self, stream: &'a Stream, may_capture: bool) -> Result<Steady<'a>> {
         let steady = stream.hold_off_captures();
         let captures = GraphRecord::of_stream(stream);
         if !captures.is_empty() && captures.iter().all(|capture| capture.is_foreign()) {
@@ -61,6 +101,14 @@ impl Streams {
             ));
         }
         let is_managed = matches!(&captures[..], [only] if only.launch_stream().is_some());
+        if is_managed && !may_capture {
+            return Err(error!(
+                Capturing,
+                "a graph cannot keep the block of a sequence; reach it through a table that you fill \
+                 before each replay"
+            ));
+        }
+        self.tell_replays(stream, &captures);
         let mut guests = self.guests();
         self.forget_abandoned(&mut guests);
         for earlier in self.each(&guests).filter(|&earlier| earlier != stream) {
@@ -81,9 +129,17 @@ impl Streams {
 
     /// Notes work on `stream` that the user orders.
     pub(crate) fn remember(&self, stream: &Stream) {
-        let (captures, mut guests) = (GraphRecord::of_stream(stream), self.guests());
+        let captures = GraphRecord::of_stream(stream);
+        self.tell_replays(stream, &captures);
+        let mut guests = self.guests();
         self.link(&mut guests, captures);
         self.visit(&mut guests, stream);
+    }
+
+    fn tell_replays(&self, stream: &Stream, captures: &[Arc<GraphRecord>]) {
+        if let Some(replays) = self.replays.as_ref().filter(|_| captures.is_empty()) {
+            replays.guests().add(&replays.own, stream);
+        }
     }
 
     /// Notes that this thread gives the memory to a kernel, which runs on one of its streams.
@@ -182,12 +238,23 @@ impl Streams {
         }
     }
 
-    fn link(&self, guests: &mut Guests, captures: Vec<Arc<GraphRecord>>) {
+    fn link(&self, guests: &mut Guests, mut captures: Vec<Arc<GraphRecord>>) {
+        // Where the driver cannot tell guards apart, a thread's scratch memory is in its own capture.
+        if let [own] = &GraphRecord::of_this_thread()[..]
+            && captures.iter().any(|it| Arc::ptr_eq(it, own))
+            && own.launch_stream().is_none()
+            && !own.must_keep(self.source)
+        {
+            captures.retain(|it| Arc::ptr_eq(it, own) || it.launch_stream().is_some());
+        }
         for graph in captures {
             if !guests.graphs.iter().any(|link| Arc::ptr_eq(&link.graph, &graph)) {
                 let must_keep = graph.must_keep(self.source);
                 graph.add_memory(&self.own, must_keep);
                 guests.streams.iter().for_each(|stream| graph.add_visitor(stream));
+                for earlier in &guests.graphs {
+                    graph.take_turns_with(&earlier.graph);
+                }
                 guests.graphs.push(Link { graph, must_keep });
             }
         }

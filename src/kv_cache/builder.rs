@@ -138,7 +138,7 @@ impl KvCacheBuilder {
             device.note_stream(stream);
         }
         let stream = stream.or(device.stream().cloned());
-        let streams = stream.as_ref().map(Streams::new);
+        let streams = stream.as_ref().map(Streams::of_cache);
         let window = Window {
             first: self.keep_first.div_ceil(layout.block_tokens),
             last: window.map_or(usize::MAX, |tokens| tokens.div_ceil(layout.block_tokens)),

@@ -74,8 +74,10 @@ impl Core {
     /// What a block of `len` bytes needs besides its range.
     pub fn extra(&self, len: usize, stream: Option<&Stream>, entry: Option<EntryId>) -> Extra {
         let parking = stream.map_or_else(Weak::new, |_| Arc::downgrade(&self.family.parking));
-        let streams =
-            stream.map(|it| Streams::from_source(it, Source::now(self.state.allocator())));
+        let streams = stream.map(|stream| {
+            let source = Source::now(self.state.allocator());
+            Streams::from_source(stream, source).before(self.state.replays.streams.get())
+        });
         Extra { len, streams, entry, parking, parked: false }
     }
 

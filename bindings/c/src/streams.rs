@@ -89,7 +89,8 @@ impl Known {
         match unsafe { self.get(device, handle)? } {
             #[cfg(feature = "cuda")]
             Some(stream) => {
-                stream.retire_cuda()?;
+                // SAFETY: the caller is about to destroy the stream, and so has done with it.
+                unsafe { stream.retire_cuda()? };
                 self.0.lock().remove(&handle.addr());
                 Ok(())
             }

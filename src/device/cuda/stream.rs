@@ -133,14 +133,18 @@ impl Stream {
     }
 
     /// Waits for the stream, and has every pool, arena and cache forget it, so that its owner can
-    /// destroy it at once. No work may be queued on it meanwhile.
+    /// destroy it at once.
     ///
     /// Blocks that belong to it can still be dropped, or [used on](crate::BlockOf::use_on) another
     /// stream. Their own fills and copies fail.
     ///
     /// # Errors
     /// `InvalidInput` for a default stream, or one that is not CUDA's; `Capturing` or `System`.
-    pub fn retire_cuda(&self) -> Result<()> {
+    ///
+    /// # Safety
+    /// From the call on, no work on this crate's memory is queued on the stream: not by another
+    /// thread, and not through an operand that was made before.
+    pub unsafe fn retire_cuda(&self) -> Result<()> {
         let queue = Queue::of(self)?;
         if queue.is_legacy() {
             return Err(error!(InvalidInput, "a default stream is never destroyed"));

@@ -56,7 +56,7 @@ impl Pool {
             false => self.child().for_graphs().build()?,
         };
         let pool = memory.state();
-        pool.replays.streams.get_or_init(|| Streams::new(stream));
+        pool.replays.streams.get_or_init(|| Streams::new(stream).into());
         memory.prepare_for_capture();
         let work = || work(memory.request().stream(stream));
         let (executable, output) = Executable::capture(stream, pool.allocator(), work)?;

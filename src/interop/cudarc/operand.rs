@@ -10,7 +10,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverErr
 
 use crate::block::{BlockOf, BlockView, Owner, Writable};
 use crate::device::cuda::{Queue, current};
-use crate::device::{Data, DeviceId, Stream};
+use crate::device::{Data, DeviceId, Stream, Streams};
 use crate::error::{ErrorKind, Result, error};
 use crate::tensor::{Element, TensorOf};
 
@@ -43,6 +43,8 @@ pub struct CudaOperand<'a, T> {
     stream: Arc<CudaStream>,
     /// The same stream. Dropped last, so that the thread keeps its current context.
     queue: Stream,
+    /// Those of the block. They hear of each use, which may be in a capture that has begun since.
+    streams: Option<&'a Streams>,
     borrow: PhantomData<&'a [T]>,
 }
 
@@ -116,7 +118,8 @@ impl<'a, T: Element> CudaOperand<'a, T> {
             if own.as_cuda() == Some(stream) { own.clone() } else { Stream::from_cuda(stream)? };
         block.use_on(&queue)?;
         let (len, id) = (block.len() / size_of::<T>(), block.device_id());
-        Ok(Self { address, len, id, stream: stream.clone(), queue, borrow: PhantomData })
+        let streams = block.owner.0.streams();
+        Ok(Self { address, len, id, stream: stream.clone(), queue, streams, borrow: PhantomData })
     }
 
     /// Orders `stream` after the operand's. True if it is another stream.
@@ -126,6 +129,9 @@ impl<'a, T: Element> CudaOperand<'a, T> {
         let (own, running) = (self.stream.context().cu_ctx(), current(self.id)?);
         if stream.context().cu_ctx() != own || !(running == own || running.is_null()) {
             return Err(error!(InvalidInput, "{}: the operand is of another context", self.id));
+        }
+        if let Some(streams) = self.streams {
+            streams.admit_again(&self.queue)?;
         }
         if stream.cu_stream() == self.stream.cu_stream() {
             return Ok(false);

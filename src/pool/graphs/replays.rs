@@ -2,8 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use crate::device::Streams;
 use crate::lender::User;
@@ -11,7 +11,7 @@ use crate::lender::User;
 #[derive(Default)]
 pub(crate) struct Replays {
     /// Those of the graphs that `Pool::capture` has made.
-    pub streams: OnceLock<Streams>,
+    pub streams: OnceLock<Arc<Streams>>,
     /// Whether the user launches a graph, and so on any stream.
     pub are_anywhere: AtomicBool,
 }

@@ -268,10 +268,93 @@ fn a_stream_that_is_retired_can_be_destroyed() {
     // SAFETY: the stream lives until it is retired.
     let raw = unsafe { Stream::from_raw_cuda(context, handle.cast()) }.unwrap();
     let mut block = pool.request().stream(&raw).zeroed(true).alloc(4 * MIB).unwrap();
-    cache.use_on(&raw).and_then(|()| raw.retire_cuda()).unwrap();
+    cache.use_on(&raw).unwrap();
+    // SAFETY: no more work is queued on it.
+    unsafe { raw.retire_cuda() }.unwrap();
     // SAFETY: nothing else has the stream.
     unsafe { stream::destroy(handle) }.unwrap();
     assert_eq!(block.zero().unwrap_err().kind(), ErrorKind::InvalidInput);
     drop(block);
     cache.lookup(&[]).grow(16).and_then(|()| pool.trim()).unwrap();
+}
+
+#[test]
+fn a_graph_keeps_the_block_of_an_operand_that_was_made_before_the_capture() {
+    let _driver = StandIn::start();
+    let (pool, own, _) = open(usize::MAX);
+    let (raw, mut block) = (own.as_cuda().unwrap(), filled(&pool, &own, 7));
+    let mut operand = block.cuda_operand_mut(raw).unwrap();
+    let work = |_: Request<'_>| Ok::<_, Error>(raw.memset_zeros(&mut operand));
+    let (graph, zeroed) = pool.capture(&own, work).unwrap();
+    zeroed.unwrap();
+    drop(operand);
+    drop(block);
+    assert_eq!(replay(&graph, &filled(&pool, &own, 8)), 8);
+}
+
+#[test]
+fn a_capture_is_refused_the_block_of_a_sequence_but_not_the_whole_cache() {
+    let _driver = StandIn::start();
+    let (pool, own, _) = open(usize::MAX);
+    let cache = KvCache::builder(&pool, 2, 64).build().unwrap();
+    let mut sequence = cache.lookup(&[]);
+    sequence.grow(16).unwrap();
+    let (_, refused) = pool
+        .capture(&own, |memory| {
+            memory.alloc(8)?.zero().and_then(|()| cache.use_on(&own))?;
+            Ok::<_, Error>(sequence.block_mut(0, 0)?.zero())
+        })
+        .unwrap();
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::Capturing);
+}
+
+/// The stand-in reports it if two of these replays have no order.
+#[test]
+fn graphs_that_share_a_block_take_turns_at_every_replay() {
+    let _driver = StandIn::start();
+    let (pool, own, side) = open(usize::MAX);
+    let input = filled(&pool, &own, 7);
+    let (first, middle) = pool.capture(&own, |memory| copy(memory, &input)).unwrap();
+    let (second, output) = pool.capture(&side, |memory| copy(memory, &middle)).unwrap();
+    for _ in 0..3 {
+        first.launch().and_then(|()| second.launch()).unwrap();
+    }
+    assert_eq!(contents(output.view())[0], 7);
+}
+
+#[test]
+fn a_replay_follows_the_copy_of_another_graphs_output_in_its_scratch_memory() {
+    let _driver = StandIn::start();
+    let (pool, own, side) = open(usize::MAX);
+    let (shared, input) = (pool.child().for_graphs().build().unwrap(), filled(&pool, &side, 7));
+    let scribble = |memory: Request<'_>| memory.alloc(2 * MIB)?.zero();
+    let (first, ()) = shared.capture(&side, scribble).unwrap();
+    let (second, output) = shared.capture(&side, |memory| copy(memory, &input)).unwrap();
+    let mut kept = filled(&pool, &own, 0);
+    second.launch().and_then(|()| kept.copy_from(&output)).and_then(|()| first.launch()).unwrap();
+    side.synchronize().unwrap();
+    assert_eq!(contents(kept.view())[0], 7);
+}
+
+#[test]
+fn overlapping_guards_each_reuse_their_own_scratch_memory() {
+    let _driver = StandIn::start();
+    let (pool, own, _) = open(usize::MAX);
+    let [memory, others] = [(); 2].map(|()| pool.child().for_graphs().build().unwrap());
+    let (has_begun, has_ended) = (std::sync::Barrier::new(2), std::sync::Barrier::new(2));
+    let live_bytes = scope(|threads| {
+        threads.spawn(|| {
+            let _guard = others.begin_capture();
+            has_begun.wait();
+            has_ended.wait();
+        });
+        has_begun.wait();
+        let guard = memory.begin_capture();
+        let zeroed = capture(own.as_cuda().unwrap(), || memory.alloc(MIB)?.zero()).1;
+        drop(guard);
+        let live_bytes = memory.stats().live_bytes();
+        has_ended.wait();
+        zeroed.map(|()| live_bytes)
+    });
+    assert_eq!(live_bytes, Ok(0));
 }

@@ -55,7 +55,7 @@ struct Gpu {
 
     // For a block that the ledger has as freed.
     void give_back(void *address) {
-        if (!other_gpus.finish(address, PrivatePools::captures > 0)) return;
+        if (!other_gpus.finish(address, PrivatePools::captures)) return;
         check(DA(da_pool_free)(pool, address));
         if (is_stopped) DA(da_pool_trim)(pool, 0);
     }

@@ -15,12 +15,12 @@ class OtherGpus {
     }
 
     // False if the block cannot be freed yet, because no event can be recorded during a capture.
-    bool finish(void *address, bool is_capturing) {
+    bool finish(void *address, const std::atomic<int> &captures) {
         if (!has_any) return true;
         const std::lock_guard lock(mutex);
         const auto found = uses.find(address);
         if (found == uses.end()) return true;
-        if (is_capturing) {
+        if (captures > 0) {
             postponed.push_back(address);
             return false;
         }
@@ -29,6 +29,9 @@ class OtherGpus {
         has_any = !uses.empty();
         return true;
     }
+
+    // Returns once no `finish` is recording events that has not seen the latest count of captures.
+    static void wait_for_finishing() { const std::lock_guard lock(mutex); }
 
     // The blocks that `finish` has refused.
     std::vector<void *> take_postponed() {
@@ -53,7 +56,7 @@ class OtherGpus {
     }
 
     std::atomic<bool> has_any = false;
-    std::mutex mutex;
+    static inline std::mutex mutex;
     std::map<void *, Use> uses;
     std::vector<void *> postponed;
 };

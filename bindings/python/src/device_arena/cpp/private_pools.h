@@ -6,6 +6,7 @@
 
 #include "history.h"
 #include "library.h"
+#include "other_gpus.h"
 
 struct PrivatePool {
     MempoolId_t id;
@@ -59,6 +60,7 @@ class PrivatePools {
         da_capture *begun;
         check(DA(da_capture_begin)(pool.child.get(), &begun));
         captures++;
+        OtherGpus::wait_for_finishing();
         const auto end = [](da_capture *it) { DA(da_capture_end)(it), captures--; };
         const std::shared_ptr<da_capture> capture(begun, end);
         const std::lock_guard lock(mutex);
