@@ -185,18 +185,14 @@ impl State {
         }
     }
 
-    /// The busy pages `from` are now at `to`, where the work of their `users` still matters.
-    pub(in crate::lender) fn note_move(
-        &mut self,
-        from: &[Range<usize>],
-        to: &[Range<usize>],
-        users: &[User],
-    ) {
+    /// The busy pages `from` are now at `to`, where the work of their users still matters.
+    pub(in crate::lender) fn note_move(&mut self, from: &[Range<usize>], to: &[Range<usize>]) {
+        let users: Vec<_> = self.unfinished.users(from).cloned().collect();
         for pages in from {
             self.unfinished.remove(pages);
             self.space.busy.remove(pages.clone());
         }
-        for user in users {
+        for user in &users {
             self.left_behind.add(user, from);
             self.unfinished.add(user, to);
         }

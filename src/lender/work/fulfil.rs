@@ -28,7 +28,7 @@ impl Lender {
         }
         let mut loan = scopeguard::guard(loan, |loan| taker.cancel(self, need, &loan));
         self.evict_until_funded(need, &mut loan)?;
-        self.order_after_all(need, &loan.users)?;
+        self.order_after_all(need, &loan.users, &loan.pages)?;
         self.move_traded(need, &mut loan)?;
         self.release_traded(&mut loan)?;
         self.commit_cold(&mut loan)?;
@@ -39,11 +39,23 @@ impl Lender {
         Ok(())
     }
 
-    /// Makes the work on the request's stream follow what `users` have queued.
-    pub(super) fn order_after_all(&self, need: &Need<'_>, users: &[User]) -> Result<()> {
+    /// Makes the work on the request's stream follow what `users` have queued on `pages`.
+    pub(super) fn order_after_all(
+        &self,
+        need: &Need<'_>,
+        users: &[User],
+        pages: &[Range<usize>],
+    ) -> Result<()> {
         for user in users.iter().filter(|user| !user.precedes(need)) {
             match (user, need.stream) {
-                (User::Stream(earlier), Some(stream)) => stream.follow(earlier)?,
+                (User::Stream(earlier), Some(stream)) => {
+                    // A capture that has begun since the booking has waited for that work itself.
+                    if let Err(error) = stream.follow(earlier)
+                        && self.with(|state| state.unfinished.users(pages).any(|it| it == user))
+                    {
+                        return Err(error);
+                    }
+                }
                 _ => {
                     self.device().synchronize()?;
                     // Now that this is cheap, it spares the next request the same wait.

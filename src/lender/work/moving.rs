@@ -29,7 +29,7 @@ impl Lender {
             return Ok(());
         }
         let to = first_bytes(loan.cold.iter().cloned(), total(&from));
-        self.order_after_all(need, &users)?;
+        self.order_after_all(need, &users, &from)?;
         // SAFETY: `from` is busy and `to` is booked, so both are this thread's. The loan's stream now
         // follows the work on `from`, and `left_behind` keeps its addresses until that has finished.
         match unsafe { self.device().move_pages(&from, &to) } {
@@ -48,7 +48,7 @@ impl Lender {
         }
         loan.traded = without(&loan.traded, &from);
         loan.cold = without(&loan.cold, &to);
-        self.with(|state| state.note_move(&from, &to, &users));
+        self.with(|state| state.note_move(&from, &to));
 
         // An event that is recorded now passes sooner than one that waits to be needed.
         let _ = self.settle_left_behind(false);
