@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 // Of Python's stable ABI, but for PyGILState_Check.
 void *PyGILState_GetThisThreadState(void), *PyEval_SaveThread(void);
@@ -189,6 +190,19 @@ static bool ends(Job *job) {
     return has_ended;
 }
 
+static void hang(void *unused) {
+    (void)unused;
+    for (;;) pause();
+}
+
+// Once Python is exiting, its older versions end a thread that wants the GIL with `pthread_exit`,
+// which must not unwind the library's frames. So the thread hangs, as it does in the later ones.
+static void take_gil(void *saved) {
+    pthread_cleanup_push(hang, NULL);
+    PyEval_RestoreThread(saved);
+    pthread_cleanup_pop(0);
+}
+
 // Null if there is no answer to be had.
 static const void *ask(Answer work, const da_pool *pool, size_t size, const char *text) {
     // A worker must not wait: the thread that waits for it may be holding the GIL.
@@ -202,7 +216,7 @@ static const void *ask(Answer work, const da_pool *pool, size_t size, const char
     job->is_abandoned = true;
     pthread_mutex_unlock(&job->taking);
     release(job);
-    if (saved) PyEval_RestoreThread(saved);
+    if (saved) take_gil(saved);
     return answer;
 }
 

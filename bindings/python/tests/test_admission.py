@@ -1,9 +1,12 @@
 """Admitting requests to a KV cache, and waiting for room on a thread or in asyncio."""
 
 import asyncio
+import itertools
 import os
 import signal
+import sys
 import threading
+from types import FrameType
 
 import pytest
 import torch
@@ -76,6 +79,36 @@ def test_thousands_of_tasks_wait_in_order_and_those_that_are_cancelled_leave() -
     asyncio.run(main())
     assert order == list(range(1, 2000, 2))
     assert (pool.available(), os.listdir("/proc/self/fd")) == (64 * MIB, descriptors)
+
+
+@pytest.mark.parametrize("wait", [0, 1])
+@pytest.mark.parametrize("is_admission", [False, True])
+def test_ctrl_c_at_any_call_loses_no_room(is_admission: bool, wait: int) -> None:
+    pool, cache = opened()
+
+    def interrupt(frame: FrameType, event: str, _: object) -> None:
+        nonlocal left
+        # Python ignores an exception in a finalizer or a generator's clean-up.
+        is_ignored = {frame.f_code.co_name, frame.f_back.f_code.co_name} & {"__del__", "<genexpr>"}
+        if event in ("call", "c_return") and not is_ignored and (left := left - 1) == 0:
+            raise KeyboardInterrupt
+
+    for calls in itertools.count(1):
+        left, served = calls, None
+        try:
+            sys.setprofile(interrupt)
+            if is_admission:
+                served = cache.admit([], 8192, reserve=8 * MIB, wait=wait)
+            else:
+                served = pool.child(reserve=40 * MIB, wait=wait)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        if served:
+            break
+        assert pool.available() == 64 * MIB, calls
+    assert calls > 10
 
 
 def test_ctrl_c_ends_a_wait_and_leaves_the_line() -> None:

@@ -1,8 +1,11 @@
 """However a model changes, `PrefixCache` gives what its `generate` does."""
 
 import copy
+import functools
 import io
+import os
 import pickle
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,10 +14,10 @@ import pytest
 import torch
 import transformers
 from test_transformers import SIZES, build, compare, padded, text
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, masking_utils
 from transformers.models.llama import modeling_llama
 
-from device_arena import Pool, _checksum, _fingerprint
+from device_arena import Pool, _cacheable, _checksum, _fingerprint
 from device_arena.transformers import PrefixCache, disable_prefix_cache, enable_prefix_cache
 
 PROMPT = padded(text(0, 40))
@@ -47,6 +50,23 @@ def swap_two_layers(model: PreTrainedModel, _: object) -> None:
     layers[2].mlp, layers[3].mlp = layers[3].mlp, layers[2].mlp
 
 
+WINDOW = masking_utils.sliding_window_overlay(8)
+
+
+def windowed_mask(**options: object) -> object:
+    options["mask_function"] = masking_utils.and_masks(options["mask_function"], WINDOW)
+    return masking_utils.sdpa_mask(**options | {"allow_is_causal_skip": False})
+
+
+class WindowedMask:
+    def __call__(self, **options: object) -> object:
+        return masking_utils.create_causal_mask(**options, and_mask_function=WINDOW)
+
+
+def replace_mask(by: Callable[..., object]) -> Change:
+    return lambda _, patch: patch.setattr(modeling_llama, "create_causal_mask", by)
+
+
 CHANGES: dict[str, Change] = {
     "fused optimiser": train,
     "negated through data": lambda it, _: it.model.layers[2].mlp.up_proj.weight.data.neg_(),
@@ -68,6 +88,14 @@ CHANGES: dict[str, Change] = {
         lambda self, x: self.forward(x) + (self is it.model.layers[2].mlp),
     ),
     "function patched": lambda _, patch: patch.setattr(modeling_llama, "rotate_half", lambda x: x),
+    "mask registered": lambda _, patch: patch.setitem(
+        transformers.AttentionMaskInterface._global_mapping, "sdpa", windowed_mask
+    ),
+    "mask from a partial": replace_mask(
+        functools.partial(masking_utils.create_causal_mask, and_mask_function=WINDOW)
+    ),
+    "mask from an object": replace_mask(WindowedMask()),
+    "mask from a method": replace_mask(WindowedMask().__call__),
     "operator patched": lambda _, patch: patch.setattr(torch.nn.functional, "silu", torch.tanh),
 }
 
@@ -180,7 +208,7 @@ def test_a_module_of_the_users_is_followed_to_its_variables(
 
 
 def test_a_call_in_which_the_weights_change_saves_nothing(llama: PreTrainedModel) -> None:
-    cache, weight = PrefixCache(Pool(), llama), llama.model.layers[2].mlp.up_proj.weight.data
+    cache, weight = PrefixCache(Pool(), llama), llama.model.layers[2].mlp.up_proj.weight.data[:8]
 
     class Sync:
         def put(self, tokens: torch.Tensor) -> None:
@@ -192,6 +220,61 @@ def test_a_call_in_which_the_weights_change_saves_nothing(llama: PreTrainedModel
     cache.generate(**PROMPT, max_new_tokens=4, streamer=Sync())
     weight.neg_()
     assert compare(cache, **PROMPT) == 0
+
+
+def test_a_weight_that_is_tied_to_another_is_a_change(llama: PreTrainedModel) -> None:
+    cache, weights = (
+        PrefixCache(Pool(), llama),
+        [it.mlp.up_proj.weight for it in llama.model.layers],
+    )
+    for other in weights[:2]:
+        weights[2].data = other.data
+        assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 32]
+
+
+def test_a_weight_that_is_replaced_stays_until_it_has_been_read(llama: PreTrainedModel) -> None:
+    walk, weight = _fingerprint._Walk(llama), llama.lm_head.weight
+    before = _checksum.of(walk.tensors)
+    weight.data = -weight.data
+    assert _checksum.of(walk.tensors) == before
+
+
+def test_another_thread_can_clear_during_any_trial_run(
+    llama: PreTrainedModel, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """An out-of-memory hook does, while the operator waits for it."""
+    llama.model.embed_tokens = Steered(llama.model.embed_tokens, lambda ids: ids == 0)
+    cache, run, runs = PrefixCache(Pool(), llama), _cacheable.run, []
+
+    def clear_and_run(*arguments: object) -> None:
+        hook = threading.Thread(target=cache.clear)
+        hook.start()
+        hook.join(10)
+        assert not hook.is_alive()
+        runs.append(run(*arguments))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_cacheable, "run", clear_and_run)
+        compare(cache, **PROMPT)
+    assert len(runs) > 2
+    assert compare(cache, **PROMPT) == 32
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_finds_no_lock_held(llama: PreTrainedModel) -> None:
+    cache, meeting = PrefixCache(pool := Pool(), llama), threading.Barrier(2)
+
+    def hold() -> None:
+        with cache._lock, pool._blocks._lock:
+            meeting.wait()
+            meeting.wait()
+
+    threading.Thread(target=hold).start()
+    meeting.wait()
+    if not (child := os.fork()):
+        os._exit(not all(it._lock.acquire(blocking=False) for it in (cache, pool._blocks)))
+    meeting.wait()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_stock_model_gets_only_the_short_probe(llama: PreTrainedModel) -> None:

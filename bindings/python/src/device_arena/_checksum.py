@@ -13,7 +13,6 @@ _native = ctypes.CDLL(str(NATIVE / "libdevice_arena_python.so"))
 _BYTES_PER_THREAD = 4 << 20
 # On a GPU, a chunk takes 16 bytes of scratch memory for each word.
 _CHUNK_WORDS = 2 << 20
-_SAMPLE_BYTES = 64
 
 
 class _Span(ctypes.Structure):
@@ -26,20 +25,15 @@ def of(tensors: list[torch.Tensor]) -> list[int]:
     return _on_host(on_host) + _with_operators([it for it in tensors if not it.is_cpu])
 
 
-def of_samples(tensors: list[torch.Tensor]) -> list[int]:
-    """The same for a few bytes of each, which is enough to notice a step of training."""
-    samples = [_bytes(it)[-_SAMPLE_BYTES:] for it in tensors if not it.is_cpu]
-    sums = _with_operators([torch.cat(samples)] if samples else [])
-    return sums + _on_host([it for it in tensors if it.is_cpu], _SAMPLE_BYTES)
-
-
-def _on_host(tensors: list[torch.Tensor], last: int | None = None) -> list[int]:
+def _on_host(tensors: list[torch.Tensor]) -> list[int]:
+    every = [_adopt.span(it) for it in tensors]
     # Tied weights are read once.
-    parts = list(dict.fromkeys(_adopt.span(it)[-last if last else 0 :] for it in tensors))
+    parts = list(dict.fromkeys(every))
     spans = (_Span * len(parts))(*(_Span(it.start, len(it)) for it in parts))
     threads = min(torch.get_num_threads(), sum(map(len, parts)) // _BYTES_PER_THREAD)
     _native.checksum_spans(spans, c_size_t(len(spans)), threads)
-    return [it.sum for it in spans]
+    sums = {part: span.sum for part, span in zip(parts, spans, strict=True)}
+    return [sums[it] for it in every]
 
 
 def _with_operators(tensors: list[torch.Tensor]) -> list[int]:

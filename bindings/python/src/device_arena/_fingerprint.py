@@ -50,25 +50,23 @@ class Fingerprint:
     weights: list[int]
     settings: list[object]
     probe: list[int]
-    samples: list[int]
-    """Stands in for `weights` where there is no time to read them all."""
     is_foreign: bool
 
     def still_fits(self, model: Any) -> bool:
-        """A quick look, for changes that were made in the middle of a call."""
+        """Looks for changes that were made in the middle of a call. It runs no probe."""
         try:
             walk = _Walk(model)
         except Uncacheable:
             return False
-        return walk.found == self.settings and _checksum.of_samples(walk.tensors) == self.samples
+        return walk.found == self.settings and _checksum.of(walk.tensors) == self.weights
 
 
 def take(model: Any) -> Fingerprint:
     """Raises `Uncacheable` if something keeps it from telling."""
     walk = _Walk(model)
-    samples, weights = _checksum.of_samples(walk.tensors), _checksum.of(walk.tensors)
+    weights = _checksum.of(walk.tensors)
     probe = _probe(model, None if walk.is_foreign else walk.last_new_layer + 1)
-    return Fingerprint(weights, walk.found, probe, samples, walk.is_foreign)
+    return Fingerprint(weights, walk.found, probe, walk.is_foreign)
 
 
 class _Enough(BaseException):
@@ -117,6 +115,9 @@ class _Walk:
         self._add_patches(vars(torch.nn.functional), "torch.nn.functional")
         attention = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
         self._add(attention.get(model.config._attn_implementation), 0)
+        masks = transformers.masking_utils
+        self._add(masks.ALL_MASK_ATTENTION_FUNCTIONS.get(model.config._attn_implementation), 0)
+        self._add_patches(vars(masks), masks.__name__)
 
     def _is_new(self, it: object) -> bool:
         """What comes up again is noted by its number."""
@@ -211,12 +212,16 @@ class _Walk:
             self._add(kind.forward, 0)
 
     def _add_patches(self, members: Any, owner: str) -> None:
-        """The foreign functions that have been put into a library's class or module."""
+        """What can be called in a library's class or module. Patches are looked into."""
         if owner not in self._searched:
             self._searched.add(owner)
             for name, it in tuple(members.items()):
-                if type(it) is types.FunctionType and _is_foreign(it):
+                if not callable(it):
+                    continue
+                if _is_patch(it):
                     self._add_all((owner, name, it), 0)
+                else:
+                    self.found.append(it)
 
     def _add_function(self, function: types.FunctionType, depth: int) -> None:
         self.found.append(function.__code__)
@@ -247,13 +252,24 @@ class _Walk:
             raise Uncacheable("the model is spread over several devices")
         self.found += (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu)
         if tensor.numel():
-            self.tensors.append(tensor)
+            # This keeps the memory, should another thread assign to `tensor.data`.
+            self.tensors.append(tensor.detach())
 
 
 def _is_foreign(it: Any) -> bool:
     # `functools.wraps` copies a function's `__module__`, but not its globals.
     home = it.__globals__.get("__name__") if hasattr(it, "__globals__") else it.__module__
     return str(home).partition(".")[0] not in _LIBRARIES
+
+
+def _is_patch(it: Any) -> bool:
+    """Whether a callable may have code or variables that are not a library's."""
+    if isinstance(it, functools.partial | types.MethodType | torch.nn.Module):
+        return True
+    if _is_foreign(it if isinstance(it, types.FunctionType | type) else type(it)):
+        return True
+    inner = getattr(it, "__dict__", {}).get("__wrapped__")
+    return callable(inner) and _is_patch(inner)
 
 
 def _is_noise(module: torch.nn.Module, attribute: str) -> bool:

@@ -26,8 +26,10 @@ glue = ctypes.PyDLL(str(NATIVE / "libdevice_arena_python.so"))
 class Client(Protocol):
     """What this module needs of a pool."""
 
-    _handle: c_void_p
     _stack_frames: int
+
+    @property
+    def _handle(self) -> c_void_p: ...
 
     def _make_room(self, requested: int, message: str, thread: int) -> bool: ...
 

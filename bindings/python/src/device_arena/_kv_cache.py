@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from . import _arguments, _dlpack, _waiting
 from ._arguments import Size, Time, c_string, count
+from ._handle import PoolHandle, SequenceHandle, sequence_handles
 from ._library import AdmitOptions, KvFigures, KvOptions, Prompt, library, read_size
 from ._plane import Plane
 from ._pool import Pool
@@ -144,11 +145,11 @@ class KvCache:
         running: bool = False,
     ) -> list["Sequence"]:
         """A sequence in each cache, all with the longest prefix that every cache can serve."""
-        found = (c_void_p * len(caches))()
+        places, found = sequence_handles(len(caches))
         asked = _prompt(prompt, name_space)
         asked.running = bool(running)
-        library.da_prompt_lookup(asked, _handles(caches), len(caches), found)
-        return [Sequence(cache, c_void_p(it)) for cache, it in zip(caches, found, strict=True)]
+        library.da_prompt_lookup(asked, _handles(caches), len(caches), places)
+        return [Sequence(cache, it) for cache, it in zip(caches, found, strict=True)]
 
     @staticmethod
     def peek_all(caches: list["KvCache"], prompt: Iterable[int], name_space: str = "") -> int:
@@ -309,16 +310,14 @@ class Sequence:
     Its blocks are freed by `close`, at the end of a `with` block, or when it is dropped.
     """
 
-    def __init__(self, cache: KvCache, handle: c_void_p) -> None:
+    def __init__(self, cache: KvCache, handle: SequenceHandle) -> None:
         self._cache, self._handle, self._lock = cache, handle, threading.RLock()
-        self._destroy = weakref.finalize(self, library.da_sequence_destroy, handle)
-        self._destroy.atexit = False
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[c_void_p]:
         """The handle, for one thread at a time."""
         with self._lock:
-            if not self._destroy.alive:
+            if not self._handle:
                 raise ValueError("the sequence is closed")
             yield self._handle
 
@@ -400,7 +399,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """A second sequence, which shares every block until one of the two writes it."""
-        second = c_void_p()
+        second = SequenceHandle()
         with self._held() as handle:
             library.da_sequence_fork(handle, second)
             return Sequence(self._cache, second)
@@ -429,7 +428,7 @@ class Sequence:
     def close(self) -> None:
         """Frees the blocks that only this sequence has. Published ones stay in the cache."""
         with self._lock:
-            self._destroy()
+            self._handle.close()
 
     def __enter__(self) -> "Sequence":
         return self
@@ -461,9 +460,9 @@ class _Admission:
         self.begin = functools.partial(library.da_prompt_begin_admission, *self._arguments)
 
     def attempt(self) -> _waiting.Served:
-        request, sequences = c_void_p(), (c_void_p * len(self._caches))()
-        library.da_prompt_admit(*self._arguments, request, sequences)
-        return request, [c_void_p(it) for it in sequences]
+        request, (places, sequences) = PoolHandle(), sequence_handles(len(self._caches))
+        library.da_prompt_admit(*self._arguments, request, places)
+        return request, sequences
 
     def adopt(self, served: _waiting.Served) -> tuple[Pool, list[Sequence]]:
         request, handles = served

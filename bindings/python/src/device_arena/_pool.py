@@ -15,6 +15,7 @@ from typing import BinaryIO, NoReturn, TypeVar, cast
 
 from . import _arguments, _blocks, _garbage, _interpreter, _process, _waiting
 from ._arguments import Size, Time
+from ._handle import PoolHandle
 from ._library import (
     ChildOptions,
     DeviceOptions,
@@ -113,7 +114,7 @@ class Pool:
         # The library reads a name in any letter case, and the engines' modules go by this one.
         name = str(device).lower()
         most = 0 if _is_share(limit) else _arguments.bound(limit, "limit")
-        opened, handle = _open(name, capacity), c_void_p()
+        opened, handle = _open(name, capacity), PoolHandle()
         try:
             library.da_pool_create_with(opened, PoolOptions(limit=most, trim_after_ms=idle), handle)
         finally:
@@ -126,7 +127,7 @@ class Pool:
         if _is_share(limit):
             self.set_limit(limit)
 
-    def _own(self, handle: c_void_p, family: _Family, parent: "Pool | None", frames: int) -> None:
+    def _own(self, handle: PoolHandle, family: _Family, parent: "Pool | None", frames: int) -> None:
         self._handle, self._family, self._parent = handle, family, parent
         self._stack_frames = frames
         self._hook: Callable[[OutOfMemoryError], object] | None = None
@@ -134,9 +135,9 @@ class Pool:
         self._is_given = False
         self._recording = threading.Lock()
         release = functools.partial(library.da_pool_release_reservation, handle)
-        self._blocks = _blocks.Blocks(release if parent else lambda: None)
-        # Other threads may still be using the pool when the interpreter exits.
-        weakref.finalize(self, library.da_pool_destroy, handle).atexit = False
+        is_child = parent is not None
+        # The collector may destroy the handle before it closes a generator that is in a block.
+        self._blocks = _blocks.Blocks(lambda: is_child and handle and release())
         _interpreter.pools[handle.value] = self
 
     def child(self, limit: Size | None = None, *, reserve: Size = 0, wait: Time = 0) -> "Pool":
@@ -155,7 +156,7 @@ class Pool:
         Raises:
             OutOfMemoryError: The room could not be had in time.
         """
-        options, handle = self._child_options(limit, reserve), c_void_p()
+        options, handle = self._child_options(limit, reserve), PoolHandle()
         begin = functools.partial(library.da_pool_begin_child, self._handle, options)
         timeout = _arguments.milliseconds(wait, "wait")
         tidy = functools.partial(self._tidy, options.reserve)
@@ -188,7 +189,7 @@ class Pool:
             reserve=_arguments.size(reserve, "reserve", memory),
         )
 
-    def _adopt_child(self, handle: c_void_p) -> "Pool":
+    def _adopt_child(self, handle: PoolHandle) -> "Pool":
         child, self._family.last_child = object.__new__(type(self)), time.monotonic()
         child._own(handle, self._family, self, self._stack_frames)
         return child
@@ -418,6 +419,15 @@ class Pool:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pool cannot be copied or pickled; make one in each process")
+
+
+def _renew_locks() -> None:
+    """A thread that held one is not in the forked child."""
+    for pool in list(_interpreter.pools.values()):
+        cast(Pool, pool)._blocks._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 def _is_share(size: Size | None) -> bool:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from ctypes import c_void_p
 
+from ._handle import PoolHandle, SequenceHandle, WaitHandle, sequence_handles
 from ._library import NATIVE, library
 
 _WAKE = ctypes.cast(
@@ -24,7 +25,7 @@ _numbers = itertools.count()
 
 Begin = Callable[[c_void_p, object, c_void_p], object]
 """A function of the library that gives a `da_wait`, with all but its last three arguments."""
-Served = tuple[c_void_p, list[c_void_p]]
+Served = tuple[PoolHandle, list[SequenceHandle]]
 """The handles of a new pool and of its sequences."""
 
 
@@ -37,19 +38,18 @@ class _Wait:
 
     def __init__(self, begin: Begin, sequences: int) -> None:
         self.address, self._sequences = _Address(-1, next(_numbers) % 2**32), sequences
-        self._handle = c_void_p()
+        self._handle = WaitHandle()
+        self._handle.address = self.address
         begin(_WAKE, ctypes.byref(self.address), self._handle)
 
     def poll(self) -> Served | None:
-        pool, sequences = c_void_p(), (c_void_p * self._sequences)()
-        library.da_wait_poll(self._handle, pool, sequences)
-        return (pool, [c_void_p(it) for it in sequences]) if pool else None
+        pool, (places, sequences) = PoolHandle(), sequence_handles(self._sequences)
+        library.da_wait_poll(self._handle, pool, places)
+        return (pool, sequences) if pool else None
 
     def close(self) -> None:
         """Leaves the line. Nothing is written to the pipe afterwards."""
-        handle, self._handle = self._handle, c_void_p()
-        if handle:
-            library.da_wait_destroy(handle)
+        self._handle.close()
 
 
 class _Pipe:

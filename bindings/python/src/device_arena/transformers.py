@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -80,7 +82,9 @@ class PrefixCache:
         self._is_stock = getattr(inner, "__func__", None) is type(self._model).generate
         self._pool, self._spill_to = pool, spill_to
         self._block_tokens = count(block_tokens, "block_tokens", 1)
+        # No tensor work is done under this, since an out-of-memory hook may call `clear`.
         self._lock = threading.RLock()
+        _caches.add(self)
         self._prompt_tokens = self._hit_tokens = 0
         self._reasons = collections.Counter[str]()
         self._kinds: list[Layers] = []
@@ -142,9 +146,7 @@ class PrefixCache:
             _cacheable.check_model(model)
         batch = _cacheable.read_call(model, inputs.pop("generation_config", None), inputs)
         fingerprint = _fingerprint.take(model)
-        with self._lock:
-            state = self._find_state(fingerprint, batch.width)
-            kinds, clears = self._kinds, self._clears
+        state, kinds, clears = self._find_state(fingerprint, batch.width)
         if state.obstacle:
             raise Uncacheable(state.obstacle)
 
@@ -169,26 +171,40 @@ class PrefixCache:
         call.finish()
         return output
 
-    def _find_state(self, fingerprint: Fingerprint, width: int) -> _State:
+    def _find_state(self, fingerprint: Fingerprint, width: int) -> tuple[_State, list[Layers], int]:
+        """Also gives the kinds of layer, and the number of clears, that go with the state."""
+        with self._lock:
+            if found := self._use_state(fingerprint):
+                return found, self._kinds, self._clears
+        obstacle, kinds = None, None
+        try:
+            _cacheable.check_model(self._model)
+            kinds = self._fit_kinds()
+            if fingerprint.is_foreign:
+                _cacheable.check_split(self._model, width)
+        except Uncacheable as reason:
+            obstacle = str(reason)
+        with self._lock:
+            # Another thread may have been making the same trials.
+            if not (state := self._use_state(fingerprint)):
+                # An adapter is likely to be chosen again, but old weights are gone for good.
+                if self._states and self._states[0].fingerprint.weights != fingerprint.weights:
+                    self.clear()
+                if kinds and _layout(kinds) != _layout(self._kinds):
+                    self.clear()
+                    self._kinds = kinds
+                state = _State(fingerprint, next(self._numbers), obstacle)
+                self._states = [state, *self._states][:_MOST_STATES]
+            return state, self._kinds, self._clears
+
+    def _use_state(self, fingerprint: Fingerprint) -> _State | None:
         state = next((it for it in self._states if it.fingerprint == fingerprint), None)
-        if state is None:
-            # An adapter is likely to be chosen again, but old weights are gone for good.
-            if self._states and self._states[0].fingerprint.weights != fingerprint.weights:
-                self.clear()
-            obstacle = None
-            try:
-                _cacheable.check_model(self._model)
-                self._fit_kinds()
-                if fingerprint.is_foreign:
-                    _cacheable.check_split(self._model, width)
-            except Uncacheable as reason:
-                obstacle = str(reason)
-            state = _State(fingerprint, next(self._numbers), obstacle)
-        self._states = [state, *(it for it in self._states if it is not state)][:_MOST_STATES]
+        if state:
+            self._states = [state, *(it for it in self._states if it is not state)]
         return state
 
-    def _fit_kinds(self) -> None:
-        """Runs the model to see its keys and values, and keeps a `Layers` for each window."""
+    def _fit_kinds(self) -> list[Layers]:
+        """Runs the model to see its keys and values, and gives a `Layers` for each window."""
         past = transformers.DynamicCache(config=self._model.config)
         _cacheable.run(self._model, past, range(2))
         windows: dict[int | None, dict[int, Any]] = {}
@@ -199,10 +215,10 @@ class PrefixCache:
         if not layers or any(it.get_seq_length() != 2 or it.keys.dim() != 4 for it in layers):
             raise Uncacheable("the model's layers do not keep a key and a value for each token")
         wanted = [(window, _layers.planes_of(samples)) for window, samples in windows.items()]
-        if wanted != [(it.window, it.planes) for it in self._kinds]:
-            self.clear()
-            sizes = (self._pool, self._spill_to, self._block_tokens)
-            self._kinds = [Layers(samples, window, *sizes) for window, samples in windows.items()]
+        if wanted == _layout(kinds := self._kinds):
+            return kinds
+        sizes = (self._pool, self._spill_to, self._block_tokens)
+        return [Layers(samples, window, *sizes) for window, samples in windows.items()]
 
     def clear(self, name_space: str | None = None) -> None:
         """Forgets the prefixes of one name space, or of all. Running calls add no more."""
@@ -227,6 +243,18 @@ class PrefixCache:
         sums.update(prompt_tokens=self._prompt_tokens, hit_tokens=self._hit_tokens)
         reasons = dict(self._reasons)
         return PrefixStats(**sums, plain_calls=sum(reasons.values()), plain_reasons=reasons)
+
+
+_caches = weakref.WeakSet[PrefixCache]()
+
+
+def _renew_locks() -> None:
+    """A thread that held one is not in the forked child."""
+    for cache in _caches:
+        cache._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 def enable_prefix_cache(
@@ -278,6 +306,10 @@ class _CachedGenerate:
     def __reduce__(self) -> tuple[object, ...]:
         # The copy of the model has no attributes yet, so this finds the method of its class.
         return getattr, (self.cache._model, "generate")
+
+
+def _layout(kinds: list[Layers]) -> list[tuple[int | None, Any]]:
+    return [(it.window, it.planes) for it in kinds]
 
 
 def _model_in(model: Any) -> Any:
