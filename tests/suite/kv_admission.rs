@@ -1,14 +1,18 @@
 //! Admitting requests to a KV cache, and waiting for room.
 
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use device_arena::ErrorKind::{InvalidInput, OutOfMemory};
 use device_arena::pool::Waiting;
-use device_arena::{KvCache, Pool, Prompt, Result, Sequence, WrappedDevice};
+use device_arena::{
+    Alignment, CpuDevice, Data, Device, DeviceId, Error, KvCache, Pool, Prompt, Result, Sequence,
+    WrappedDevice,
+};
 
 use crate::kv_cache::{grown, open, prompt, publish};
 use crate::{MIB, cpu, cpu_pool, refused};
@@ -243,7 +247,7 @@ fn a_prefix_comes_up_from_a_lower_tier_into_the_admitted_room() {
 
 #[test]
 fn admitted_sequences_always_grow_whatever_shares_their_pages() {
-    let page = device_arena::Device::page_size(&cpu()).unwrap().get();
+    let page = page();
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);
         let stride = [page / 8, page * 3 / 16, page * 11 / 16, page * 5 / 4, page * 5 / 2, page];
@@ -292,4 +296,153 @@ fn threads_that_wait_are_all_admitted_and_never_refused_their_room() {
     std::thread::scope(|threads| (0..4).for_each(|seed| drop(threads.spawn(move || work(seed)))));
     assert_eq!(pool.available(), 24 * BLOCK);
     pool.check();
+}
+
+fn page() -> usize {
+    cpu().page_size().unwrap().get()
+}
+
+/// A cache whose blocks have one token each.
+fn with_stride(pool: &Pool, stride: usize) -> KvCache {
+    KvCache::builder(pool, 1, stride).block_tokens(1).build().unwrap()
+}
+
+#[test]
+fn a_hit_whose_scattered_blocks_keep_too_many_pages_is_shortened() {
+    let (pool, tokens) = (cpu_pool(64 * page()), prompt(0, 41));
+    let cache = with_stride(&pool, page() / 8);
+    let (mut sequence, mut between) = (cache.lookup(&[]), cache.lookup(&[]));
+    (0..40).for_each(|_| sequence.grow(1).and_then(|()| between.grow(7)).unwrap());
+    sequence.publish(&tokens[..40]).unwrap();
+    drop((sequence, between));
+    assert_eq!(cache.admit(&tokens, 0).build().unwrap().1.len(), 40);
+
+    let (request, mut sequence) = cache.admit(&tokens, 0).reserve(32 * page()).build().unwrap();
+    assert_eq!(sequence.len(), 20);
+    sequence.grow(21).unwrap();
+    drop((request.alloc(32 * page()).unwrap(), request, sequence));
+    cache.admit(&tokens, 0).reserve(58 * page()).build().unwrap();
+    pool.check();
+}
+
+#[test]
+fn pages_that_others_keep_are_not_promised_again_within_a_reservation() {
+    for shares_tenant in [true, false] {
+        let pool = cpu_pool(4 * page());
+        let cache = with_stride(&pool, page() / 8);
+        let reserve = |parent: &Pool, pages| parent.child().reserve(pages * page()).build();
+        let tenant = reserve(&pool, if shares_tenant { 4 } else { 2 }).unwrap();
+        let other = if shares_tenant { tenant.clone() } else { reserve(&pool, 2).unwrap() };
+        let admit = |tenant| cache.admit(&[], 16).under(tenant).build().unwrap().1;
+        let (mut one, mut two) = (admit(&tenant), admit(&other));
+        (0..16).for_each(|_| one.grow(1).and_then(|()| two.grow(1)).unwrap());
+        drop(one);
+        assert!(reserve(&tenant, 2).unwrap_err().is_temporary());
+        assert_eq!((tenant.available(), cache.available_blocks()), (0, 0));
+        pool.check();
+
+        // The holes serve the next request.
+        admit(&tenant).grow(16).unwrap();
+        let next = Task::waiting(tenant.child().reserve(2 * page()));
+        drop(two);
+        next.served().alloc(2 * page()).unwrap();
+        drop((tenant, other));
+        assert_eq!(pool.available(), 4 * page());
+        pool.check();
+    }
+}
+
+#[test]
+fn no_refusal_by_an_idle_pool_is_temporary() {
+    for (quarters, pages) in (1..12).flat_map(|it| (4..12).map(move |pages| (it, pages))) {
+        let cache = with_stride(&cpu_pool(pages * page()), quarters * page() / 4);
+        cache.tables(&[]).unwrap();
+        let refusal = (1..).find_map(|blocks| cache.admit(&[], blocks).build().err()).unwrap();
+        assert!(!refusal.is_temporary(), "{quarters} quarters, {pages} pages: {refusal}");
+    }
+}
+
+#[test]
+fn room_within_a_reservation_wakes_those_inside_it_wherever_they_stand() {
+    let (pool, cache) = open(8);
+    let tenant = pool.child().reserve(4 * BLOCK).build().unwrap();
+    let admit = |tokens| cache.admit(&[], tokens).under(&tenant);
+    let (_rest, running) = (pool.alloc(4 * BLOCK).unwrap(), admit(16).build().unwrap());
+    let mut outside = Task::waiting(cache.admit(&[], 8));
+    let (first, second) = (Task::waiting(admit(8)), Task::waiting(admit(8)));
+    drop(running);
+    assert!(outside.poll().is_pending());
+    let _both = (first.served(), second.served());
+}
+
+#[test]
+fn the_longest_in_a_batch_keeps_a_shared_block_so_that_no_token_in_it_is_cleared() {
+    let (_pool, cache) = open(8);
+    let mut long = grown(&cache, 3);
+    let (mut short, shared) = (long.fork(), long.table()[0]);
+    short.truncate(1);
+    cache.grow(&mut [(&mut long, 1), (&mut short, 1)]).unwrap();
+    assert!(long.table() == [shared] && short.table() != [shared]);
+}
+
+/// A device that gives no more pages once it is told so.
+struct Failing(CpuDevice, Arc<AtomicBool>);
+
+// SAFETY: the CPU device keeps every promise.
+unsafe impl Device for Failing {
+    fn id(&self) -> DeviceId {
+        self.0.id()
+    }
+    fn data(&self) -> Data {
+        self.0.data()
+    }
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+    fn capacity(&self) -> usize {
+        self.0.capacity()
+    }
+    fn page_size(&self) -> Option<Alignment> {
+        self.0.page_size()
+    }
+    fn commit(&self, range: Range<usize>) -> Result<()> {
+        if self.1.load(SeqCst) {
+            return Err(Error::new(OutOfMemory, "no pages"));
+        }
+        self.0.commit(range)
+    }
+    unsafe fn release(&self, range: Range<usize>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.release(range) }
+    }
+}
+
+#[test]
+fn a_waiter_whose_restore_fails_does_not_spin() {
+    for (len, fits_with_no_hit) in [(41, false), (29, true)] {
+        let ((_far, lower), tokens, fails) = (open(16), prompt(0, len), Arc::default());
+        let pool =
+            Pool::builder(Failing(cpu(), Arc::clone(&fails))).limit(9 * BLOCK).build().unwrap();
+        let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).window(8).spill_to(&lower);
+        let cache = cache.build().unwrap();
+        let mut sequence = cache.lookup(&tokens);
+        for end in 1..=tokens.len() {
+            sequence.grow(1).and_then(|()| sequence.publish(&tokens[..end])).unwrap();
+        }
+        drop(sequence);
+        pool.alloc(9 * BLOCK).unwrap();
+        pool.trim().unwrap();
+        let running = pool.child().reserve(4 * BLOCK).build().unwrap();
+        assert_eq!(cache.peek(&tokens), tokens.len() - 1);
+        fails.store(true, SeqCst);
+
+        let mut task = Task(cache.admit(&tokens, 0).into_future(), Arc::default());
+        if fits_with_no_hit {
+            assert!(task.poll().is_pending() && task.1.0.load(SeqCst) == 0);
+            drop(running);
+            assert!(task.served().1.is_empty());
+        } else {
+            assert!(matches!(task.poll(), Poll::Ready(Err(error)) if !error.is_temporary()));
+        }
+    }
 }

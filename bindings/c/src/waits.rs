@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake, Waker};
 
 use device_arena::{Pool, Result, Sequence};
@@ -32,14 +33,42 @@ pub struct da_wait {
 }
 
 /// The callback and its context, until the wait is destroyed.
-struct Alarm(Mutex<(da_wake, u64)>);
+/// It has no lock, which a forked child could find taken.
+struct Alarm {
+    wake: unsafe extern "C" fn(*mut c_void),
+    context: u64,
+    is_off: AtomicBool,
+    /// The calls that are under way, added to [`no_calls`] of the process that makes them.
+    calls: AtomicU64,
+}
+
+fn no_calls() -> u64 {
+    u64::from(std::process::id()) << 32
+}
+
+impl Alarm {
+    /// Returns once this process has no call under way.
+    fn turn_off(&self) {
+        self.is_off.store(true, SeqCst);
+        while (1..1 << 32).contains(&(self.calls.load(SeqCst) ^ no_calls())) {
+            std::thread::yield_now();
+        }
+    }
+}
 
 impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
-        if let (Some(wake), context) = &*self.0.lock().unwrap_or_else(PoisonError::into_inner) {
-            // SAFETY: the promise made to `da_wait::new`, and the lock keeps the wait alive.
-            unsafe { wake(pointer(*context)) }
+        let (none, seen) = (no_calls(), self.calls.load(SeqCst));
+        if seen >> 32 != none >> 32 {
+            // If this fails, another thread of this process has done the same.
+            let _ = self.calls.compare_exchange(seen, none, SeqCst, SeqCst);
         }
+        self.calls.fetch_add(1, SeqCst);
+        if !self.is_off.load(SeqCst) {
+            // SAFETY: the promise made to `da_wait::new`, and the count keeps the wait alive.
+            unsafe { (self.wake)(pointer(self.context)) }
+        }
+        self.calls.fetch_sub(1, SeqCst);
     }
 }
 
@@ -53,15 +82,15 @@ impl da_wait {
         wake: da_wake,
         context: *mut c_void,
     ) -> Result<Self> {
-        let callback = (Some(given(wake, "wake")?), context.expose_provenance() as u64);
-        let alarm = Arc::new(Alarm(Mutex::new(callback)));
+        let (wake, context) = (given(wake, "wake")?, context.expose_provenance() as u64);
+        let alarm = Arc::new(Alarm { wake, context, is_off: false.into(), calls: 0.into() });
         Ok(Self { future: Some(Box::pin(future)), family, sequences, alarm })
     }
 }
 
 impl Drop for da_wait {
     fn drop(&mut self) {
-        self.alarm.0.lock().unwrap_or_else(PoisonError::into_inner).0 = None;
+        self.alarm.turn_off();
     }
 }
 
@@ -100,4 +129,26 @@ pub unsafe extern "C" fn da_wait_poll(
 pub unsafe extern "C" fn da_wait_destroy(wait: *mut da_wait) -> da_status {
     // SAFETY: the header's contract.
     guarded(|| unsafe { destroy(wait, "wait") })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_was_under_way_at_a_fork_holds_nothing_up() {
+        static RUNG: AtomicU64 = AtomicU64::new(0);
+        extern "C" fn wake(_: *mut c_void) {
+            RUNG.fetch_add(1, SeqCst);
+        }
+        let in_parent = no_calls() + (1 << 32) + 1;
+        let inherited =
+            || Arc::new(Alarm { wake, context: 0, is_off: false.into(), calls: in_parent.into() });
+        inherited().turn_off();
+        let alarm = inherited();
+        alarm.clone().wake();
+        alarm.turn_off();
+        alarm.wake();
+        assert_eq!(RUNG.load(SeqCst), 1);
+    }
 }

@@ -124,3 +124,22 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_line() -> None:
                 wait()
             pool.child(reserve=MIB)
     signal.signal(signal.SIGINT, before)
+
+
+def test_the_tasks_that_wait_are_not_in_line_in_a_forked_child() -> None:
+    pool, cache = opened()
+
+    async def main() -> int:
+        with pool.child(reserve=32 * MIB):
+            task = asyncio.create_task(cache.admit_async([], 16_000))
+            await asyncio.sleep(0)
+            if not (child := os.fork()):
+                try:
+                    pool.child(reserve=MIB)
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+        await task
+        return os.waitpid(child, 0)[1]
+
+    assert asyncio.run(main()) == 0

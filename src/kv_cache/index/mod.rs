@@ -30,6 +30,7 @@ mod window;
 
 pub(super) use blocks::{Blocks, Charge, Report, Stamp};
 pub(super) use choice::{Obstacle, Victims};
+pub(super) use footprint::Footprint;
 pub(super) use geometry::Geometry;
 pub(super) use keys::{Keys, Text};
 pub(super) use payers::{Bill, HOME, PayerId};

@@ -35,6 +35,10 @@ pub struct Tally {
     /// them that its admission added.
     pub rounding: usize,
     pub admitted_rounding: usize,
+    /// Bytes that it has let go of and still pays for, since others' blocks keep those pages and the
+    /// cache's pool has no room for them. And those of them that it was admitted with.
+    pub kept: usize,
+    pub admitted_kept: usize,
 }
 
 impl Tally {
@@ -46,8 +50,8 @@ impl Tally {
     pub fn bill(&self, stride: usize) -> Bill {
         Bill {
             used: (self.blocks + self.promised) * stride,
-            promised: self.credit() * stride + self.rounding,
-            admitted: self.admitted * stride + self.admitted_rounding,
+            promised: self.credit() * stride + self.rounding + self.kept,
+            admitted: self.admitted * stride + self.admitted_rounding + self.admitted_kept,
         }
     }
 }
@@ -60,6 +64,12 @@ pub struct Bill {
     pub admitted: usize,
 }
 
+impl Bill {
+    pub fn due(self) -> usize {
+        self.used + self.promised
+    }
+}
+
 /// The sums over every payer but [`HOME`].
 #[derive(Clone, Copy, Default)]
 pub struct Guests {
@@ -67,6 +77,7 @@ pub struct Guests {
     pub blocks: usize,
     pub credit: usize,
     pub admitted: usize,
+    /// What they have [`kept`](Tally::kept) is included.
     pub rounding: usize,
 }
 
@@ -94,6 +105,8 @@ pub struct Payers {
     /// Those that have changed since the last [`settle`](Self::settle).
     pub changed: Vec<PayerId>,
     pub guests: Guests,
+    /// Those that have [`kept`](Tally::kept) bytes. Their accounts stay open.
+    pub keepers: Vec<PayerId>,
     /// The process that the admissions were made in, as [`forks`] names it.
     process: usize,
 }
@@ -120,6 +133,7 @@ impl Payers {
             by_pool: HashMap::default(),
             changed: Vec::new(),
             guests: Guests::default(),
+            keepers: Vec::new(),
             process: forks(),
         }
     }
@@ -183,7 +197,7 @@ impl Payers {
             sums.blocks = sums.blocks + new.blocks + new.promised - old.blocks - old.promised;
             sums.credit = sums.credit + new.credit() - old.credit();
             sums.admitted = sums.admitted + new.admitted - old.admitted;
-            sums.rounding = sums.rounding + new.rounding - old.rounding;
+            sums.rounding = sums.rounding + new.rounding + new.kept - old.rounding - old.kept;
         }
     }
 
@@ -200,11 +214,41 @@ impl Payers {
         a
     }
 
+    /// Has the guests whose bills have fallen go on paying for up to `bytes` of that.
+    pub fn keep(&mut self, mut bytes: usize, stride: usize) {
+        for at in 0..self.changed.len() {
+            let payer = self.changed[at];
+            let (old, new) = (self[payer].billed, self[payer].tally.bill(stride));
+            let kept = old.due().saturating_sub(new.due()).min(bytes);
+            if payer != HOME && kept > 0 {
+                let admitted = old.admitted.saturating_sub(new.admitted).min(kept);
+                self.update(payer, |it| (it.kept, it.admitted_kept) = (kept, admitted));
+                self.keepers.push(payer);
+                bytes -= kept;
+            }
+        }
+    }
+
+    /// Takes up to `bytes` off what they have kept. Gives their earlier tallies.
+    pub fn lower_kept(&mut self, mut bytes: usize) -> Vec<(PayerId, Tally)> {
+        let before = Vec::from_iter(self.keepers.iter().map(|&it| (it, self[it].tally)));
+        for &(payer, tally) in &before {
+            let kept = tally.kept.saturating_sub(bytes);
+            self.update(payer, |it| {
+                (it.kept, it.admitted_kept) = (kept, it.admitted_kept.min(kept))
+            });
+            bytes -= tally.kept - kept;
+        }
+        before
+    }
+
     /// Once the changes have been passed on: forgets them, and the accounts that nobody needs.
     pub fn settle(&mut self) {
         while let Some(mut payer) = self.changed.pop() {
             self[payer].is_changed = false;
-            while let Account { pool: Some(pool), sequences: 0, children: 0, .. } = &self[payer] {
+            while let Account { pool: Some(pool), sequences: 0, children: 0, .. } = &self[payer]
+                && self[payer].tally.kept == 0
+            {
                 let id = pool.id;
                 let account = std::mem::take(&mut self[payer]);
                 debug_assert_eq!((account.billed, account.counted), (Bill::default(), 0));
@@ -226,7 +270,7 @@ impl Payers {
             assert_eq!(account.tally.promised, 0);
             if account.pool.is_some() {
                 assert_eq!(account.billed, account.tally.bill(stride));
-                assert!(account.sequences + account.children > 0);
+                assert!(account.sequences + account.children + account.tally.kept > 0);
             }
         }
     }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::handle::Sequence;
 use super::lookup::{Hit, Prompt, Search, longest_common};
@@ -28,6 +29,9 @@ pub struct Wish {
     pub tokens: usize,
     /// The bytes for its activations.
     pub reserve: usize,
+    /// Whether hits may count on lower tiers. A restore that fails gives its room back, which wakes
+    /// the request itself, so none is tried again.
+    may_restore: AtomicBool,
 }
 
 /// One cache's part in an admission that has been granted.
@@ -42,8 +46,6 @@ struct Attempt<'a> {
     wish: &'a Wish,
     prompt: &'a Prompt<'a>,
     request: &'a Arc<PoolState>,
-    /// Whether hits may count on lower tiers.
-    may_restore: bool,
     /// The pool of the cache whose `max_blocks` was last in the way.
     crowded: Option<PoolId>,
 }
@@ -57,6 +59,7 @@ impl Wish {
             keys: prompt.keys.clone(),
             tokens: tokens.max(prompt.tokens.len()),
             reserve: 0,
+            may_restore: true.into(),
         }
     }
 
@@ -71,7 +74,7 @@ impl Wish {
         self.check_caches(parent)?;
         let (tokens, keys) = (self.known.tokens(), self.keys.clone());
         let prompt = &Prompt { tokens, name_space: &self.name_space, keys, is_running: false };
-        let mut attempt = Attempt { wish: self, prompt, request, may_restore: true, crowded: None };
+        let mut attempt = Attempt { wish: self, prompt, request, crowded: None };
         let mut searches: Vec<_> = self.stores.iter().map(Search::new).collect();
         loop {
             let granted = attempt.serve(parent, arrival, hooks)?;
@@ -87,7 +90,8 @@ impl Wish {
                 return Ok(sequences);
             }
             request.lender.with(|state| state.unreserve(request.id, 0));
-            (attempt.may_restore, hooks) = (false, Hooks::none());
+            self.may_restore.store(false, Relaxed);
+            hooks = Hooks::none();
         }
     }
 
@@ -120,6 +124,11 @@ impl Wish {
         all.min(with_prompt.max(window.most_blocks()).saturating_add(1))
     }
 
+    /// The lowest tier that a hit in `store` may count on.
+    fn lowest_tier(&self, store: &Store) -> u32 {
+        if self.may_restore.load(Relaxed) { 0 } else { store.blocks.number }
+    }
+
     /// The reservation, in whole pages.
     fn reserved(&self, parent: &PoolState) -> usize {
         parent.lender.page().round_up(self.reserve).unwrap_or(usize::MAX)
@@ -133,8 +142,7 @@ impl Wish {
                 if !store.slab.pool.is_within(pool) {
                     return blocks.saturating_mul(store.stride());
                 }
-                let pages = store.bytes_alone(blocks.saturating_add(store.null_blocks()));
-                pages.saturating_add(store.slab.geometry.margin())
+                store.bytes_alone(blocks).saturating_add(store.slab.geometry.margin())
             };
             self.stores.iter().map(bytes).fold(self.reserved(parent), usize::saturating_add)
         };
@@ -163,7 +171,9 @@ impl Attempt<'_> {
         let stores = Vec::from_iter(&self.wish.stores);
         // Only with a window does a hit change what the request needs.
         let is_windowed = stores.iter().any(|store| store.window.slides());
-        let found = if is_windowed { self.prompt.longest(&stores, usize::MAX) } else { 0 };
+        let lowest = |store: &Store| self.wish.lowest_tier(store);
+        let found =
+            if is_windowed { self.prompt.longest_down_to(&stores, usize::MAX, lowest) } else { 0 };
         let bytes = self.wish.check_size(parent, found)?;
 
         let mut granted = Vec::new();
@@ -197,20 +207,54 @@ impl Attempt<'_> {
         outcome
     }
 
+    /// Admits the request with the longest hit that every cache can serve. Idle blocks that lie
+    /// scattered keep more pages than new ones would, so before a limit refuses it, the hit is halved.
     fn step(
         &mut self,
         locked: &mut [(&Store, Locked<'_>)],
         arrival: Arrival,
         terms: Terms,
     ) -> Result<Vec<Granted>, Refusal> {
-        let (found, paths) = self.longest(locked);
+        let (prompt, mut paths, mut lengths) = (self.prompt, Vec::new(), Vec::new());
+        for (store, own) in &*locked {
+            let path = prompt.path(own, prompt.text(store));
+            lengths.push(prompt.lengths(own, store, &path, self.wish.lowest_tier(store)));
+            paths.push(path);
+        }
+        let mut found = longest_common(&lengths, prompt.most());
+        let refusal = match self.admit(locked, &mut paths, found, arrival, terms) {
+            Err(refusal @ Refusal::Limit { .. }) if terms >= Terms::Evict => refusal,
+            outcome => return outcome,
+        };
+        let shares_pages = locked.iter().any(|(store, _)| !store.slab.geometry.is_uniform());
+        while shares_pages && found > 0 {
+            found = longest_common(&lengths, found / 2);
+            if let Ok(granted) = self.admit(locked, &mut paths, found, arrival, terms) {
+                return Ok(granted);
+            }
+        }
+        self.crowded = None;
+        Err(refusal)
+    }
+
+    /// Admits the request with a hit of `found` tokens, to which it cuts `paths`.
+    fn admit(
+        &mut self,
+        locked: &mut [(&Store, Locked<'_>)],
+        paths: &mut [Vec<NodeId>],
+        found: usize,
+        arrival: Arrival,
+        terms: Terms,
+    ) -> Result<Vec<Granted>, Refusal> {
         let mut counted = Vec::new();
-        for ((store, own), path) in locked.iter_mut().zip(&paths) {
+        for ((store, own), path) in locked.iter_mut().zip(&mut *paths) {
+            path.truncate(found / store.layout.block_tokens);
             counted.push(self.count(store, own, path, found));
         }
         let outcome = self.claim(locked, &counted, arrival, terms);
         let mut granted = Vec::new();
-        for (((_, own), path), (hit, charge, payer)) in locked.iter_mut().zip(&paths).zip(counted) {
+        for (((_, own), path), (hit, charge, payer)) in locked.iter_mut().zip(&*paths).zip(counted)
+        {
             if outcome.is_ok() {
                 own.share_charged(&hit.present);
                 granted.push(Granted { hit, end: self.prompt.pin_end(own, path), payer });
@@ -220,22 +264,6 @@ impl Attempt<'_> {
             }
         }
         outcome.map(|()| granted)
-    }
-
-    /// The longest prefix that every cache can serve, and its path in each.
-    fn longest(&self, locked: &[(&Store, Locked<'_>)]) -> (usize, Vec<Vec<NodeId>>) {
-        let (prompt, mut paths, mut lengths) = (self.prompt, Vec::new(), Vec::new());
-        for (store, own) in locked {
-            let path = prompt.path(own, prompt.text(store));
-            let lowest = if self.may_restore { 0 } else { own.tier };
-            lengths.push(prompt.lengths(own, store, &path, lowest));
-            paths.push(path);
-        }
-        let found = longest_common(&lengths, prompt.most());
-        for ((store, _), path) in locked.iter().zip(&mut paths) {
-            path.truncate(found / store.layout.block_tokens);
-        }
-        (found, paths)
     }
 
     /// Counts the request in one cache, as if it were admitted with the hit along `path`.

@@ -143,16 +143,17 @@ fn demand<'a>(
     for (at, (sequence, tokens)) in batch.enumerate().filter(|(_, (_, tokens))| *tokens > 0) {
         let blocks = sequence.len.saturating_add(tokens).div_ceil(store.layout.block_tokens);
         count = count.saturating_add(blocks - sequence.table.end());
-        tails.extend(sequence.doubtful_tail().map(|block| (block, at)));
+        tails.extend(sequence.doubtful_tail().map(|block| (block, sequence.len, at)));
     }
     let mut copies = SmallVec::new();
     if !tails.is_empty() {
-        // If all who share a block are in the batch, the last of them keeps it.
+        // If all who share a block are in the batch, the longest keeps it. That one clears no token
+        // of the others, who still have the block if the growth fails.
         tails.sort_unstable();
         let mut blocks = store.blocks.lock();
         for writers in tails.chunk_by(|a, b| a.0 == b.0) {
-            copies
-                .extend_from_slice(&writers[..copies_of(&mut blocks, writers[0].0, writers.len())]);
+            let copying = &writers[..copies_of(&mut blocks, writers[0].0, writers.len())];
+            copies.extend(copying.iter().map(|&(block, _, at)| (block, at)));
         }
     }
     (count.saturating_add(copies.len()), copies)
@@ -197,7 +198,6 @@ fn clear(ready: &[(&mut Part<'_>, Taken)]) -> Result<()> {
             store.zero_blocks(&Vec::from_iter(new.copied()))?;
         }
     }
-    // These come last: the block that one sequence keeps has tokens of those who have copied it.
     for (part, (new, copies)) in ready {
         let stale = part.iter().enumerate().filter(|(_, (it, _))| it.stale_until > it.len);
         for (at, (sequence, _)) in stale {

@@ -118,9 +118,19 @@ impl<'a> Prompt<'a> {
     /// The longest prefix, of at most `most` tokens, that all of `stores` can serve. With a window
     /// a cache may serve a long prefix and no shorter one, so this is not the least of the longest.
     pub(in crate::kv_cache) fn longest(&self, stores: &[&Arc<Owner>], most: usize) -> usize {
+        self.longest_down_to(stores, most, |_| 0)
+    }
+
+    /// The same with each cache's tiers down to its `lowest`.
+    pub(super) fn longest_down_to(
+        &self,
+        stores: &[&Arc<Owner>],
+        most: usize,
+        lowest: impl Fn(&Store) -> u32,
+    ) -> usize {
         let lengths = |store: &&Arc<Owner>| {
             let own = store.blocks.lock();
-            self.lengths(&own, store, &self.path(&own, self.text(store)), 0)
+            self.lengths(&own, store, &self.path(&own, self.text(store)), lowest(store))
         };
         longest_common(&Vec::from_iter(stores.iter().map(lengths)), most.min(self.most()))
     }

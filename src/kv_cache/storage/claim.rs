@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use smallvec::SmallVec;
 
 use super::store::Store;
-use crate::kv_cache::index::{Bill, Blocks, HOME, Locked, PayerId, Report};
+use crate::kv_cache::index::{Bill, Blocks, Footprint, HOME, Locked, PayerId, Report};
 use crate::lender::{Arrival, Claim, Loan, Need, PoolId, Priority, Refusal, State, Terms};
 use crate::pool::PoolState;
 use crate::sync::Quiet;
@@ -69,7 +69,12 @@ impl Store {
 
     pub fn end_change(&self, own: &mut Blocks) {
         let report = self.report(own);
-        if report != own.reported || self.claims(own, report).next().is_some() {
+        if report.home.due() > own.reported.home.due() || !own.payers.keepers.is_empty() {
+            self.slab.lender().with(|state| {
+                self.share_out(own, state);
+                self.report_to(own, state);
+            });
+        } else if report != own.reported || self.claims(own, report).next().is_some() {
             self.slab.lender().with(|state| self.tell(own, state, report));
         }
         // Falls come first, so that a block which changes its payer sets no peak.
@@ -106,15 +111,40 @@ impl Store {
         Report { claim, oldest, home: self.home_bill(own, claim), blocks: own.spoken_for() }
     }
 
-    /// What is left for the cache's own pool to pay, if all blocks in use take `claim` bytes.
-    fn home_bill(&self, own: &Blocks, claim: usize) -> Bill {
-        let (guests, stride) = (own.payers.guests, self.stride());
-        let mut total = claim;
+    /// A guest that lets go of blocks may free no page. The cache's pool then pays for those pages if
+    /// it has room. It may have none if the guest is within a reservation, and the guest then pays on.
+    fn share_out(&self, own: &mut Blocks, state: &mut State) {
+        own.payers.lower_kept(usize::MAX);
+        own.payers.keepers.clear();
+        let claims = SmallVec::<[_; 4]>::from_iter(self.claims(own, self.report(own)));
+        if !state.budget.would_fit(&claims, Arrival::RUNNING) {
+            let (total, covered) = self.coverage(own);
+            own.payers.keep(total.saturating_sub(covered), self.stride());
+        }
+    }
+
+    /// The bytes that the cache needs, and those that are paid for unless whole pages raise the bill
+    /// of its own pool.
+    fn coverage(&self, own: &Blocks) -> (usize, usize) {
+        let (total, paid) = self.total_and_paid(own, self.report(own).claim);
+        let home = own.payers[HOME].tally.bill(self.stride()).used;
+        (total, paid + own.reported.home.due().max(home))
+    }
+
+    /// The bytes that the cache needs if all blocks in use take `claim`, and those that guests pay.
+    fn total_and_paid(&self, own: &Blocks, claim: usize) -> (usize, usize) {
+        let (guests, mut total) = (own.payers.guests, claim);
         if guests.admitted > 0 {
             let bound = own.footprint.bound_with(own.promised + guests.credit);
             total = total.max(bound + own.geometry.margin());
         }
-        let paid = (guests.blocks + guests.credit) * stride + guests.rounding;
+        (total, (guests.blocks + guests.credit) * self.stride() + guests.rounding)
+    }
+
+    /// What is left for the cache's own pool to pay, if all blocks in use take `claim` bytes.
+    fn home_bill(&self, own: &Blocks, claim: usize) -> Bill {
+        let (guests, stride) = (own.payers.guests, self.stride());
+        let (total, paid) = self.total_and_paid(own, claim);
         let due = total.saturating_sub(paid).max(own.payers[HOME].tally.bill(stride).used);
         let used = claim.saturating_sub(guests.blocks * stride).min(due);
         Bill { used, promised: due - used, admitted: 0 }
@@ -199,7 +229,8 @@ impl Store {
     }
 
     /// As [`try_report_all`](Self::try_report_all). If the caches' pools have no room for what whole
-    /// pages add, the payers are billed for that, since they may be within a reservation.
+    /// pages add, the payers are billed for that, since they may be within a reservation. And nobody
+    /// pays on for holes that the change fills.
     pub fn try_bill(
         parts: &mut [(&Self, &mut Blocks, PayerId)],
         reservation: Option<Claim>,
@@ -211,10 +242,14 @@ impl Store {
             other => return other,
         };
         let before = SmallVec::<[_; 2]>::from_iter(parts.iter().map(|it| it.1.payers[it.2].tally));
-        let mut has_moved = false;
+        let (mut has_moved, mut keepers) = (false, SmallVec::<[_; 2]>::new());
+        for (store, own, _) in parts.iter_mut() {
+            let (total, covered) = store.coverage(own);
+            has_moved |= covered > total && !own.payers.keepers.is_empty();
+            keepers.push(own.payers.lower_kept(covered.saturating_sub(total)));
+        }
         for (store, own, payer) in parts.iter_mut().filter(|it| it.2 != HOME) {
-            let due = |bill: Bill| bill.used + bill.promised;
-            let rise = due(store.report(own).home).saturating_sub(due(own.reported.home));
+            let rise = store.report(own).home.due().saturating_sub(own.reported.home.due());
             let is_admission = reservation.is_some();
             own.payers.update(*payer, |tally| {
                 tally.rounding += rise;
@@ -225,8 +260,10 @@ impl Store {
         if has_moved && Self::try_report_all(parts, reservation, arrival, terms).is_ok() {
             return Ok(());
         }
-        for ((_, own, payer), before) in parts.iter_mut().zip(before) {
-            own.payers.update(*payer, |tally| *tally = before);
+        for (((_, own, payer), before), keepers) in parts.iter_mut().zip(before).zip(keepers) {
+            for (payer, before) in keepers.into_iter().chain([(*payer, before)]) {
+                own.payers.update(payer, |tally| *tally = before);
+            }
         }
         Err(refusal)
     }
@@ -297,10 +334,15 @@ impl Store {
         Ok(())
     }
 
-    /// The bytes that a sequence of so many `blocks` would claim if the cache had no other.
+    /// The bytes that the cache would claim for so many admitted `blocks` and its own, less the margin.
     pub fn bytes_alone(&self, blocks: usize) -> usize {
-        let bytes = blocks.saturating_mul(self.stride());
-        self.slab.geometry.page.round_up(bytes).unwrap_or(usize::MAX)
+        let geometry = self.slab.geometry;
+        if geometry.is_uniform() || blocks > self.slab.max_blocks {
+            return blocks.saturating_add(self.null_blocks()).saturating_mul(self.stride());
+        }
+        let mut alone = Footprint::new(geometry);
+        self.null_block.blocks().for_each(|block| alone.pin(block));
+        alone.bound_with(blocks)
     }
 
     /// Whether a sequence of `payer` could have so many `blocks` if nobody else had anything.
@@ -364,7 +406,10 @@ impl Store {
             let most = backed.saturating_add(addressable).min(slab.max_blocks);
             let by_number = most.saturating_sub(own.footprint.count());
             let free = by_number.min(by_pages).saturating_sub(own.promised + guests.credit);
-            let free = if payer.id == HOME { free } else { free.min(room / stride) };
+            // A hole costs its payer a block, unless the cache's pool has paid for it already.
+            let unused = home.due().saturating_sub(own.payers[HOME].tally.bill(stride).used);
+            let free =
+                free.min(room.saturating_add(if payer.id == HOME { unused } else { 0 }) / stride);
             let credit = own.payers[payer.id].tally.credit();
             return (free + credit).min(payer.pool.room_for_live_bytes() / stride);
         }

@@ -119,24 +119,43 @@ impl State {
             for pool in self.budget.lineage(pool) {
                 self.waiters.wake_first(pool);
             }
+            self.wake_within_reservations(pool);
         }
     }
 
-    /// Puts a waiter in the line of `pool`. Gives its earlier waker, to be dropped without the lock.
-    pub fn join_line(&mut self, pool: PoolId, arrival: Arrival, waker: Waker) -> Option<Waker> {
-        let earlier = self.waiters.join(pool, arrival, waker);
+    /// Room within a reservation is of use only to those inside it, wherever they stand in line.
+    fn wake_within_reservations(&mut self, pool: PoolId) {
+        for pool in self.budget.lineage(pool) {
+            if self.budget.of(pool).has_reserved_room() {
+                self.waiters.wake_first_within(pool);
+            }
+        }
+    }
+
+    /// Puts a waiter of the pool `from` in the line of `pool`. Gives its earlier waker, to be dropped
+    /// without the lock.
+    pub fn join_line(
+        &mut self,
+        pool: PoolId,
+        from: PoolId,
+        arrival: Arrival,
+        waker: Waker,
+    ) -> Option<Waker> {
+        let below = self.budget.lineage(from).take_while(|&it| it != pool).collect();
+        let earlier = self.waiters.join(pool, arrival, below, waker);
         self.budget.of_mut(pool).first_waiter = self.waiters.first(pool);
         earlier
     }
 
     /// Takes it out again. Gives its waker, to be dropped without the lock.
-    pub fn leave_line(&mut self, pool: PoolId, arrival: Arrival) -> Option<Waker> {
+    pub fn leave_line(&mut self, pool: PoolId, from: PoolId, arrival: Arrival) -> Option<Waker> {
         let was_first = self.waiters.first(pool) == Some(arrival);
         let waker = self.waiters.leave(pool, arrival);
         self.budget.of_mut(pool).first_waiter = self.waiters.first(pool);
         if was_first {
             self.waiters.wake_first(pool);
         }
+        self.wake_within_reservations(from);
         waker
     }
 

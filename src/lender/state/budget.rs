@@ -58,6 +58,10 @@ impl Sums {
         self.claimed.max(self.reserved + self.admitted)
     }
 
+    pub(super) fn has_reserved_room(&self) -> bool {
+        self.cost() > self.claimed
+    }
+
     fn has_waiter_before(&self, arrival: Arrival) -> bool {
         self.first_waiter.is_some_and(|first| first < arrival)
     }

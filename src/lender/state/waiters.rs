@@ -11,11 +11,15 @@ struct Place {
     waker: Option<Waker>,
     /// The thread that tried last.
     thread: u64,
+    /// The pools that it is in, below the one at which it stands.
+    below: Vec<PoolId>,
 }
 
 #[derive(Default)]
 pub struct Waiters {
     lines: BTreeMap<(PoolId, Arrival), Place>,
+    /// The line of each waiter, under each pool that it is in below that line.
+    within: BTreeMap<(PoolId, Arrival), PoolId>,
     /// To be woken once the lender is unlocked.
     pub woken: Vec<Waker>,
 }
@@ -36,6 +40,7 @@ impl Waiters {
             }
             place.thread == thread
         });
+        self.within.retain(|&(_, arrival), line| self.lines.contains_key(&(*line, arrival)));
         pools
     }
 
@@ -45,14 +50,35 @@ impl Waiters {
     }
 
     /// Gives the waker that this replaces, to be dropped without the lock.
-    pub fn join(&mut self, pool: PoolId, arrival: Arrival, waker: Waker) -> Option<Waker> {
-        let place = Place { waker: Some(waker), thread: thread_number() };
+    pub fn join(
+        &mut self,
+        pool: PoolId,
+        arrival: Arrival,
+        below: Vec<PoolId>,
+        waker: Waker,
+    ) -> Option<Waker> {
+        self.within.extend(below.iter().map(|&it| ((it, arrival), pool)));
+        let place = Place { waker: Some(waker), thread: thread_number(), below };
         self.lines.insert((pool, arrival), place)?.waker
     }
 
     /// Gives its waker, to be dropped without the lock.
     pub fn leave(&mut self, pool: PoolId, arrival: Arrival) -> Option<Waker> {
-        self.lines.remove(&(pool, arrival))?.waker
+        let place = self.lines.remove(&(pool, arrival))?;
+        for pool in place.below {
+            self.within.remove(&(pool, arrival));
+        }
+        place.waker
+    }
+
+    /// Wakes the first of those in `pool` who stand at the limit of one of its ancestors.
+    pub fn wake_first_within(&mut self, pool: PoolId) {
+        if let Some((&(found, arrival), &line)) = self.within.range((pool, Arrival(0))..).next()
+            && found == pool
+            && let Some(place) = self.lines.get_mut(&(line, arrival))
+        {
+            self.woken.extend(place.waker.take());
+        }
     }
 
     pub fn wake_first(&mut self, pool: PoolId) {

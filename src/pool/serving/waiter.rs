@@ -39,7 +39,11 @@ impl Waiter {
                 Some((line, arrival)) => {
                     // Before the attempt, so that no room which comes during it is missed.
                     let waker = waker.clone();
-                    drop(self.pool.lender.with(|state| state.join_line(line, arrival, waker)));
+                    drop(
+                        self.pool
+                            .lender
+                            .with(|state| state.join_line(line, self.pool.id, arrival, waker)),
+                    );
                     attempt(arrival, Hooks::none())
                 }
             };
@@ -95,7 +99,7 @@ impl Waiter {
 
     fn leave(&mut self) {
         if let Some((line, arrival)) = self.place.take() {
-            drop(self.pool.lender.with(|state| state.leave_line(line, arrival)));
+            drop(self.pool.lender.with(|state| state.leave_line(line, self.pool.id, arrival)));
         }
     }
 }

@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import os
 import select
+import threading
 import time
 from collections.abc import Callable, Iterator
 from ctypes import c_void_p
@@ -94,6 +95,8 @@ class _Listener:
     def __init__(self) -> None:
         self.pipe = _Pipe()
         self.events: dict[int, asyncio.Event] = {}
+        self.waits: set[_Wait] = set()
+        self.thread = threading.get_ident()
 
     def deliver(self) -> None:
         data = self.pipe.read()
@@ -106,6 +109,17 @@ class _Listener:
 _listeners: dict[asyncio.AbstractEventLoop, _Listener] = {}
 
 
+def _leave_lines() -> None:
+    """No loop runs on in a forked child. The library itself forgets the waits of other threads."""
+    for listener in list(_listeners.values()):
+        if listener.thread == threading.get_ident():
+            for wait in list(listener.waits):
+                wait.close()
+
+
+os.register_at_fork(after_in_child=_leave_lines)
+
+
 @contextlib.contextmanager
 def _listening(wait: _Wait) -> Iterator[asyncio.Event]:
     loop = asyncio.get_running_loop()
@@ -114,10 +128,12 @@ def _listening(wait: _Wait) -> Iterator[asyncio.Event]:
         loop.add_reader(listener.pipe.reader, listener.deliver)
     event = listener.events[wait.address.number] = asyncio.Event()
     wait.address.pipe = listener.pipe.writer
+    listener.waits.add(wait)
     try:
         yield event
     finally:
         wait.close()
+        listener.waits.remove(wait)
         del listener.events[wait.address.number]
         if not listener.events:
             del _listeners[loop]
