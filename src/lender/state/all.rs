@@ -143,7 +143,7 @@ impl State {
     ) -> Option<Waker> {
         let below = self.budget.lineage(from).take_while(|&it| it != pool).collect();
         let earlier = self.waiters.join(pool, arrival, below, waker);
-        self.budget.of_mut(pool).first_waiter = self.waiters.first(pool);
+        self.budget.of_mut(pool).first_waiter = self.waiters.first(pool).unwrap_or_default();
         earlier
     }
 
@@ -151,7 +151,7 @@ impl State {
     pub fn leave_line(&mut self, pool: PoolId, from: PoolId, arrival: Arrival) -> Option<Waker> {
         let was_first = self.waiters.first(pool) == Some(arrival);
         let waker = self.waiters.leave(pool, arrival);
-        self.budget.of_mut(pool).first_waiter = self.waiters.first(pool);
+        self.budget.of_mut(pool).first_waiter = self.waiters.first(pool).unwrap_or_default();
         if was_first {
             self.waiters.wake_first(pool);
         }
@@ -165,7 +165,7 @@ impl State {
             return;
         }
         for pool in self.waiters.keep_those_of(survivor()) {
-            self.budget.of_mut(pool).first_waiter = self.waiters.first(pool);
+            self.budget.of_mut(pool).first_waiter = self.waiters.first(pool).unwrap_or_default();
         }
         self.budget.keep_reservations_of(survivor());
         self.waiters.wake_all();

@@ -27,6 +27,13 @@ impl Arrival {
     pub const RUNNING: Self = Self(0);
 }
 
+/// Later than any work.
+impl Default for Arrival {
+    fn default() -> Self {
+        Self(u64::MAX)
+    }
+}
+
 /// One pool's sums. Each includes its descendants.
 #[derive(Clone, Copy, Default)]
 pub struct Sums {
@@ -48,8 +55,9 @@ pub struct Sums {
     pub used: usize,
     pub lent: usize,
     pub lent_peak: usize,
-    /// The first of those who wait at this limit.
-    pub first_waiter: Option<Arrival>,
+    /// The first of those who wait at this limit, or the default. With an `Option`, the compiled code
+    /// compares bytes that are not set, and valgrind reports that to users.
+    pub first_waiter: Arrival,
 }
 
 impl Sums {
@@ -63,7 +71,7 @@ impl Sums {
     }
 
     fn has_waiter_before(&self, arrival: Arrival) -> bool {
-        self.first_waiter.is_some_and(|first| first < arrival)
+        self.first_waiter < arrival
     }
 }
 
