@@ -5,7 +5,8 @@
 //!
 //! Five locks have no rank. One keeps waits for a whole GPU apart from captures, and one keeps a CUDA
 //! stream from being retired; those have only leaves under them. A CUDA context's gate is taken before
-//! `Streams`. Two serve one-off work outside any pool: claiming addresses, and probing ONNX Runtime.
+//! `Streams`. One guards the flag that a waiting thread sleeps on. Two serve one-off work outside any
+//! pool: claiming addresses, and probing ONNX Runtime.
 
 #![forbid(unsafe_code)]
 

@@ -1,10 +1,7 @@
 //! A request that may wait for room, in the line of the pool whose limit is in its way.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::hooks::Hooks;
@@ -72,7 +69,7 @@ impl Waiter {
         if most.is_zero() {
             return attempt(self.pool.lender.now(), Hooks::all()).map_err(|it| self.give_up(it));
         }
-        let alarm = Arc::new(Alarm { thread: thread::current(), has_rung: AtomicBool::new(false) });
+        let alarm = Arc::new(Alarm::default());
         let (waker, mut start) = (Waker::from(alarm.clone()), None);
         loop {
             let refused = match self.poll(&waker, &mut attempt) {
@@ -85,9 +82,7 @@ impl Waiter {
             if refused.line.is_none() || left().is_zero() {
                 return Err(self.give_up(refused));
             }
-            while !alarm.has_rung.swap(false, Acquire) && !left().is_zero() {
-                thread::park_timeout(left());
-            }
+            alarm.wait(left());
         }
     }
 
@@ -110,15 +105,24 @@ impl Drop for Waiter {
     }
 }
 
-/// Wakes a thread. It has a flag of its own, since an attempt may park the thread too.
+/// Wakes the thread that waits for it.
+#[derive(Default)]
 struct Alarm {
-    thread: Thread,
-    has_rung: AtomicBool,
+    has_rung: Mutex<bool>,
+    bell: Condvar,
+}
+
+impl Alarm {
+    fn wait(&self, most: Duration) {
+        let has_rung = self.has_rung.lock().unwrap_or_else(PoisonError::into_inner);
+        let woken = self.bell.wait_timeout_while(has_rung, most, |has_rung| !*has_rung);
+        *woken.unwrap_or_else(PoisonError::into_inner).0 = false;
+    }
 }
 
 impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
-        self.has_rung.store(true, Release);
-        self.thread.unpark();
+        *self.has_rung.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        self.bell.notify_one();
     }
 }
