@@ -446,3 +446,19 @@ fn a_waiter_whose_restore_fails_does_not_spin() {
         }
     }
 }
+
+#[test]
+fn a_request_that_fits_in_the_rest_of_a_page_waits_its_turn() {
+    let pool = cpu_pool(8 * page());
+    let cache = with_stride(&pool, page() / 8);
+    let tenant = pool.child().reserve(page()).build().unwrap();
+    let running = cache.admit(&[], 9).build().unwrap();
+    let first = Task::waiting(cache.admit(&[], 50));
+    assert!(cache.admit(&[], 1).build().unwrap_err().is_temporary());
+    let second = Task::waiting(cache.admit(&[], 1));
+    cache.admit(&[], 1).under(&tenant).build().unwrap();
+
+    drop(running);
+    let _both = (first.served(), second.served());
+    pool.check();
+}

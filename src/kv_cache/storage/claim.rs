@@ -220,7 +220,10 @@ impl Store {
             if state.is_making_room() && terms < Terms::Trade {
                 return Err(Refusal::NotYet);
             }
-            state.try_claim(&claims, arrival)?;
+            match reservation {
+                Some(request) => state.try_admit(request.pool, &claims, arrival)?,
+                None => state.try_claim(&claims, arrival)?,
+            }
             for ((store, own, _), report) in parts.iter_mut().zip(reports) {
                 store.note_claimed(own, state, report);
             }

@@ -107,6 +107,18 @@ impl State {
         Ok(())
     }
 
+    /// The same for the claims that admit `request`, which waits its turn even if none rises.
+    pub fn try_admit(
+        &mut self,
+        request: PoolId,
+        claims: &[Claim],
+        arrival: Arrival,
+    ) -> Result<(), Refusal> {
+        self.budget.try_admit(request, claims, arrival)?;
+        self.wake_for(claims);
+        Ok(())
+    }
+
     fn wake_for(&mut self, claims: &[Claim]) {
         for claim in claims.iter().filter(|claim| claim.lets_go()) {
             self.wake(claim.pool);

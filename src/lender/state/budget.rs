@@ -70,6 +70,10 @@ impl Sums {
         self.cost() > self.claimed
     }
 
+    fn is_within_reservation(&self) -> bool {
+        self.claimed <= self.reserved + self.admitted
+    }
+
     fn has_waiter_before(&self, arrival: Arrival) -> bool {
         self.first_waiter < arrival
     }
@@ -217,6 +221,27 @@ impl Budget {
             self.apply(claim.undone());
         }
         Err(refusal)
+    }
+
+    /// The same for the claims that admit `request`. It passes no waiter even if it raises no claim
+    /// there, as in the rest of a page that is claimed already, unless a reservation below holds it.
+    pub(super) fn try_admit(
+        &mut self,
+        request: PoolId,
+        claims: &[Claim],
+        arrival: Arrival,
+    ) -> Result<(), Refusal> {
+        self.try_apply(claims, arrival)?;
+        let decides = |pool: &PoolId| {
+            let sums = self.of(*pool);
+            sums.has_waiter_before(arrival) || sums.is_within_reservation()
+        };
+        let nearest = self.lineage(request).skip(1).find(decides);
+        let Some(line) = nearest.filter(|&pool| self.of(pool).has_waiter_before(arrival)) else {
+            return Ok(());
+        };
+        claims.iter().rev().for_each(|claim| self.apply(claim.undone()));
+        Err(Refusal::Waiters(line))
     }
 
     /// Whether [`try_apply`](Self::try_apply) would make these changes.
