@@ -103,8 +103,8 @@ impl<S> Admission<S> {
     /// # Errors
     /// `OutOfMemory` if there is no room in time, or while earlier requests wait for it. That is
     /// [temporary](crate::Error::is_temporary), unless the request would pass a limit or `max_blocks`
-    /// if it were alone. `InvalidInput` if the parent is not within each cache's pool, or unless the
-    /// caches are one or more, and all different.
+    /// if it were alone with the caches' null blocks. `InvalidInput` if the parent is not within each
+    /// cache's pool, or unless the caches are one or more, and all different.
     pub fn build(self) -> Result<(Pool, S)> {
         let Some(parent) = &self.parent else { return Err(no_cache()) };
         let request = parent.child().open();

@@ -462,3 +462,30 @@ fn a_request_that_fits_in_the_rest_of_a_page_waits_its_turn() {
     let _both = (first.served(), second.served());
     pool.check();
 }
+
+#[test]
+fn the_null_blocks_of_other_caches_are_not_waited_for() {
+    let cases = [(4096, MIB / 2, 512), (4096, MIB / 2, 600), (2 * MIB, 16 * MIB, 12_000)];
+    for (page, limit, token_bytes) in cases {
+        let device = CpuDevice::builder().alignment(Alignment::new(page).unwrap()).build().unwrap();
+        let pool = Pool::builder(device).limit(limit).build().unwrap();
+        let build = |pool: &Pool| KvCache::builder(pool, 2, token_bytes).null_block(true).build();
+        let cache = build(&pool).unwrap();
+        let first_refused = |caches: &[&KvCache], reserve| {
+            let admit = |len| Prompt::new(&[]).admit_all(caches.to_vec(), len).reserve(reserve);
+            let refused = |len| Some((len, admit(len).build().err()?));
+            let (len, error) = (16..).step_by(16).find_map(refused).unwrap();
+            assert!(!error.is_temporary(), "{len} tokens of {token_bytes}: {error}");
+            len
+        };
+        let alone = first_refused(&[&cache], 0);
+        first_refused(&[&cache], page + 1);
+
+        let other = build(&pool.child().build().unwrap()).unwrap();
+        assert!(first_refused(&[&cache], 0) < alone);
+        first_refused(&[&cache], page + 1);
+        first_refused(&[&cache, &other], 0);
+        drop(other);
+        assert_eq!(first_refused(&[&cache], 0), alone);
+    }
+}

@@ -147,7 +147,13 @@ impl Wish {
             self.stores.iter().map(bytes).fold(self.reserved(parent), usize::saturating_add)
         };
         for pool in parent.lineage() {
-            let (bytes, most) = (bytes_under(pool), pool.limit().min(pool.lender.ceiling()));
+            // Other caches keep their null blocks for good.
+            let within = self.stores.iter().filter(|store| store.slab.pool.is_within(pool));
+            let others = within.fold(pool.null_bytes(), |bytes, store| {
+                bytes.saturating_sub(store.null_block.bytes())
+            });
+            let most = pool.limit().min(pool.lender.ceiling()).saturating_sub(others);
+            let bytes = bytes_under(pool);
             if bytes > most {
                 return Err(parent.hopeless("admit a request of", bytes, most));
             }

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use smallvec::SmallVec;
 
 use super::store::Store;
-use crate::kv_cache::index::{Bill, Blocks, Footprint, HOME, Locked, PayerId, Report};
+use crate::kv_cache::index::{Bill, Blocks, HOME, Locked, PayerId, Report};
 use crate::lender::{Arrival, Claim, Loan, Need, PoolId, Priority, Refusal, State, Terms};
 use crate::pool::PoolState;
 use crate::sync::Quiet;
@@ -343,15 +343,18 @@ impl Store {
         if geometry.is_uniform() || blocks > self.slab.max_blocks {
             return blocks.saturating_add(self.null_blocks()).saturating_mul(self.stride());
         }
-        let mut alone = Footprint::new(geometry);
-        self.null_block.blocks().for_each(|block| alone.pin(block));
-        alone.bound_with(blocks)
+        self.null_footprint().bound_with(blocks)
     }
 
     /// Whether a sequence of `payer` could have so many `blocks` if nobody else had anything.
     pub fn could_fit(&self, payer: &Payer, blocks: usize) -> bool {
         let all = blocks.saturating_add(self.null_blocks());
+        let fits_beside_other_caches = |pool: &PoolState| {
+            let others = pool.null_bytes().saturating_sub(self.null_block.bytes());
+            all.saturating_mul(self.stride()).saturating_add(others) <= pool.limit()
+        };
         all <= self.slab.max_blocks
+            && self.slab.pool.lineage().all(fits_beside_other_caches)
             && blocks.saturating_mul(self.stride()) <= payer.pool.tightest_limit()
             && self.slab.pool.could_fit(all.saturating_mul(self.stride()))
     }

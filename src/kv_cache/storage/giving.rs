@@ -178,7 +178,7 @@ impl Store {
     /// Gives back every page and the cache's entry, in one step. No sequence is left.
     pub(super) fn leave(&self) {
         self.streams.iter().for_each(|streams| streams.evict_graphs());
-        self.change(|own| own.release(&Vec::from_iter(self.null_block.blocks()), false));
+        self.release_null_blocks();
         let (mut own, users) = (self.blocks.lock(), self.users());
         self.slab.lender().count_unlimited(-(own.unlimited as isize));
         let entry = self.slab.lender().with(|state| {

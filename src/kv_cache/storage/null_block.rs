@@ -2,12 +2,12 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use super::store::Store;
 use crate::error::Result;
-use crate::kv_cache::index::Locked;
+use crate::kv_cache::index::{Footprint, Locked};
 use crate::lender::{Arrival, Terms};
 
 const NONE: u32 = u32::MAX;
@@ -18,17 +18,23 @@ pub struct NullBlock {
     /// Whether block 0 does too. The planes' bases lie in it, and Triton refuses a pointer that has
     /// no memory. That is only needed if block 0 had contents when the null block was made.
     keeps_first: AtomicBool,
+    /// Of the pages that they keep, as the pools have been told.
+    bytes: AtomicUsize,
 }
 
 impl Default for NullBlock {
     fn default() -> Self {
-        Self { number: NONE.into(), keeps_first: false.into() }
+        Self { number: NONE.into(), keeps_first: false.into(), bytes: 0.into() }
     }
 }
 
 impl NullBlock {
     pub fn get(&self) -> Option<u32> {
         Some(self.number.load(Acquire)).filter(|&block| block != NONE)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.load(Acquire)
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = u32> {
@@ -67,7 +73,28 @@ impl Store {
                 self.null_block.keeps_first.swap(true, AcqRel);
             }
         });
+        let bytes = self.null_footprint().bytes_with(0);
+        // This comes first, so that the cache never takes its own pages for another's.
+        self.null_block.bytes.swap(bytes, AcqRel);
+        for pool in self.slab.pool.lineage() {
+            pool.null_bytes.fetch_add(bytes, AcqRel);
+        }
         Ok(taken[0])
+    }
+
+    /// The cache's footprint when it has no sequence.
+    pub(super) fn null_footprint(&self) -> Footprint {
+        let mut footprint = Footprint::new(self.slab.geometry);
+        self.null_block.blocks().for_each(|block| footprint.pin(block));
+        footprint
+    }
+
+    /// For a cache that is leaving.
+    pub(super) fn release_null_blocks(&self) {
+        for pool in self.slab.pool.lineage() {
+            pool.null_bytes.fetch_sub(self.null_block.bytes(), Relaxed);
+        }
+        self.change(|own| own.release(&Vec::from_iter(self.null_block.blocks()), false));
     }
 
     /// Makes block 0 the next to be taken, unless it has contents.

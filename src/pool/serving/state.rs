@@ -4,7 +4,8 @@
 
 use std::backtrace::Backtrace;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::hooks::Hook;
 use crate::align::Alignment;
@@ -25,6 +26,8 @@ pub(crate) struct PoolState {
     pub replays: Replays,
     /// As the user gave it. `usize::MAX` if there is none.
     limit: AtomicUsize,
+    /// The bytes of the pages that null blocks keep for good, in its KV caches and its descendants'.
+    pub null_bytes: AtomicUsize,
     pub(in crate::pool) counters: Counters,
     pub(in crate::pool) log: Lock<BlockLog>,
     pub(in crate::pool) hook: Lock<Option<Hook>>,
@@ -56,6 +59,7 @@ impl PoolState {
             parent,
             for_graphs,
             limit: AtomicUsize::new(limit),
+            null_bytes: AtomicUsize::new(0),
             counters: Counters::new(),
             log: Lock::new(Rank::BlockLog, BlockLog::default()),
             hook: Lock::new(Rank::Leaf, None),
@@ -88,6 +92,10 @@ impl PoolState {
 
     pub fn limit(&self) -> usize {
         self.limit.load(Relaxed)
+    }
+
+    pub fn null_bytes(&self) -> usize {
+        self.null_bytes.load(Acquire)
     }
 
     /// Records a limit that the lender has accepted.
