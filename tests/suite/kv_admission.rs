@@ -489,3 +489,31 @@ fn the_null_blocks_of_other_caches_are_not_waited_for() {
         assert_eq!(first_refused(&[&cache], 0), alone);
     }
 }
+
+#[test]
+fn a_request_with_no_room_for_a_copy_takes_its_published_block_back() {
+    let ((pool, cache), tokens) = (open(8), prompt(0, 17));
+    for (admitted, still_cached) in [(20, 16), (16, 12)] {
+        cache.clear();
+        let (_request, mut sequence) = cache.admit(&tokens[..16], admitted).build().unwrap();
+        sequence.grow(16).unwrap();
+        (12..16).for_each(|at| sequence.token_mut(0, at).unwrap().as_mut_slice().unwrap().fill(7));
+        sequence.publish(&tokens[..16]).unwrap();
+        let _rest = pool.alloc(pool.available()).unwrap();
+        sequence.truncate(14);
+        if admitted == 16 {
+            let other = cache.lookup(&tokens);
+            assert!(sequence.grow(2).unwrap_err().is_temporary());
+            drop(other);
+            assert_eq!((sequence.room(), cache.blocks_needed(&[(&sequence, 2)])), (2, Ok(0)));
+        }
+        sequence.grow(2).unwrap();
+        let first_byte = |at| sequence.token(0, at).unwrap().as_slice().unwrap()[0];
+        assert_eq!(([13, 14].map(first_byte), cache.peek(&tokens)), ([7, 0], still_cached));
+
+        let other = [&tokens[..14], &[99; 3]].concat();
+        sequence.publish(&other[..16]).unwrap();
+        assert_eq!(cache.peek(&other), 16);
+        pool.check();
+    }
+}

@@ -45,6 +45,11 @@ impl Block {
         self.users == 0 && self.node.is_none()
     }
 
+    /// Whether only its being a replica keeps its one user from writing it.
+    pub fn is_sole_users_replica(&self) -> bool {
+        self.users == 1 && self.node.is_some() && !self.is_marked()
+    }
+
     pub fn is_marked(&self) -> bool {
         self.marks > 0
     }

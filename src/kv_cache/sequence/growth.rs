@@ -87,7 +87,8 @@ impl Sequence {
     pub fn room(&self) -> usize {
         let (store, block_tokens) = (self.store(), self.block_tokens());
         let (_, copy) = demand(store, [(self, 1)].into_iter(), |it, tail, n| it.copies(tail, n));
-        let blocks = store.available(&self.payer).checked_sub(copy.len());
+        let copies = copy.len().saturating_sub(own_published_tails([(self, 1)].into_iter()).len());
+        let blocks = store.available(&self.payer).checked_sub(copies);
         blocks.map_or(0, |blocks| {
             ((self.table.end() + blocks) * block_tokens).saturating_sub(self.len)
         })
@@ -165,9 +166,48 @@ pub fn blocks_needed(store: &Store, batch: &[(&Sequence, usize)]) -> usize {
     batch.sort_by_key(|(sequence, _)| sequence.payer.id);
     let needed = |part: &[(&Sequence, usize)]| {
         let (blocks, _) = demand(store, part.iter().copied(), |it, tail, n| it.copies(tail, n));
+        let blocks = blocks.saturating_sub(own_published_tails(part.iter().copied()).len());
         blocks.saturating_sub(store.blocks.lock().payers[part[0].0.payer.id].tally.credit())
     };
     batch.chunk_by(|a, b| a.0.payer.id == b.0.payer.id).map(needed).fold(0, usize::saturating_add)
+}
+
+/// The blocks that admitted sequences would grow into, and share with the prefix cache alone.
+fn own_published_tails<'a>(batch: impl Iterator<Item = (&'a Sequence, usize)>) -> Vec<u32> {
+    let admitted = batch.filter(|(sequence, tokens)| *tokens > 0 && sequence.request.is_some());
+    let tail = |(sequence, _): (&Sequence, usize)| {
+        let block = sequence.doubtful_tail()?;
+        sequence.store.blocks.lock()[block].is_sole_users_replica().then_some(block)
+    };
+    admitted.filter_map(tail).collect()
+}
+
+/// An admission has no room for copies of those blocks. If the batch fits into that, or into the pool,
+/// only without the copies, takes the blocks back from the prefix cache.
+fn take_back_tails<'a>(
+    store: &Store,
+    payer: &Payer,
+    batch: impl Iterator<Item = (&'a Sequence, usize)> + Clone,
+) {
+    let tails = own_published_tails(batch.clone());
+    if tails.is_empty() {
+        return;
+    }
+    let (count, _) = demand(store, batch, |it, tail, n| it.copies(tail, n));
+    let credit = store.blocks.lock().payers[payer.id].tally.credit();
+    if count <= credit {
+        return;
+    }
+    // Growth within the admission counts on no other room, which another thread could take first.
+    let room = if count - credit <= tails.len() { credit } else { store.available(payer) };
+    let Some(tails) = tails.get(..count.saturating_sub(room)) else { return };
+    store.change(|own| {
+        for &block in tails {
+            if own[block].is_sole_users_replica() {
+                own.evict(block);
+            }
+        }
+    });
 }
 
 /// Takes the blocks that some sequences need in order to grow, and changes none of them.
@@ -180,6 +220,7 @@ fn take_blocks(part: &Part<'_>) -> Result<Taken> {
     };
     let payers = batch.clone().filter(is_growing).map(|(sequence, _)| &sequence.payer);
     let payer = payers.max_by_key(|payer| payer.arrival).unwrap_or(&part[0].0.payer);
+    take_back_tails(store, payer, batch.clone());
     let demanded = || demand(store, batch.clone(), Blocks::prepare_write);
     acquire_copies(store, payer, demanded).map_err(|error| {
         let blocks = |(it, tokens): (&Sequence, usize)| {
