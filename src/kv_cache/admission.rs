@@ -26,7 +26,7 @@ use crate::pool::{Hooks, Pool, Refused, Waiter, Waiting};
 /// let prompt: Vec<u32> = (0..1000).collect();
 ///
 /// let (request, mut sequence) = cache.admit(&prompt, 8192).reserve(8 << 20).build()?;
-/// assert_eq!(pool.available(), 24 << 20);
+/// assert_eq!(pool.available(), (24 << 20) - cache.block_stride()); // less the null block
 /// sequence.grow(8192)?;
 /// assert_eq!(request.stats().live_bytes(), 32 << 20);
 /// assert!(cache.admit(&prompt, 12_000).build().unwrap_err().is_temporary());

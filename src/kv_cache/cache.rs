@@ -135,7 +135,8 @@ impl KvCache {
     /// Where a kernel finds `plane` of block 0. Token `t` of block `n` is
     /// `n * block_stride() + t * token_bytes` further on. It never changes.
     ///
-    /// The first call makes the [null block](Self::null_block), so make it before the cache is full.
+    /// The first call makes the [null block](Self::null_block). Admissions keep room for that; without
+    /// them, make it before the cache is full.
     ///
     /// # Errors
     /// `InvalidInput` if there is no such plane. For the null block, as [`Sequence::grow`].

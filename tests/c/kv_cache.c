@@ -271,7 +271,7 @@ static void a_request_is_admitted_whole_or_waits_in_line(void) {
     const da_kv_cache *caches[] = {cache};
     const da_prompt asked = {.struct_size = sizeof asked, .tokens = prompt, .len = PROMPT};
     const da_admit_options options = {.struct_size = sizeof options, .reserve = STRIDE};
-    const size_t most = (BLOCKS - 1) * BLOCK_TOKENS;
+    const size_t most = (BLOCKS - 2) * BLOCK_TOKENS; /* less the reserve and the null block */
     da_sequence *first, *second;
     OK(da_prompt_admit(&asked, caches, 1, most, &options, &request, &first));
     OK(da_sequence_grow(first, most));

@@ -148,8 +148,10 @@ fn a_child_can_report_while_another_thread_was_resolving_backtraces() {
 #[test]
 fn a_child_keeps_no_room_for_the_threads_that_it_lacks() {
     alone("true", || {
-        let pool = Pool::builder(CpuDevice::new().unwrap()).limit(16 * MIB).build().unwrap();
-        let cache = KvCache::builder(&pool, 8, 512).max_blocks(128).build().unwrap();
+        let pool =
+            Pool::builder(CpuDevice::new().unwrap()).limit(16 * MIB + (64 << 10)).build().unwrap();
+        let cache =
+            KvCache::builder(&pool, 8, 512).max_blocks(129).null_block(true).build().unwrap();
         let own = pool.child().reserve(2 * MIB).build().unwrap();
         let of_another_thread = || {
             let reserved = pool.child().reserve(4 * MIB).build().unwrap();

@@ -14,10 +14,17 @@ use device_arena::{
     WrappedDevice,
 };
 
-use crate::kv_cache::{grown, open, prompt, publish};
+use crate::kv_cache::{grown, prompt, publish};
 use crate::{MIB, cpu, cpu_pool, refused};
 
 const BLOCK: usize = 1 << 16;
+
+/// A cache with its null block, and room for so many `blocks` more.
+fn open(blocks: usize) -> (Pool, KvCache) {
+    let (pool, cache) = crate::kv_cache::open(blocks + 1);
+    cache.tables(&[]).unwrap();
+    (pool, cache)
+}
 
 /// A future, and how often it has been woken.
 struct Task<T>(Waiting<T>, Arc<Wakes>);
@@ -62,7 +69,7 @@ fn a_request_gets_its_prefix_its_room_and_its_reservation_on_every_kind_of_devic
         let (request, mut sequence) = cache.admit(&tokens, 8192).reserve(8 * MIB).build().unwrap();
         let rest = pool.alloc(pool.available()).unwrap();
         sequence.grow(8192).unwrap();
-        assert_eq!((request.stats().live_bytes(), rest.len()), (32 * MIB, 24 * MIB));
+        assert_eq!((request.stats().live_bytes(), rest.len()), (32 * MIB, 24 * MIB - BLOCK));
         assert!(request.report().to_string().contains("512 blocks: \"kv cache\""));
         drop((request.alloc(8 * MIB).unwrap(), rest));
         sequence.publish(&tokens).unwrap();
@@ -103,15 +110,15 @@ fn a_sequence_counts_against_its_tenant_and_a_shared_block_counts_once() {
     assert_eq!((two.len(), tenant.available(), two.room()), (16, 0, 8));
     two.grow(8).unwrap();
     let live = || [&first, &second, &tenant, &pool].map(|it| it.stats().live_bytes() / BLOCK);
-    assert_eq!(live(), [1, 2, 7, 7]);
+    assert_eq!(live(), [1, 2, 7, 8]);
     assert!(two.grow(1).unwrap_err().is_temporary());
     assert!(!two.grow(9).unwrap_err().is_temporary());
 
     drop(one);
     two.grow(8).unwrap();
-    assert_eq!(live(), [0, 4, 8, 8]);
+    assert_eq!(live(), [0, 4, 8, 9]);
     drop(two);
-    assert_eq!((live(), tenant.available()), ([0; 4], 8 * BLOCK));
+    assert_eq!((live(), tenant.available()), ([0, 0, 0, 1], 8 * BLOCK));
     pool.check();
 }
 
@@ -232,15 +239,15 @@ fn mixed_layers_are_admitted_together_or_not_at_all() {
 
 #[test]
 fn a_prefix_comes_up_from_a_lower_tier_into_the_admitted_room() {
-    let ((_far, lower), pool, tokens) = (open(16), cpu_pool(5 * BLOCK), prompt(0, 17));
+    let ((_far, lower), pool, tokens) = (open(16), cpu_pool(6 * BLOCK), prompt(0, 17));
     let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).spill_to(&lower).build().unwrap();
     publish(&cache, "", &tokens);
-    pool.alloc(5 * BLOCK).unwrap();
+    pool.alloc(6 * BLOCK).unwrap();
     let (request, mut sequence) = cache.admit(&tokens, 20).build().unwrap();
     assert_eq!((sequence.len(), cache.stats().lower_hit_tokens()), (16, 16));
 
     sequence.move_to(&lower).unwrap();
-    assert_eq!((request.stats().live_bytes(), pool.available()), (0, 5 * BLOCK));
+    assert_eq!((request.stats().live_bytes(), pool.available()), (0, 6 * BLOCK));
     sequence.move_to(&cache).unwrap();
     assert_eq!(request.stats().live_bytes(), 4 * BLOCK);
 }
@@ -328,8 +335,9 @@ fn a_hit_whose_scattered_blocks_keep_too_many_pages_is_shortened() {
 #[test]
 fn pages_that_others_keep_are_not_promised_again_within_a_reservation() {
     for shares_tenant in [true, false] {
-        let pool = cpu_pool(4 * page());
+        let pool = cpu_pool(5 * page());
         let cache = with_stride(&pool, page() / 8);
+        let _first_page = (cache.tables(&[]).unwrap(), grown(&cache, 7));
         let reserve = |parent: &Pool, pages| parent.child().reserve(pages * page()).build();
         let tenant = reserve(&pool, if shares_tenant { 4 } else { 2 }).unwrap();
         let other = if shares_tenant { tenant.clone() } else { reserve(&pool, 2).unwrap() };
@@ -356,7 +364,9 @@ fn pages_that_others_keep_are_not_promised_again_within_a_reservation() {
 fn no_refusal_by_an_idle_pool_is_temporary() {
     for (quarters, pages) in (1..12).flat_map(|it| (4..12).map(move |pages| (it, pages))) {
         let cache = with_stride(&cpu_pool(pages * page()), quarters * page() / 4);
-        cache.tables(&[]).unwrap();
+        if pages % 2 == 0 {
+            cache.tables(&[]).unwrap();
+        }
         let refusal = (1..).find_map(|blocks| cache.admit(&[], blocks).build().err()).unwrap();
         assert!(!refusal.is_temporary(), "{quarters} quarters, {pages} pages: {refusal}");
     }
@@ -515,5 +525,36 @@ fn a_request_with_no_room_for_a_copy_takes_its_published_block_back() {
         sequence.publish(&other[..16]).unwrap();
         assert_eq!(cache.peek(&other), 16);
         pool.check();
+    }
+}
+
+#[test]
+fn admissions_that_fill_a_cache_leave_room_for_its_null_block() {
+    let strides = [page() / 8, page() * 3 / 16, page(), page() * 5 / 4];
+    let bounds = ["limit", "max_blocks", "reservation"];
+    for (stride, bound) in strides.into_iter().flat_map(|it| bounds.map(|bound| (it, bound))) {
+        for grows_first in [false, true] {
+            let pool = cpu_pool(16 * page());
+            let cache = KvCache::builder(&pool, 1, stride).block_tokens(1);
+            let cache = if bound == "max_blocks" { cache.max_blocks(7) } else { cache };
+            let cache = cache.build().unwrap();
+            let reserved = if bound == "reservation" { 16 * page() } else { 0 };
+            let tenant = pool.child().reserve(reserved).build().unwrap();
+            let admit = || cache.admit(&[], 1).under(&tenant).build().ok();
+            let mut running = Vec::from_iter(std::iter::from_fn(admit));
+            assert!(running.len() >= 6, "{stride} bytes, {bound}");
+            let (mut plain, rest) = (cache.lookup(&[]), pool.alloc(pool.available()).unwrap());
+            plain.grow(plain.room()).unwrap();
+            assert!(plain.grow(1).is_err());
+
+            if !grows_first {
+                cache.plane(0).unwrap();
+            }
+            running.iter_mut().for_each(|(_, sequence)| sequence.grow(1).unwrap());
+            cache.tables(&[(&running[0].1, 1)]).unwrap();
+            pool.check();
+            drop((running, plain, tenant, cache));
+            assert_eq!(pool.stats().live_bytes(), rest.len());
+        }
     }
 }

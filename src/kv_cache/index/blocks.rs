@@ -90,6 +90,10 @@ pub struct Blocks {
     /// The blocks that sequences have room for, and have yet to take.
     pub promised: usize,
     pub payers: Payers,
+    /// Whether the null block has yet to take the room that admissions keep for it.
+    pub awaits_null: bool,
+    /// Whether that room was among the guests' rounding, as within a reservation, and may still be.
+    pub guests_pay_null: bool,
     /// What the lender was last told.
     pub reported: Report,
     /// The idle bytes that the lender counts as cached under no limit.
@@ -129,6 +133,8 @@ impl Blocks {
             footprint: Footprint::new(geometry),
             promised: 0,
             payers: Payers::new(),
+            awaits_null: true,
+            guests_pay_null: false,
             reported: Report::default(),
             unlimited: 0,
             marks: 0,
@@ -262,7 +268,24 @@ impl Blocks {
 
     /// The blocks that sequences have, or have room for.
     pub fn spoken_for(&self) -> usize {
-        self.footprint.count() + self.promised + self.payers.guests.credit
+        self.footprint.count() + self.to_come()
+    }
+
+    /// Those of them that have yet to be taken.
+    pub fn to_come(&self) -> usize {
+        self.promised + self.payers.guests.credit + self.null_room()
+    }
+
+    /// The blocks of room that are kept for the null block, without which no admitted request could run.
+    pub fn null_room(&self) -> usize {
+        usize::from(self.awaits_null && self.payers.guests.admitted > 0)
+    }
+
+    /// The bytes that the cache's own pool pays for, whatever guests pay.
+    pub fn least_home_bill(&self) -> usize {
+        let stride = self.geometry.stride;
+        let paid = usize::from(self.guests_pay_null && !self.awaits_null) * stride;
+        self.payers[HOME].tally.bill(stride).used.saturating_sub(paid)
     }
 
     /// Counts these live or idle blocks as in use by `payer` too. They are then either

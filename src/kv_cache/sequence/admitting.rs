@@ -159,7 +159,7 @@ impl Wish {
             }
         }
         for store in &self.stores {
-            if self.blocks(store, found) + store.null_blocks() > store.slab.max_blocks {
+            if self.blocks(store, found) + store.null_blocks().max(1) > store.slab.max_blocks {
                 return Err(store.slab.too_many_blocks());
             }
         }

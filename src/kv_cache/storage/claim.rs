@@ -90,6 +90,7 @@ impl Store {
             }
         }
         own.payers.settle();
+        own.guests_pay_null &= own.payers.guests.rounding > 0;
         let unlimited = if self.slab.is_unlimited() { own.idle.len * self.stride() } else { 0 };
         if unlimited != own.unlimited {
             self.slab.lender().count_unlimited(unlimited as isize - own.unlimited as isize);
@@ -127,15 +128,14 @@ impl Store {
     /// of its own pool.
     fn coverage(&self, own: &Blocks) -> (usize, usize) {
         let (total, paid) = self.total_and_paid(own, self.report(own).claim);
-        let home = own.payers[HOME].tally.bill(self.stride()).used;
-        (total, paid + own.reported.home.due().max(home))
+        (total, paid + own.reported.home.due().max(own.least_home_bill()))
     }
 
     /// The bytes that the cache needs if all blocks in use take `claim`, and those that guests pay.
     fn total_and_paid(&self, own: &Blocks, claim: usize) -> (usize, usize) {
         let (guests, mut total) = (own.payers.guests, claim);
         if guests.admitted > 0 {
-            let bound = own.footprint.bound_with(own.promised + guests.credit);
+            let bound = own.footprint.bound_with(own.to_come());
             total = total.max(bound + own.geometry.margin());
         }
         (total, (guests.blocks + guests.credit) * self.stride() + guests.rounding)
@@ -145,7 +145,7 @@ impl Store {
     fn home_bill(&self, own: &Blocks, claim: usize) -> Bill {
         let (guests, stride) = (own.payers.guests, self.stride());
         let (total, paid) = self.total_and_paid(own, claim);
-        let due = total.saturating_sub(paid).max(own.payers[HOME].tally.bill(stride).used);
+        let due = total.saturating_sub(paid).max(own.least_home_bill());
         let used = claim.saturating_sub(guests.blocks * stride).min(due);
         Bill { used, promised: due - used, admitted: 0 }
     }
@@ -340,6 +340,7 @@ impl Store {
     /// The bytes that the cache would claim for so many admitted `blocks` and its own, less the margin.
     pub fn bytes_alone(&self, blocks: usize) -> usize {
         let geometry = self.slab.geometry;
+        let blocks = blocks.saturating_add(usize::from(self.null_blocks() == 0));
         if geometry.is_uniform() || blocks > self.slab.max_blocks {
             return blocks.saturating_add(self.null_blocks()).saturating_mul(self.stride());
         }
@@ -411,9 +412,9 @@ impl Store {
             };
             let most = backed.saturating_add(addressable).min(slab.max_blocks);
             let by_number = most.saturating_sub(own.footprint.count());
-            let free = by_number.min(by_pages).saturating_sub(own.promised + guests.credit);
+            let free = by_number.min(by_pages).saturating_sub(own.to_come());
             // A hole costs its payer a block, unless the cache's pool has paid for it already.
-            let unused = home.due().saturating_sub(own.payers[HOME].tally.bill(stride).used);
+            let unused = home.due().saturating_sub(own.least_home_bill());
             let free =
                 free.min(room.saturating_add(if payer.id == HOME { unused } else { 0 }) / stride);
             let credit = own.payers[payer.id].tally.credit();

@@ -56,18 +56,25 @@ impl Store {
         self.refuse_capture()?;
         self.change(|own| self.offer_first_block(own));
         let payer = self.home(Arrival::RUNNING);
-        let taken = self.acquire(&payer, 1, || 1)?;
-        // A kernel on any stream may read it next.
-        if let Err(error) = self.zero_blocks(&taken).and_then(|()| self.synchronize()) {
-            self.release(&taken, false);
-            return Err(error);
-        }
+        let zeroed = self.acquire_null(&payer).and_then(|taken| {
+            // A kernel on any stream may read it next.
+            let filled = self.zero_blocks(&taken).and_then(|()| self.synchronize());
+            filled.inspect_err(|_| self.release(&taken, false)).map(|()| taken)
+        });
+        let taken = match zeroed {
+            Ok(taken) => taken,
+            Err(error) => {
+                self.change(|own| self.keep_null_room_again(own));
+                return self.null_block.get().ok_or(error);
+            }
+        };
         let number = &self.null_block.number;
         if let Err(other) = number.compare_exchange(NONE, taken[0], AcqRel, Acquire) {
             self.release(&taken, false);
             return Ok(other);
         }
         self.change(|own| {
+            own.awaits_null = false;
             let is_taken = taken[0] != 0 && !own.slots.is_bare(0) && !own[0].is_unused();
             if is_taken && self.try_share(own, &[0], &payer, Terms::Trade).is_ok() {
                 self.null_block.keeps_first.swap(true, AcqRel);
@@ -80,6 +87,15 @@ impl Store {
             pool.null_bytes.fetch_add(bytes, AcqRel);
         }
         Ok(taken[0])
+    }
+
+    /// After a failure to make the null block, unless its room has gone to others meanwhile.
+    fn keep_null_room_again(&self, own: &mut Locked<'_>) {
+        if !own.awaits_null && self.null_block.get().is_none() {
+            own.awaits_null = true;
+            own.awaits_null = own.spoken_for() <= self.slab.max_blocks
+                && self.try_report(own, Arrival::RUNNING, Terms::Trade).is_ok();
+        }
     }
 
     /// The cache's footprint when it has no sequence.

@@ -43,7 +43,25 @@ impl Store {
             payer.pool.serve(&need, &mut asking)?;
             promise = asking.promise;
         }
-        let promise = promise.expect("a request that is served has booked");
+        self.take(promise.expect("a request that is served has booked"), payer)
+    }
+
+    /// The same for the null block, in the room that admissions keep for it, if they do.
+    pub(super) fn acquire_null(&self, payer: &Payer) -> Result<Vec<u32>> {
+        let promise = self.change(|own| {
+            if own.null_room() == 0 {
+                return None;
+            }
+            own.awaits_null = false;
+            own.guests_pay_null = own.payers.guests.rounding > 0;
+            let promise = self.promise(own, payer, 1, Terms::Trade).ok();
+            own.awaits_null = promise.is_none();
+            promise
+        });
+        promise.map_or_else(|| self.acquire(payer, 1, || 1), |promise| self.take(promise, payer))
+    }
+
+    fn take(&self, promise: Promise, payer: &Payer) -> Result<Vec<u32>> {
         let taken =
             self.keep(promise, payer.id, |need, taker| self.slab.pool.serve(need, taker))?;
         // Their new use comes after their earlier one.

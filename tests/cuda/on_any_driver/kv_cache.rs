@@ -136,7 +136,7 @@ fn a_request_has_the_room_that_it_was_admitted_with_and_finds_zeros_there() {
             let (request, mut sequence) = cache.admit(&[], 8192).reserve(8 * MIB).build().unwrap();
             let _rest = pool.alloc(pool.available()).unwrap();
             sequence.grow(8192).and_then(|()| request.alloc(8 * MIB)).unwrap();
-            assert!(cache.admit(&[], 16).build().unwrap_err().is_temporary());
+            assert!(cache.admit(&[], 1024).build().unwrap_err().is_temporary());
 
             for position in [0, 8190] {
                 let mut token = sequence.token_mut(planes - 1, position).unwrap();
