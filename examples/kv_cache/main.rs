@@ -19,8 +19,9 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// What `record.py` wrote: six prompts, and transformers' greedy tokens for each.
 const REFERENCE: &str = include_str!("smollm2-greedy.jsonl");
-/// The limit is the weights, a step's activations, and this many KV blocks.
-const BLOCKS: usize = 10;
+/// The limit is the weights, a step's activations, and this many KV blocks. Admission keeps one of
+/// them for the null block.
+const BLOCKS: usize = 11;
 /// The blocks of the lower tier.
 const LOWER_BLOCKS: usize = 100;
 
