@@ -100,7 +100,9 @@ def test_the_launcher_limits_a_gpu() -> None:
 
 def test_a_plane_is_a_tensor_and_its_blocks_come_back_from_the_host(pool: Pool) -> None:
     limit_to(64 * MIB)
-    cache = KvCache(pool, 2, 256, spill_to=KvCache(Pool(), 2, 256))
+    # A block fills a page, so that the null block keeps no other on the GPU.
+    planes = 2 * MIB // (16 * 256)
+    cache = KvCache(pool, planes, 256, spill_to=KvCache(Pool(), planes, 256))
     plane, expected = (
         torch.from_dlpack(cache.raw_plane(1, torch.float32, (4, 16))),
         torch.randn(16, 4, 16),
@@ -109,7 +111,7 @@ def test_a_plane_is_a_tensor_and_its_blocks_come_back_from_the_host(pool: Pool) 
         first.grow(16)
         plane[first.table()[0]].copy_(expected)
         first.publish(range(16))
-    empty(64 * MIB)
+    empty(62 * MIB)
     with cache.lookup(range(17)) as second:
         assert torch.equal(plane[second.table()[0]].cpu(), expected)
         checked = cache.plane(1, torch.float32, (4, 16))

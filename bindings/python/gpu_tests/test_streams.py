@@ -168,7 +168,8 @@ def test_nothing_waits_for_the_gpu_below_the_limit() -> None:
 def test_without_peer_access_copies_go_through_the_driver(run_python: Callable[[str], str]) -> None:
     program = """
         import stand_in, torch
+        numbers = torch.arange(3).cuda()
         stand_in.set_option("sharing", 0)
-        print(torch.arange(3).cuda().to("cuda:1").cpu().tolist())
+        print(numbers.to("cuda:1").cpu().tolist())
     """
     assert run_python(program) == "[0, 1, 2]\n"

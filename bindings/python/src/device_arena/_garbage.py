@@ -88,10 +88,18 @@ def instances_of(*bases: type) -> list[Any]:
         fresh = list(itertools.chain.from_iterable(map(type.__subclasses__, fresh)))
     # One call lists and filters, so no other thread runs while the list of all objects exists. That
     # would break its `tuple(generator)`, which needs the only reference to its result. The Nones
-    # push the last objects out of `tee`'s buffer.
+    # push the last objects out of `tee`'s buffer. A metaclass's hash would run Python code meanwhile,
+    # and before Python 3.12 so could a collection.
     objects = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
     these, those = itertools.tee(itertools.chain(objects, itertools.repeat(None, 100)))
-    return list(itertools.compress(these, map(kinds.__contains__, map(type, those))))
+    are_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, those)))
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return list(itertools.compress(these, are_wanted))
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _tensors_in(value: object, addresses: range) -> dict[int, int]:
