@@ -14,15 +14,16 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 import torch
 
 import device_arena.torch
-from device_arena import Pool
+from device_arena import Pool, _garbage
 
 MIB = 1 << 20
 REQUEST = contextvars.ContextVar[int]("request")
@@ -421,3 +422,12 @@ def test_use_can_be_undone(run_python: Callable[..., str]) -> None:
             device_arena.torch.adopt(torch.nn.Linear(1, 1))
     """
     run_python(program)
+
+
+def test_looking_for_failed_futures_keeps_no_object_alive():
+    tensor = torch.empty(1)
+    alive = weakref.ref(tensor)
+    gc.collect()
+    _garbage.instances_of(Future)
+    del tensor
+    assert alive() is None

@@ -86,17 +86,20 @@ def instances_of(*bases: type) -> list[Any]:
     while fresh:
         kinds.update(fresh)
         fresh = list(itertools.chain.from_iterable(map(type.__subclasses__, fresh)))
-    # One call lists and filters, so no other thread runs while the list of all objects exists. That
-    # would break its `tuple(generator)`, which needs the only reference to its result. The Nones
-    # push the last objects out of `tee`'s buffer. A metaclass's hash would run Python code meanwhile,
-    # and before Python 3.12 so could a collection.
-    objects = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    these, those = itertools.tee(itertools.chain(objects, itertools.repeat(None, 100)))
-    are_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, those)))
+    # One call lists, filters and empties the list, so no other thread runs while that has all objects.
+    # It would break that thread's `tuple(generator)`, which needs the only reference to its result.
+    # A metaclass's hash would run Python code meanwhile, and before Python 3.12 so could a collection.
+    objects: list[Any] = []
+    are_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))
+    steps = itertools.chain(
+        filter(None, map(objects.extend, itertools.starmap(gc.get_objects, [()]))),
+        itertools.compress(objects, are_wanted),
+        filter(None, itertools.starmap(objects.clear, [()])),
+    )
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return list(itertools.compress(these, are_wanted))
+        return list(steps)
     finally:
         if was_enabled:
             gc.enable()
