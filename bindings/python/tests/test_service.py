@@ -424,7 +424,7 @@ def test_use_can_be_undone(run_python: Callable[..., str]) -> None:
     run_python(program)
 
 
-def test_looking_for_failed_futures_keeps_no_object_alive():
+def test_looking_for_failed_futures_keeps_no_object_alive() -> None:
     tensor = torch.empty(1)
     alive = weakref.ref(tensor)
     gc.collect()

@@ -86,9 +86,10 @@ def instances_of(*bases: type) -> list[Any]:
     while fresh:
         kinds.update(fresh)
         fresh = list(itertools.chain.from_iterable(map(type.__subclasses__, fresh)))
-    # One call lists, filters and empties the list, so no other thread runs while that has all objects.
-    # It would break that thread's `tuple(generator)`, which needs the only reference to its result.
-    # A metaclass's hash would run Python code meanwhile, and before Python 3.12 so could a collection.
+    # One call fills, filters and empties the list, so no other thread runs while that has all
+    # objects. It would break that thread's `tuple(generator)`, which needs the only reference to
+    # its result. A metaclass's hash would run Python code meanwhile, as would a collection
+    # before Python 3.12.
     objects: list[Any] = []
     are_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))
     steps = itertools.chain(
