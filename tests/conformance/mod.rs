@@ -4,6 +4,8 @@
 
 #![allow(dead_code, unused_macros, unused_imports)]
 
+use std::task::{Context, Poll, Waker};
+
 use device_arena::{
     Alignment, Arena, CpuDevice, DType, Data, Device, ErrorKind, KvCache, Lifetime, Order,
     PlannedArena, Planner, Pool, Sequence, Shape, ShapeCache, Trace,
@@ -36,6 +38,7 @@ macro_rules! with_checks {
             a_plan_is_served_without_overlap
             a_kv_cache_shares_copies_moves_and_gives_way
             a_kv_cache_is_a_tier_between_two_others
+            a_request_is_admitted_with_its_room_or_waits_for_it
         ] }
     };
 }
@@ -410,4 +413,37 @@ pub fn a_kv_cache_is_a_tier_between_two_others(device: impl Device + 'static) {
         middle.stats().hit_tokens() > lowest.stats().hit_tokens()
             && lowest.stats().hit_tokens() > 0
     );
+}
+
+pub fn a_request_is_admitted_with_its_room_or_waits_for_it(device: impl Device + 'static) {
+    // On a small device, all sizes are a quarter.
+    let (unit, token_bytes) =
+        if device.capacity() < 256 * MIB { (MIB / 4, 128) } else { (MIB, 512) };
+    let pool = Pool::builder(device).limit(64 * unit).build().unwrap();
+    let cache = KvCache::builder(&pool, 8, token_bytes).build().unwrap();
+    let prompt = Vec::from_iter(0..1000);
+    let (request, mut sequence) = cache.admit(&prompt, 8192).reserve(8 * unit).build().unwrap();
+    let rest = pool.alloc(pool.available()).unwrap();
+    sequence.grow(8192).unwrap();
+    assert!(request.stats().live_bytes() >= 32 * unit);
+    drop((request.alloc(8 * unit).unwrap(), rest));
+    assert_eq!(contents(sequence.token(7, 8191).unwrap()), vec![0; token_bytes]);
+    sequence.token_mut(7, 5).unwrap().copy_from_host(&pattern(5, token_bytes)).unwrap();
+    sequence.publish(&prompt).unwrap();
+
+    assert!(cache.admit(&prompt, 12_000).build().unwrap_err().is_temporary());
+    assert!(!cache.admit(&prompt, 20_000).build().unwrap_err().is_temporary());
+    assert_eq!(cache.stats().prompt_tokens(), 1000);
+
+    let mut next = std::pin::pin!(cache.admit(&prompt, 12_000).into_future());
+    let mut context = Context::from_waker(Waker::noop());
+    assert!(next.as_mut().poll(&mut context).is_pending());
+    drop((request, sequence));
+    let Poll::Ready(admitted) = next.poll(&mut context) else { panic!("there is room now") };
+    let (_, found) = admitted.unwrap();
+    assert_eq!((found.len(), contents(found.token(7, 5).unwrap())), (992, pattern(5, token_bytes)));
+    drop(found);
+
+    let tenant = pool.child().limit(unit).build().unwrap();
+    assert!(cache.admit(&prompt[1..], 2000).under(&tenant).build().is_err());
 }
