@@ -2,7 +2,7 @@
 
 use std::fs::read_to_string;
 
-use device_arena::{Arena, CpuDevice, Device, ErrorKind, Pool};
+use device_arena::{Arena, CpuDevice, Device, ErrorKind, KvCache, Pool};
 
 use crate::{MIB, alone, resident, status_bytes, written};
 
@@ -247,4 +247,16 @@ fn a_block_that_grows_token_by_token_ends_up_on_huge_pages() {
         }
         assert!(total(pool.device(), "AnonHugePages:") >= 28 * MIB);
     });
+}
+
+#[test]
+fn idle_prefixes_make_way_for_blocks_that_are_not_written_yet() {
+    let pool = Pool::new(CpuDevice::new().unwrap()).unwrap();
+    let cache = KvCache::builder(&pool, 8, 512).build().unwrap();
+    let mut sequence = cache.lookup(&[]);
+    sequence.grow(16).and_then(|()| sequence.publish(&[1; 16])).unwrap();
+    drop(sequence);
+    // Each fits into what the system has left, and together they are all of its memory.
+    let _blocks = Vec::from_iter((0..64).map(|_| pool.alloc(pool.device_memory() / 64)));
+    assert_eq!(cache.stats().idle_blocks(), 0);
 }

@@ -190,7 +190,8 @@ unsafe impl Device for CpuDevice {
 
     #[cfg(target_os = "linux")]
     fn free_memory(&self) -> Option<usize> {
-        super::cgroup::free_memory(system::machine_memory())
+        let unwritten = self.pages.unwritten();
+        Some(super::cgroup::free_memory(system::machine_memory())?.saturating_sub(unwritten))
     }
 
     unsafe fn confine(&self, end: usize) {

@@ -4,6 +4,7 @@
 //! device ─┬─► pages    which are held ─┬─► claim    the range of addresses
 //!         │                            └─► layout   which parts may be touched
 //!         ├─► moving   pages that go to other addresses
+//!         ├─► unwritten   held pages that the system does not count yet
 //!         └─► cgroup   a container's limit on memory
 //! ```
 //!
@@ -20,6 +21,8 @@ mod pages;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
+#[cfg(target_os = "linux")]
+mod unwritten;
 
 pub use device::{CpuBuilder, CpuDevice};
 #[cfg(windows)]

@@ -34,6 +34,8 @@ pub(super) struct Pages {
 
 pub(super) struct State {
     pub held: RangeSet,
+    /// Every held page that has never been written, among others.
+    pub maybe_unwritten: RangeSet,
     pub layout: Layout,
     /// The ranges that threads are opening piece by piece. They are not held yet, and stay open.
     opening: Vec<Range<usize>>,
@@ -42,7 +44,8 @@ pub(super) struct State {
 impl Pages {
     pub fn new(claim: Claim, page: Alignment) -> Self {
         let layout = Layout::new(claim.len());
-        let state = State { held: RangeSet::default(), layout, opening: Vec::new() };
+        let (held, maybe_unwritten, opening) = Default::default();
+        let state = State { held, maybe_unwritten, layout, opening };
         let state = Lock::new(Rank::DevicePages, state);
         Self { claim, page, next_in_line: Lock::new(Rank::DeviceLine, ()), state }
     }
@@ -96,7 +99,8 @@ impl Pages {
             }
             return Err(error);
         }
-        state.held.insert(new);
+        state.held.insert(new.clone());
+        state.maybe_unwritten.insert(new);
         Ok(missing)
     }
 

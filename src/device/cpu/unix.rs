@@ -80,8 +80,8 @@ pub unsafe fn back(_: Pages) -> Result<()> {
 
 #[cfg(target_os = "linux")]
 pub use linux::{
-    Move, collapse, discard, is_locked, map_anew, may_fail_half_way, move_pages, populate, split,
-    zero_sparingly,
+    Move, absent_bytes, collapse, discard, is_locked, map_anew, may_fail_half_way, move_pages,
+    populate, split, zero_sparingly,
 };
 
 /// Returns the pages, which nothing uses. Outside Linux `MADV_DONTNEED` promises nothing, but a
@@ -242,6 +242,16 @@ mod linux {
     pub unsafe fn populate(pages: Pages) -> bool {
         // SAFETY: this advice changes no contents.
         unsafe { advise(pages, MADV_POPULATE_WRITE) }.is_ok()
+    }
+
+    /// The bytes of those among at most 2 MiB of pages that are not resident. 0 if the kernel does
+    /// not tell.
+    pub fn absent_bytes(pages: Pages) -> usize {
+        let (page, mut states) = (page_size(), [1u8; 512]);
+        let len = pages.len().min(states.len() * page);
+        // SAFETY: this reads no page, and `states` has a byte for each.
+        unsafe { libc::mincore(pages.as_ptr().cast(), len, states.as_mut_ptr()) };
+        states.iter().filter(|&state| state & 1 == 0).count() * page
     }
 
     /// Fills the resident pages with zeros, and discards the rest, which may be in swap. The pages

@@ -12,7 +12,7 @@ use crate::lender::state::{PoolId, State, Urge};
 use crate::sync::ForkDelay;
 
 /// Cached contents leave one part in so many of the device's memory free. That is for what grows
-/// outside the pool between two looks, and for pages that are committed and not written yet.
+/// between two looks, in the pool or outside it.
 const MARGIN: usize = 16;
 const MAX_MARGIN: usize = 512 << 20;
 /// The system is asked again once a quarter of that margin has been requested, or this much.
