@@ -395,11 +395,11 @@ fn the_longest_in_a_batch_keeps_a_shared_block_so_that_no_token_in_it_is_cleared
     assert!(long.table() == [shared] && short.table() != [shared]);
 }
 
-/// A device that gives no more pages once it is told so.
-struct Failing(CpuDevice, Arc<AtomicBool>);
+/// A device that asks a closure before it gives pages.
+struct Asking<F>(CpuDevice, F);
 
 // SAFETY: the CPU device keeps every promise.
-unsafe impl Device for Failing {
+unsafe impl<F: Fn() -> bool + Send + Sync> Device for Asking<F> {
     fn id(&self) -> DeviceId {
         self.0.id()
     }
@@ -416,7 +416,7 @@ unsafe impl Device for Failing {
         self.0.page_size()
     }
     fn commit(&self, range: Range<usize>) -> Result<()> {
-        if self.1.load(SeqCst) {
+        if !self.1() {
             return Err(Error::new(OutOfMemory, "no pages"));
         }
         self.0.commit(range)
@@ -430,9 +430,11 @@ unsafe impl Device for Failing {
 #[test]
 fn a_waiter_whose_restore_fails_does_not_spin() {
     for (len, fits_with_no_hit) in [(41, false), (29, true)] {
-        let ((_far, lower), tokens, fails) = (open(16), prompt(0, len), Arc::default());
-        let pool =
-            Pool::builder(Failing(cpu(), Arc::clone(&fails))).limit(9 * BLOCK).build().unwrap();
+        let ((_far, lower), tokens) = (open(16), prompt(0, len));
+        let fails = Arc::new(AtomicBool::new(false));
+        let told = fails.clone();
+        let device = Asking(cpu(), move || !told.load(SeqCst));
+        let pool = Pool::builder(device).limit(9 * BLOCK).build().unwrap();
         let cache = KvCache::builder(&pool, 2, 8192).block_tokens(4).window(8).spill_to(&lower);
         let cache = cache.build().unwrap();
         let mut sequence = cache.lookup(&tokens);
@@ -471,6 +473,44 @@ fn a_request_that_fits_in_the_rest_of_a_page_waits_its_turn() {
     drop(running);
     let _both = (first.served(), second.served());
     pool.check();
+}
+
+#[test]
+fn a_later_lookup_gets_no_block_on_the_pages_that_a_waiter_needs() {
+    let (pool, tokens) = (cpu_pool(8 * page()), prompt(0, 3));
+    let cache = with_stride(&pool, page() / 8);
+    publish(&cache, "", &tokens);
+    let mut running = grown(&cache, 1);
+    let first = Task::waiting(pool.child().reserve(8 * page()));
+    let mut later = cache.lookup(&tokens);
+    assert_eq!((later.len(), later.room()), (0, 0));
+    assert!(later.grow(1).unwrap_err().is_temporary());
+    running.grow(1).unwrap();
+
+    drop(running);
+    drop(first.served());
+    later.grow(1).unwrap();
+    pool.check();
+}
+
+#[test]
+fn threads_that_ask_a_full_cache_for_its_first_table_at_once_all_get_one() {
+    let slowly = || {
+        std::thread::sleep(Duration::from_millis(50));
+        true
+    };
+    for is_admitted in [false, true] {
+        let pool = Pool::builder(Asking(cpu(), slowly)).limit(4 * BLOCK).build().unwrap();
+        let cache = with_stride(&pool, BLOCK);
+        let _admitted = is_admitted.then(|| cache.admit(&[], 3).build().unwrap());
+        let _plain = grown(&cache, if is_admitted { 0 } else { 3 });
+        std::thread::scope(|threads| {
+            threads.spawn(|| cache.tables(&[]).unwrap());
+            cache.plane(0).unwrap();
+        });
+        assert_eq!((cache.available_blocks(), pool.stats().failures()), (0, 0));
+        pool.check();
+    }
 }
 
 #[test]

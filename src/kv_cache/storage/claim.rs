@@ -320,7 +320,8 @@ impl Store {
 
     /// Refuses `more` blocks, which have just been counted, if they pass `max_blocks`, or if their
     /// bytes alone would pass a limit. The claim does not always show that, since a limit that ends
-    /// within a unit of lending may allow all of that unit.
+    /// within a unit of lending may allow all of that unit. Nor does it show blocks on pages that are
+    /// claimed already, which would keep those from whoever waits for them.
     pub(super) fn check_room(
         &self,
         own: &Blocks,
@@ -334,7 +335,15 @@ impl Store {
         if own.spoken_for() > self.slab.max_blocks {
             return Err(Refusal::Other(self.slab.too_many_blocks()));
         }
-        Ok(())
+        self.line_before(payer).map_or(Ok(()), |line| Err(Refusal::Waiters(line)))
+    }
+
+    /// The pool at which somebody waits who comes before `payer`.
+    fn line_before(&self, payer: &Payer) -> Option<PoolId> {
+        if payer.arrival == Arrival::RUNNING {
+            return None;
+        }
+        self.slab.lender().with(|state| state.budget.line_before(payer.pool.id, payer.arrival))
     }
 
     /// The bytes that the cache would claim for so many admitted `blocks` and its own, less the margin.
@@ -390,6 +399,9 @@ impl Store {
 
     /// The blocks that sequences of `payer` could take now.
     pub fn available(&self, payer: &Payer) -> usize {
+        if self.line_before(payer).is_some() {
+            return 0;
+        }
         let (slab, stride) = (&self.slab, self.stride());
         loop {
             let backed = self.blocks.lock().slots.backed();

@@ -5,10 +5,12 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
+use super::claim::Payer;
 use super::store::Store;
 use crate::error::Result;
 use crate::kv_cache::index::{Footprint, Locked};
 use crate::lender::{Arrival, Terms};
+use crate::sync::Queue;
 
 const NONE: u32 = u32::MAX;
 
@@ -20,11 +22,18 @@ pub struct NullBlock {
     keeps_first: AtomicBool,
     /// Of the pages that they keep, as the pools have been told.
     bytes: AtomicUsize,
+    /// There may be room for only one block, so threads take turns to make it.
+    makers: Queue,
 }
 
 impl Default for NullBlock {
     fn default() -> Self {
-        Self { number: NONE.into(), keeps_first: false.into(), bytes: 0.into() }
+        Self {
+            number: NONE.into(),
+            keeps_first: false.into(),
+            bytes: 0.into(),
+            makers: Queue::new(),
+        }
     }
 }
 
@@ -54,29 +63,45 @@ impl Store {
             return Ok(block);
         }
         self.refuse_capture()?;
-        self.change(|own| self.offer_first_block(own));
         let payer = self.home(Arrival::RUNNING);
-        let zeroed = self.acquire_null(&payer).and_then(|taken| {
+        if let Some(block) = self.make_null_block(&payer, || self.acquire_null(&payer))? {
+            return Ok(block);
+        }
+        // The pool's hooks may make room. They are the user's code, and so run out of turn.
+        let mut acquired = Some(self.acquire(&payer, 1, || 1));
+        let made = self.make_null_block(&payer, || acquired.take().expect("it is taken once"));
+        if let Some(Ok(unused)) = acquired {
+            self.release(&unused, false);
+        }
+        Ok(made?.expect("a request that is served has its block"))
+    }
+
+    /// In this thread's turn, makes the null block of the one that `acquire` gives, unless there is
+    /// one by then. `None` if that gives none.
+    fn make_null_block(
+        &self,
+        payer: &Payer,
+        acquire: impl FnOnce() -> Result<Vec<u32>>,
+    ) -> Result<Option<u32>> {
+        let _turn = self.null_block.makers.join();
+        if let Some(block) = self.null_block.get() {
+            return Ok(Some(block));
+        }
+        self.change(|own| self.offer_first_block(own));
+        let zeroed = acquire().and_then(|taken| {
             // A kernel on any stream may read it next.
             let filled = self.zero_blocks(&taken).and_then(|()| self.synchronize());
             filled.inspect_err(|_| self.release(&taken, false)).map(|()| taken)
         });
-        let taken = match zeroed {
-            Ok(taken) => taken,
-            Err(error) => {
-                self.change(|own| self.keep_null_room_again(own));
-                return self.null_block.get().ok_or(error);
-            }
-        };
-        let number = &self.null_block.number;
-        if let Err(other) = number.compare_exchange(NONE, taken[0], AcqRel, Acquire) {
-            self.release(&taken, false);
-            return Ok(other);
+        let taken = zeroed.inspect_err(|_| self.change(|own| self.keep_null_room_again(own)))?;
+        if taken.is_empty() {
+            return Ok(None);
         }
+        self.null_block.number.swap(taken[0], AcqRel);
         self.change(|own| {
             own.awaits_null = false;
             let is_taken = taken[0] != 0 && !own.slots.is_bare(0) && !own[0].is_unused();
-            if is_taken && self.try_share(own, &[0], &payer, Terms::Trade).is_ok() {
+            if is_taken && self.try_share(own, &[0], payer, Terms::Trade).is_ok() {
                 self.null_block.keeps_first.swap(true, AcqRel);
             }
         });
@@ -86,12 +111,12 @@ impl Store {
         for pool in self.slab.pool.lineage() {
             pool.null_bytes.fetch_add(bytes, AcqRel);
         }
-        Ok(taken[0])
+        Ok(Some(taken[0]))
     }
 
     /// After a failure to make the null block, unless its room has gone to others meanwhile.
     fn keep_null_room_again(&self, own: &mut Locked<'_>) {
-        if !own.awaits_null && self.null_block.get().is_none() {
+        if !own.awaits_null {
             own.awaits_null = true;
             own.awaits_null = own.spoken_for() <= self.slab.max_blocks
                 && self.try_report(own, Arrival::RUNNING, Terms::Trade).is_ok();

@@ -16,6 +16,7 @@ use super::store::Store;
 use crate::error::Result;
 use crate::kv_cache::index::{Locked, Obstacle, PayerId, Victims};
 use crate::lender::{Arrival, Lender, Loan, Need, Priority, Refusal, Taker, Terms};
+use crate::pool::Hooks;
 use crate::sync::Backoff;
 
 /// What has come of a promise.
@@ -46,7 +47,8 @@ impl Store {
         self.take(promise.expect("a request that is served has booked"), payer)
     }
 
-    /// The same for the null block, in the room that admissions keep for it, if they do.
+    /// The same for the null block, in the room that admissions keep for it, if they do. No hook is
+    /// asked, and the result is empty if there is no room.
     pub(super) fn acquire_null(&self, payer: &Payer) -> Result<Vec<u32>> {
         let promise = self.change(|own| {
             if own.null_room() == 0 {
@@ -58,7 +60,10 @@ impl Store {
             own.awaits_null = promise.is_none();
             promise
         });
-        promise.map_or_else(|| self.acquire(payer, 1, || 1), |promise| self.take(promise, payer))
+        let Some(promise) = promise else { return Ok(self.acquire_some(payer, 1)) };
+        self.keep(promise, payer.id, |need, taker| {
+            self.slab.pool.try_serve("allocate", need, taker, Hooks::none()).map_err(|it| it.error)
+        })
     }
 
     fn take(&self, promise: Promise, payer: &Payer) -> Result<Vec<u32>> {

@@ -232,16 +232,22 @@ impl Budget {
         arrival: Arrival,
     ) -> Result<(), Refusal> {
         self.try_apply(claims, arrival)?;
-        let decides = |pool: &PoolId| {
-            let sums = self.of(*pool);
-            sums.has_waiter_before(arrival) || sums.is_within_reservation()
-        };
-        let nearest = self.lineage(request).skip(1).find(decides);
-        let Some(line) = nearest.filter(|&pool| self.of(pool).has_waiter_before(arrival)) else {
+        let parent = self.of(request).parent;
+        let Some(line) = parent.and_then(|parent| self.line_before(parent, arrival)) else {
             return Ok(());
         };
         claims.iter().rev().for_each(|claim| self.apply(claim.undone()));
         Err(Refusal::Waiters(line))
+    }
+
+    /// The nearest pool from `pool` up at which somebody has waited since before `arrival`, unless a
+    /// reservation below that one holds all that is claimed in it.
+    pub fn line_before(&self, pool: PoolId, arrival: Arrival) -> Option<PoolId> {
+        let decides = |pool: &PoolId| {
+            let sums = self.of(*pool);
+            sums.has_waiter_before(arrival) || sums.is_within_reservation()
+        };
+        self.lineage(pool).find(decides).filter(|&pool| self.of(pool).has_waiter_before(arrival))
     }
 
     /// Whether [`try_apply`](Self::try_apply) would make these changes.
