@@ -246,9 +246,9 @@ pub unsafe trait Device: Send + Sync {
         None
     }
 
-    /// How much more of [`total_memory`](Device::total_memory) the process can use now. This is for
-    /// a device whose `commit` succeeds beyond that, as the host's does: a pool asks it now and then,
-    /// and evicts idle prefixes in time.
+    /// How much more of [`total_memory`](Device::total_memory) the process can use, once all held pages
+    /// are written. This is for a device whose `commit` succeeds beyond that, as the host's does: a pool
+    /// asks it now and then, and evicts idle prefixes in time.
     fn free_memory(&self) -> Option<usize> {
         None
     }
@@ -282,7 +282,7 @@ pub unsafe trait Device: Send + Sync {
 
     /// Moves the memory of the held pages `from` to the pages `to`, which is quicker than to release
     /// the first and commit the second, and waits for no queued work. Its contents are left-overs
-    /// there. False if the caller has to do that instead.
+    /// there. False if the caller has to do that instead. With no pages, it says whether it ever moves any.
     ///
     /// # Errors
     /// `OutOfMemory` or `System`. After an error, or false, none of `to` is held. After an error, some
@@ -303,6 +303,10 @@ pub unsafe trait Device: Send + Sync {
     fn consolidate(&self, range: Range<usize>) {
         let _ = range;
     }
+
+    /// A hint that an arena on this device is about to capture a graph. A device that is part of a
+    /// pool has that pool wait now for the work on its free pages.
+    fn prepare_for_capture(&self) {}
 
     /// Makes `range` read as zeros without giving memory to pages that have none yet. False if
     /// the caller has to use [`write_zeros`](Device::write_zeros) instead.

@@ -42,6 +42,7 @@ macro_rules! forward_device {
             [] total_memory() -> Option<usize>;
             [] free_memory() -> Option<usize>;
             [] allow_peer(index: usize) -> $crate::Result<()>;
+            [] prepare_for_capture() -> ();
             [] first_bundle() -> Option<usize>;
             [unsafe] zero_sparingly(range: std::ops::Range<usize>) -> bool;
             [unsafe] read_many(runs: &mut [(usize, &mut [u8])], stream: Option<&$crate::Stream>)

@@ -68,6 +68,8 @@ struct State {
     owners: Vec<Stream>,
     /// Other streams that have used it since the last replay. The next one follows them.
     visitors: Vec<Stream>,
+    /// Streams of the capture that have earlier work on its scratch memory. Its end waits for them.
+    awaited: Vec<Stream>,
     /// Whether any memory but its own scratch has been linked.
     borrows: bool,
     is_stale: bool,
@@ -126,9 +128,17 @@ impl GraphRecord {
         UNDER_WAY.lock().iter().filter(|record| wanted(record)).cloned().collect()
     }
 
-    /// Whether a capture is under way in the context of `stream`.
-    pub fn any_beside(stream: &Stream) -> bool {
-        !Self::under_way(|record| record.stream.shares_context_with(stream)).is_empty()
+    /// Whether a capture is under way that `stream` could join. That may be on another GPU.
+    pub fn any_can_reach(stream: &Stream) -> bool {
+        !Self::under_way(|record| record.stream.shares_back_end_with(stream)).is_empty()
+    }
+
+    /// The capture that both streams are known to be in.
+    pub fn of_both(one: &Stream, other: &Stream) -> Option<Arc<Self>> {
+        match (&Self::of_stream(one)[..], &Self::of_stream(other)[..]) {
+            ([one_in], [other_in]) if Arc::ptr_eq(one_in, other_in) => Some(one_in.clone()),
+            _ => None,
+        }
     }
 
     pub fn of_this_thread() -> Vec<Arc<Self>> {
@@ -185,6 +195,23 @@ impl GraphRecord {
         }
     }
 
+    /// Notes that the graph gets pages on which `stream` has work from before it joined the capture.
+    /// Nobody can wait for that work until the capture ends, but nothing uses the pages till then.
+    pub fn wait_at_end(&self, stream: &Stream) {
+        self.add_memory(stream, false);
+        let mut state = self.state.lock();
+        if !state.awaited.contains(stream) {
+            state.awaited.push(stream.clone());
+        }
+    }
+
+    /// Forgets a stream that the owner of some of the graph's memory now stands in for.
+    pub fn forget(&self, abandoned: &Stream) {
+        let mut state = self.state.lock();
+        state.owners.retain(|owner| owner != abandoned);
+        state.visitors.retain(|visitor| visitor != abandoned);
+    }
+
     /// The two graphs share memory, so each replay of one follows those of the other.
     pub fn take_turns_with(&self, other: &Self) {
         if let (Some(own), Some(others)) = (self.launch_stream(), other.launch_stream()) {
@@ -230,8 +257,11 @@ impl GraphRecord {
     pub fn replay(&self, launch: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut state = self.state.lock();
         state.check_memory()?;
-        state.owners.retain(|owner| !owner.is_retired());
-        for earlier in state.owners.iter().chain(&state.visitors) {
+        // Those that get no more work are followed for the last time.
+        let is_over = |owner: &mut Stream| owner.is_retired() || owner.is_abandoned();
+        let State { owners, visitors, .. } = &mut *state;
+        visitors.extend(owners.extract_if(.., is_over));
+        for earlier in owners.iter().chain(&*visitors) {
             self.stream.follow(earlier)?;
         }
         state.visitors.clear();
@@ -254,6 +284,11 @@ impl State {
 
 impl Drop for UnderWay {
     fn drop(&mut self) {
+        let awaited = std::mem::take(&mut self.0.state.lock().awaited);
+        for stream in awaited {
+            // This fails only if the GPU has, or the capture goes on. A launch reports either.
+            let _ = stream.synchronize();
+        }
         self.0.is_under_way.store(false, SeqCst);
         UNDER_WAY.lock().retain(|record| !Arc::ptr_eq(record, &self.0));
         COUNT.fetch_sub(1, SeqCst);

@@ -150,9 +150,37 @@ impl Stream {
         }
     }
 
+    /// The same for the work that `earlier` has outside any capture. Between two streams of one, a
+    /// wait would only add an edge to the graph.
+    pub(crate) fn follow_outside_captures(&self, earlier: &Self) -> Result<()> {
+        if earlier.is_out_of_reach() {
+            return Err(error!(
+                Capturing,
+                "cannot wait for {earlier:?}, which last used the pages, during its capture"
+            ));
+        }
+        self.follow(earlier)
+    }
+
     /// Whether it is being captured, and is known to have no unfinished work outside that capture.
     pub(crate) fn is_drained(&self) -> bool {
         GraphRecord::begun_on(self).is_some()
+    }
+
+    /// Whether a capture keeps anyone from waiting for the work that it has outside that capture.
+    pub(crate) fn is_out_of_reach(&self) -> bool {
+        let _steady = self.hold_off_captures();
+        self.0.is_capturing() && !self.is_drained()
+    }
+
+    /// Runs `work` with a stream of this context that nobody can capture. What it queues there comes
+    /// before this stream's later work.
+    pub(crate) fn aside(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(queue) = self.downcast_ref::<Queue>() {
+            return queue.aside(work);
+        }
+        work(self)
     }
 
     /// The driver's number for the capture that it is in, if the driver tells.
@@ -187,6 +215,10 @@ impl Stream {
         return self.downcast_ref().is_some_and(Queue::is_retired);
         #[cfg(not(feature = "cuda"))]
         false
+    }
+
+    pub(crate) fn shares_back_end_with(&self, other: &Self) -> bool {
+        self.context().0 == other.context().0
     }
 
     pub(crate) fn shares_context_with(&self, other: &Self) -> bool {

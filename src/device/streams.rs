@@ -271,10 +271,12 @@ impl Streams {
     /// Has the own stream stand in for those on which nobody can queue work any more. If it cannot
     /// wait for one now, that one stays.
     fn forget_abandoned(&self, guests: &mut Guests) {
-        let own = self.own.raw();
-        guests
-            .streams
-            .retain(|it| !(it.is_abandoned() && !own.is_capturing() && own.wait_for(it).is_ok()));
+        let (own, Guests { streams, graphs }) = (self.own.raw(), guests);
+        let is_covered =
+            |it: &mut Stream| it.is_abandoned() && !own.is_capturing() && own.wait_for(it).is_ok();
+        for stream in streams.extract_if(.., is_covered) {
+            graphs.iter().for_each(|link| link.graph.forget(&stream));
+        }
     }
 }
 

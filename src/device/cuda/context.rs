@@ -10,7 +10,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::driver::{self, call, failure};
 use super::life::Life;
-use super::waits::Waits;
+use super::waits::{Waits, expect_capture};
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{Result, error};
 use crate::sync::{Mutex, Rank};
@@ -26,8 +26,8 @@ struct Known {
     life: Arc<Life>,
 }
 
-/// Memory that was dropped when its context could not be waited for, by context.
-static RETIRED: Mutex<Vec<(usize, Box<dyn Send>)>> = Mutex::new(Rank::Leaf, Vec::new());
+/// Memory that was dropped when its context could not be waited for, and that context.
+static RETIRED: Mutex<Vec<(Box<dyn Send>, Context)>> = Mutex::new(Rank::Leaf, Vec::new());
 
 /// A share of cudarc's context. cudarc makes a context current whenever it drops something, and
 /// leaves it so; this does not.
@@ -137,7 +137,7 @@ impl Context {
             .filter(|known| known.context == self.handle())
             .filter_map(|known| Some((known.stream.upgrade()?, known.life.clone())))
             .collect();
-        let mut capturing = self.waits.expect_capture();
+        let mut capturing = expect_capture();
         for (stream, life) in streams {
             let Some(_alive) = life.hold() else { continue };
             capturing = capturing || self.is_capturing(&stream, entered)?;
@@ -166,7 +166,7 @@ impl Context {
     pub fn synchronize(&self) -> Result<()> {
         let entered = self.enter_relaxed()?;
         let retired: Vec<_> =
-            RETIRED.lock().extract_if(.., |(context, _)| *context == self.handle()).collect();
+            RETIRED.lock().extract_if(.., |(_, it)| it.handle() == self.handle()).collect();
         let waited = self.wait(&entered);
         if waited.is_err() {
             RETIRED.lock().extend(retired);
@@ -177,9 +177,17 @@ impl Context {
     /// Drops `memory`, with the context current, once no queued work can use it: now or, if the
     /// context cannot be waited for, when it next is.
     pub fn retire(&self, memory: Box<dyn Send>) {
-        RETIRED.lock().push((self.handle(), Box::new((memory, self.clone()))));
+        RETIRED.lock().push((memory, self.clone()));
         if let Err(error) = self.synchronize() {
             tracing::warn!(%error, "a dropped device keeps its memory until its context is next idle");
+        }
+    }
+
+    /// Frees what was retired during captures. What cannot be waited for stays.
+    pub fn free_all_retired() {
+        let contexts: Vec<_> = RETIRED.lock().iter().map(|(_, it)| it.clone()).collect();
+        for context in contexts {
+            let _ = context.synchronize();
         }
     }
 

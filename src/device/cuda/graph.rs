@@ -9,6 +9,7 @@ use scopeguard::ScopeGuard;
 use super::Queue;
 use super::context::Context;
 use super::driver::failure;
+use super::waits::Announcement;
 use crate::device::{GraphHold, GraphRecord, Stream};
 use crate::error::{Error, Result, error};
 
@@ -45,7 +46,7 @@ impl Executable {
         if queue.is_legacy() {
             return Err(error!(InvalidInput, "{id}: the default stream cannot be captured"));
         }
-        let (_entered, _announced) = (context.enter()?, queue.announce_capture());
+        let (_entered, announcement) = (context.enter()?, Announcement::new());
         // Nobody can ask how far a captured stream has come, so it starts with no work left. The
         // first wait spares other threads from being held up by the second.
         let drain = || queue.finish(|queue| queue.refuse_capture("begin a capture"));
@@ -56,6 +57,7 @@ impl Executable {
             .map_err(|cause| failure(id, "beginning a capture", cause.0))?;
         let (under_way, hold) = GraphRecord::manage(stream, allocator);
         drop(alone);
+        announcement.wait_for_passes();
 
         let end = |under_way| {
             let _alone = queue.close_gate();

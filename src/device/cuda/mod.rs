@@ -5,9 +5,10 @@
 //! | `builder`, `device`, `pinned` | the two public devices, and opening them |
 //! | `physical` | the driver's calls for pages; `../mapping.rs` decides which to make |
 //! | `stream`, `strided`, `life` | copies, fills and events; the end of a stream |
-//! | `graph`, `nodes`, `waits`, `gate` | capturing a graph, and keeping other threads from ruining that |
+//! | `graph`, `nodes`, `waits`, `gate`, `aside` | capturing a graph, and keeping other threads from ruining that |
 //! | `context`, `driver` | what every call needs: a current context, and the loaded library |
 
+mod aside;
 mod builder;
 mod context;
 mod device;

@@ -13,7 +13,7 @@ use super::driver::{call, check};
 use super::gate::{Alone, Pass};
 use super::life::Life;
 use super::nodes::{self, Passed};
-use super::waits::Announcement;
+use super::waits::expect_capture;
 use crate::device::{CapturePoint, DeviceId, DeviceKind, Event, RawStream, Stream};
 use crate::error::{Result, error};
 use crate::sync::Mutex;
@@ -233,11 +233,6 @@ impl Queue {
         self.context.waits.gate.close()
     }
 
-    /// Call this before a capture begins on any stream of the context.
-    pub fn announce_capture(&self) -> Announcement {
-        self.context.waits.announce()
-    }
-
     pub fn of(stream: &Stream) -> Result<&Self> {
         stream.downcast_ref().ok_or_else(|| error!(InvalidInput, "{stream:?} is not a CUDA stream"))
     }
@@ -356,7 +351,7 @@ impl Queue {
         }
         let marker = self.mark(&entered)?;
         // The user may have joined this stream to a capture meanwhile.
-        if !capturing && context.waits.expect_capture() && context.is_capturing(stream, &entered)? {
+        if !capturing && expect_capture() && context.is_capturing(stream, &entered)? {
             return refusal();
         }
         // SAFETY: the stream and the event are alive, and the wait outlasts the event.
@@ -401,7 +396,7 @@ unsafe impl RawStream for Queue {
         let marker = self.mark(&self.enter_uncaptured("wait for a stream")?)?;
         // The user may have joined the stream to a capture meanwhile. An event does no harm there
         // until the host asks about it.
-        if self.context.waits.expect_capture() {
+        if expect_capture() {
             self.refuse_capture("wait for a stream")?;
         }
         Ok(Box::new(marker))
@@ -434,7 +429,7 @@ unsafe impl RawStream for Queue {
     }
 
     fn capture_point(&self) -> Option<CapturePoint> {
-        if self.is_legacy() || (self.transient && !self.context.waits.expect_capture()) {
+        if self.is_legacy() || (self.transient && !expect_capture()) {
             return None;
         }
         let (_alive, entered) = (self.life.hold()?, self.context.enter().ok()?);

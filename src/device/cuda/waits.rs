@@ -6,6 +6,9 @@
 //!
 //! So this crate *announces* a capture before it begins one. The announcement blocks until the waits
 //! that are under way have ended, and later waits fail with `Capturing` until it is dropped.
+//!
+//! A stream of any GPU can join a capture by waiting for an event, so an announcement is for every
+//! context of the process.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -13,14 +16,19 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
 
+use super::context::Context;
 use super::gate::Gate;
 use crate::error::Result;
 use crate::sync::{Mutex, Rank};
 
+/// The record of each context, by its handle.
+static ALL: Mutex<Vec<(usize, Weak<Waits>)>> = Mutex::new(Rank::Leaf, Vec::new());
+/// The announcements that are alive.
+static ANNOUNCED: AtomicUsize = AtomicUsize::new(0);
+
 #[derive(Debug, Default)]
 pub(super) struct Waits {
     pub gate: Gate,
-    announced: AtomicUsize,
     /// Each wait has it for reading, so whoever gets it for writing has seen them all end.
     under_way: RwLock<()>,
     /// How many waits have begun, and the greatest number among those that have succeeded.
@@ -28,14 +36,17 @@ pub(super) struct Waits {
     succeeded: AtomicU64,
 }
 
-/// While this lives, whatever would wait for the context fails with `Capturing`.
+/// While this lives, whatever would wait for a whole context fails with `Capturing`.
 #[derive(Debug)]
-pub(crate) struct Announcement(Arc<Waits>);
+pub(crate) struct Announcement(());
+
+pub(super) fn expect_capture() -> bool {
+    ANNOUNCED.load(SeqCst) > 0
+}
 
 impl Waits {
     /// The one record of the context with this handle.
     pub fn of(context: usize) -> Arc<Self> {
-        static ALL: Mutex<Vec<(usize, Weak<Waits>)>> = Mutex::new(Rank::Leaf, Vec::new());
         let mut all = ALL.lock();
         all.retain(|(_, waits)| waits.strong_count() > 0);
         let known = all.iter().filter(|(it, _)| *it == context).find_map(|(_, it)| it.upgrade());
@@ -46,15 +57,8 @@ impl Waits {
         })
     }
 
-    /// Returns once no wait is under way.
-    pub fn announce(self: &Arc<Self>) -> Announcement {
-        self.announced.fetch_add(1, SeqCst);
-        drop(self.under_way.write());
-        Announcement(self.clone())
-    }
-
-    pub fn expect_capture(&self) -> bool {
-        self.announced.load(SeqCst) > 0
+    fn all() -> Vec<Arc<Self>> {
+        ALL.lock().iter().filter_map(|(_, waits)| waits.upgrade()).collect()
     }
 
     /// Runs `wait`, which checks `expect_capture` before it waits.
@@ -75,8 +79,28 @@ impl Waits {
     }
 }
 
+impl Announcement {
+    /// Returns once no wait is under way.
+    pub fn new() -> Self {
+        ANNOUNCED.fetch_add(1, SeqCst);
+        for waits in Waits::all() {
+            drop(waits.under_way.write());
+        }
+        Self(())
+    }
+
+    /// Returns once the work is queued that any thread began before it could know of the capture.
+    pub fn wait_for_passes(&self) {
+        for waits in Waits::all() {
+            drop(waits.gate.close());
+        }
+    }
+}
+
 impl Drop for Announcement {
     fn drop(&mut self) {
-        self.0.announced.fetch_sub(1, SeqCst);
+        if ANNOUNCED.fetch_sub(1, SeqCst) == 1 {
+            Context::free_all_retired();
+        }
     }
 }

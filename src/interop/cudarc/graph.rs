@@ -132,6 +132,7 @@ impl<D: Device> Arena<D> {
         let stream = self.device().stream();
         let stream =
             stream.ok_or_else(|| error!(InvalidInput, "{id}: this device has no graphs"))?;
+        self.device().prepare_for_capture();
         let capture = || Executable::capture(stream, self.allocator(), work);
         let (executable, output) = self.keeping_scopes(capture)?;
         Ok((ArenaGraph { executable, arena: PhantomData }, output))

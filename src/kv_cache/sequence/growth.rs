@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::handle::Sequence;
 use crate::error::Result;
 use crate::kv_cache::index::{Blocks, PayerId};
-use crate::kv_cache::storage::{Owner, Payer, Store};
+use crate::kv_cache::storage::{Owner, Payer, Store, copy_blocks};
 
 /// Shared blocks that are to be copied, each with the place in its batch of the sequence that has
 /// it.
@@ -121,11 +121,8 @@ pub(super) fn acquire_copies(
         count
     })?;
     for (&target, &(source, _)) in new.iter().zip(&copies) {
-        let all = 0..store.layout.block_bytes();
         // SAFETY: the new block is nobody's yet, and nobody writes the shared one.
-        let (mut to, from) =
-            unsafe { (store.part_mut(target, all.clone()), store.part(source, all)) };
-        if let Err(error) = to.copy_from(&from) {
+        if let Err(error) = unsafe { copy_blocks((store, &[source]), (store, &mut [target])) } {
             store.release(&new, false);
             return Err(error);
         }

@@ -1,9 +1,10 @@
 //! Copying many blocks from one cache to another, on any two devices.
 
+use super::eager::Eager;
 use super::store::Store;
 use crate::block::{Backing, Block, BlockView};
-use crate::device::{GraphRecord, Steady, Stream};
-use crate::error::{Result, error};
+use crate::device::Stream;
+use crate::error::Result;
 
 /// Copies each of `sources` to one of `targets`, and reorders `targets` to match. Neighbours go to
 /// neighbours where they can, since those take one copy together.
@@ -17,9 +18,6 @@ pub unsafe fn copy_blocks(
     if sources.is_empty() {
         return Ok(());
     }
-    let _steady = [from, to].map(hold_off_captures);
-    from.refuse_capture()?;
-    to.refuse_capture()?;
     let mut order: Vec<_> = sources.iter().copied().zip(0..).collect();
     order.sort_unstable();
     targets.sort_unstable();
@@ -28,9 +26,16 @@ pub unsafe fn copy_blocks(
         targets[at] = target;
     }
 
-    let (stride, alike) = (to.stride(), from.stride() == to.stride());
+    // SAFETY: the caller's promise.
+    from.eagerly(|from| to.eagerly(|to| unsafe { copy_pairs(from, to, &pairs) }))
+}
+
+/// # Safety
+/// As [`copy_blocks`], for each source and its target.
+unsafe fn copy_pairs(from: &Eager<'_>, to: &Eager<'_>, pairs: &[(u32, u32)]) -> Result<()> {
+    let (stride, alike) = (to.store.stride(), from.store.stride() == to.store.stride());
     let runs = pairs.chunk_by(|low, high| alike && (low.0 + 1, low.1 + 1) == *high).map(|run| {
-        let bytes = 0..(run.len() - 1) * stride + to.layout.block_bytes();
+        let bytes = 0..(run.len() - 1) * stride + to.store.layout.block_bytes();
         // SAFETY: the caller's promise covers every block of the run.
         unsafe { (from.part(run[0].0, bytes.clone()), to.part_mut(run[0].1, bytes)) }
     });
@@ -41,29 +46,13 @@ pub unsafe fn copy_blocks(
     runs.iter_mut().try_for_each(|(source, target)| copy_run(source, target))
 }
 
-/// As [`copy_blocks`], for an eviction. Any thread's request can cause one, and cannot know whether a
-/// cache's stream is about to join a capture. So it fails while there is one in the context.
-///
-/// # Safety
-/// As `copy_blocks`.
-pub unsafe fn copy_to_evict(from: (&Store, &[u32]), to: (&Store, &mut [u32])) -> Result<()> {
-    let stores = [from.0, to.0];
-    let _steady = stores.map(hold_off_captures);
-    if stores.iter().filter_map(|it| it.streams()).any(|it| GraphRecord::any_beside(&it.own)) {
-        let id = from.0.device().id();
-        return Err(error!(Capturing, "{id}: cannot move KV blocks during graph capture"));
-    }
-    // SAFETY: the caller's promise.
-    unsafe { copy_blocks(from, to) }
-}
-
-fn hold_off_captures(store: &Store) -> Option<Steady<'_>> {
-    store.streams().map(|streams| streams.own.hold_off_captures())
-}
-
 /// Between the host and a GPU, queues every run on the GPU's stream and then waits once. False if
 /// the devices are of other kinds.
-fn copy_with_one_wait(from: &Store, to: &Store, runs: &mut [(BlockView, Block)]) -> Result<bool> {
+fn copy_with_one_wait(
+    from: &Eager<'_>,
+    to: &Eager<'_>,
+    runs: &mut [(BlockView, Block)],
+) -> Result<bool> {
     let (upload, download) = (from.data().host().is_some(), to.data().host().is_some());
     let gpu = if upload { to } else { from };
     let (Some(streams), true) = (gpu.streams(), upload || download) else {

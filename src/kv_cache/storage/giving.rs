@@ -12,9 +12,8 @@
 
 use std::ops::Range;
 
-use super::copy::copy_to_evict;
+use super::copy::copy_blocks;
 use super::store::Store;
-use crate::error::Result;
 use crate::kv_cache::index::{Blocks, Obstacle, Report, Victims};
 use crate::lender::{Need, Priority, User};
 use crate::sync::{Backoff, Pace};
@@ -164,15 +163,11 @@ impl Store {
         });
         let (blocks, is_copied) = &mut *moving;
         // SAFETY: sources and targets are marked.
-        let copied = unsafe { copy_to_evict((self, &blocks.sources), (self, &mut blocks.targets)) };
+        let copied = unsafe { copy_blocks((self, &blocks.sources), (self, &mut blocks.targets)) };
         // The next lookup may find a target, and launch on any stream.
         *is_copied = copied.and_then(|()| self.synchronize()).is_ok();
         drop(moving);
         freed
-    }
-
-    pub(super) fn synchronize(&self) -> Result<()> {
-        self.streams.as_ref().map_or(Ok(()), |streams| streams.own.synchronize())
     }
 
     /// Gives back every page and the cache's entry, in one step. No sequence is left.

@@ -6,6 +6,7 @@
 //!   ├─ spilling   copies to a lower tier and back
 //!   └─ backing    loans of pages for bare blocks
 //! filling     zeros for new blocks and for slots that were cut off; `null_block` is all zeros
+//! eager       keeps fills and copies out of graphs
 //! claim       every change of the index, and what the lender is told of it
 //! store       what a cache's handles share; `owner` is their hold on it
 //! slab        where the blocks lie; the one file that asks whether the device has pages
@@ -14,6 +15,7 @@
 mod backing;
 mod claim;
 mod copy;
+mod eager;
 mod filling;
 mod giving;
 mod null_block;

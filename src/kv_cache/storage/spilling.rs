@@ -8,7 +8,7 @@
 //! for nothing but the device, and any other can wait for it.
 
 use super::claim::Payer;
-use super::copy::{copy_blocks, copy_to_evict};
+use super::copy::copy_blocks;
 use super::store::Store;
 use crate::error::Result;
 use crate::kv_cache::index::{Locked, NodeId, Obstacle, Victims};
@@ -48,7 +48,7 @@ impl Store {
 
         let mut spill = Spill { from: self, to: lower, sources, targets, is_copied: false };
         // SAFETY: tiers have one layout, and sources and targets are marked.
-        match unsafe { copy_to_evict((self, &spill.sources), (lower, &mut spill.targets)) } {
+        match unsafe { copy_blocks((self, &spill.sources), (lower, &mut spill.targets)) } {
             Ok(()) => spill.is_copied = true,
             Err(error) => defer(move || tracing::warn!(%error, "cannot spill KV blocks")),
         }

@@ -7,7 +7,6 @@ use super::null_block::NullBlock;
 use super::slab::Slab;
 use crate::block::{Backing, Block, BlockOf, BlockView, Shared, Unique};
 use crate::device::{Data, Device, Streams};
-use crate::error::{Result, error};
 use crate::kv_cache::index::{Tier, Window};
 use crate::kv_cache::layout::Layout;
 use crate::lender::{Need, Ticket};
@@ -44,18 +43,6 @@ impl Store {
         }
     }
 
-    /// A fill or copy would go into the graph, and not run now.
-    pub fn refuse_capture(&self) -> Result<()> {
-        if self.streams.as_ref().is_some_and(|streams| streams.own.raw().is_capturing()) {
-            let id = self.device().id();
-            return Err(error!(
-                Capturing,
-                "{id}: cannot fill or copy a KV block during graph capture"
-            ));
-        }
-        Ok(())
-    }
-
     /// The bytes from one block to the next.
     #[inline]
     pub fn stride(&self) -> usize {
@@ -68,7 +55,7 @@ impl Store {
     }
 
     #[inline]
-    fn position(&self, block: u32, offset: usize) -> usize {
+    pub(super) fn position(&self, block: u32, offset: usize) -> usize {
         self.base() + self.slab.start + block as usize * self.stride() + offset
     }
 

@@ -4,6 +4,7 @@
 //! can have them again at once. An event is recorded only when another stream needs pages.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::device::{Event, GraphRecord, Stream};
 use crate::lender::need::Need;
@@ -35,12 +36,23 @@ impl User {
         *self == Self::AnyStream || need.avoid.contains(self)
     }
 
+    /// If `need` is for a block of a graph that is being captured, and this is another stream of that
+    /// capture: the capture, whose end can wait for it.
+    pub(in crate::lender) fn capture_with(&self, need: &Need<'_>) -> Option<Arc<GraphRecord>> {
+        match (self, need.stream) {
+            (Self::Stream(earlier), Some(stream)) if need.is_for_graph && need.grid.is_some() => {
+                GraphRecord::of_both(earlier, stream)
+            }
+            _ => None,
+        }
+    }
+
     /// Whether a capture keeps others from waiting for it. `own` is the device's stream. This asks the
     /// driver.
     pub fn is_out_of_reach(&self, own: Option<&Stream>) -> bool {
         match self {
-            Self::Stream(stream) => stream.raw().is_capturing() && !stream.is_drained(),
-            Self::Forks(_) | Self::AnyStream => own.is_some_and(GraphRecord::any_beside),
+            Self::Stream(stream) => stream.is_out_of_reach(),
+            Self::Forks(_) | Self::AnyStream => own.is_some_and(GraphRecord::any_can_reach),
         }
     }
 }

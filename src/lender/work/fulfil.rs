@@ -49,11 +49,10 @@ impl Lender {
         for user in users.iter().filter(|user| !user.precedes(need)) {
             match (user, need.stream) {
                 (User::Stream(earlier), Some(stream)) => {
+                    let Err(error) = stream.follow_outside_captures(earlier) else { continue };
                     // A capture that has begun since the booking has waited for that work itself.
-                    if let Err(error) = stream.follow(earlier)
-                        && self.with(|state| state.unfinished.users(pages).any(|it| it == user))
-                    {
-                        return Err(error);
+                    if self.with(|state| state.unfinished.users(pages).any(|it| it == user)) {
+                        user.capture_with(need).ok_or(error)?.wait_at_end(earlier);
                     }
                 }
                 _ => {

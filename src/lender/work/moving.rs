@@ -7,7 +7,7 @@ use crate::lender::need::{Loan, Need, total};
 use crate::lender::shared::Lender;
 use crate::lender::watch::Change;
 use crate::range_set::RangeSet;
-use crate::sync::defer;
+use crate::sync::{ForkDelay, defer};
 
 impl Lender {
     /// Has the device move the traded pages to the cold ones. Those that it does not move stay in the
@@ -55,6 +55,17 @@ impl Lender {
         let (device, moved) = (self.device().id(), total(&from));
         defer(move || tracing::debug!(%device, moved, "pool moved pages"));
         Ok(())
+    }
+
+    /// Releases the free pages if the device moves none, since that cannot be done during a capture.
+    pub fn release_unmovable(&self) -> Result<()> {
+        let _no_fork = ForkDelay::new();
+        // SAFETY: no page is named.
+        if unsafe { self.device().move_pages(&[], &[])? } {
+            Ok(())
+        } else {
+            self.release_down_to(0)
+        }
     }
 
     /// After a failed move, the traded pages `from` count as held only if they can be had back.

@@ -117,9 +117,15 @@ impl Lender {
 
     /// The users of free pages that `need` cannot wait for, because of a capture.
     pub(super) fn users_in_captures(&self, need: &Need<'_>) -> Vec<User> {
-        let mut users: Vec<_> =
-            self.with(|state| state.unfinished.batches.iter().map(|it| it.user.clone()).collect());
-        users.retain(|user| !user.precedes(need) && user.is_out_of_reach(self.device().stream()));
+        let mut users: Vec<_> = self.with(|state| {
+            let batches = state.unfinished.batches.iter();
+            batches.filter(|it| it.pages.total() > 0).map(|it| it.user.clone()).collect()
+        });
+        users.retain(|user| {
+            !user.precedes(need)
+                && user.is_out_of_reach(self.device().stream())
+                && user.capture_with(need).is_none()
+        });
         users
     }
 }

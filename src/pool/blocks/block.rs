@@ -77,6 +77,12 @@ impl Pooled {
         self.extra.get_or_insert_with(plain)
     }
 
+    /// Makes the block's pool ready for a capture.
+    pub(super) fn prepare_for_capture(&self) {
+        let parking = self.extra.as_ref().and_then(|extra| extra.parking.upgrade());
+        self.heap.pool.prepare_for_capture(parking.as_deref());
+    }
+
     pub(super) fn parts(&mut self) -> (&Heap, Option<&mut Extra>) {
         (&self.heap, self.extra.as_deref_mut())
     }

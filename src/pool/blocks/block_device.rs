@@ -77,6 +77,10 @@ unsafe impl Device for BlockDevice {
         self.inner().note_stream(stream);
     }
 
+    fn prepare_for_capture(&self) {
+        self.0.owner.prepare_for_capture();
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.inner().synchronize()
     }

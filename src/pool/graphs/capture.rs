@@ -43,7 +43,7 @@ impl Pool {
     /// Tells of a capture that you are about to begin through the driver, and whose blocks will come
     /// from this pool. Drop the result just after the capture has ended.
     ///
-    /// Until then, whatever would wait for the whole GPU, and so ruin the capture, fails with
+    /// Until then, whatever would wait for a whole GPU, and so ruin the capture, fails with
     /// `Capturing` on every thread. A block of any other pool that is used or dropped on the captured
     /// streams stays live for as long as this pool does.
     ///
@@ -60,7 +60,7 @@ impl Pool {
         #[cfg(feature = "cuda")]
         let queue = stream.and_then(Stream::downcast_ref::<cuda::Queue>);
         #[cfg(feature = "cuda")]
-        let announcement = queue.map(cuda::Queue::announce_capture);
+        let announcement = queue.map(|_| cuda::Announcement::new());
         let announce = |stream: &Stream| {
             let (under_way, hold) = GraphRecord::announce(stream, pool.allocator());
             let parking = self.core.family.parking.clone();
@@ -69,9 +69,8 @@ impl Pool {
             under_way
         };
         let under_way = stream.map(announce);
-        // Work that began before the capture was known is queued by now.
         #[cfg(feature = "cuda")]
-        drop(queue.map(cuda::Queue::close_gate));
+        announcement.iter().for_each(cuda::Announcement::wait_for_passes);
         Ok(Capture {
             _under_way: under_way,
             #[cfg(feature = "cuda")]
@@ -97,21 +96,31 @@ impl Pool {
         self.state().lender.has_pytorch_rules.store(true, Relaxed);
     }
 
-    /// Does now the waiting that a capture rules out, so that all free pages can serve it. Whatever
-    /// fails here only leaves the capture fewer pages.
+    /// Makes the pool ready for a capture whose blocks come from it.
     pub(crate) fn prepare_for_capture(&self) {
-        let pool = self.state();
-        pool.has_graphs.store(true, Relaxed);
-        if self.device().stream().is_some() && !pool.lender.has_pytorch_rules() {
-            let _ = self.core.family.parking.clear(self.device());
-            let _ = pool.lender.finish_all_work();
-        }
+        self.state().has_graphs.store(true, Relaxed);
+        self.state().prepare_for_capture(Some(&self.core.family.parking));
     }
 
     /// The streams that have a heap in this pool.
     #[cfg(feature = "cuda")]
     pub(crate) fn streams(&self) -> Vec<Stream> {
         self.core.heaps.all().iter().filter_map(|heap| heap.stream.clone()).collect()
+    }
+}
+
+impl PoolState {
+    /// Does now the waiting that a capture rules out, so that all of the family's free pages can serve
+    /// requests meanwhile. Whatever fails here only leaves them fewer pages.
+    pub(in crate::pool) fn prepare_for_capture(&self, parking: Option<&Parking>) {
+        let (lender, device) = (&self.lender, self.lender.device());
+        if device.stream().is_none() || lender.has_pytorch_rules() {
+            return;
+        }
+        if let Some(parking) = parking {
+            let _ = parking.clear(device);
+        }
+        let _ = lender.finish_all_work().and_then(|()| lender.release_unmovable());
     }
 }
 

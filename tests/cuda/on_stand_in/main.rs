@@ -14,6 +14,7 @@ mod checkpoint;
 mod children;
 mod contexts;
 mod default_streams;
+mod during_capture;
 mod faults;
 mod kv_tiers;
 mod memory;

@@ -15,7 +15,7 @@ use crate::support::StandIn;
 use crate::support::kernels::{Kernels, capture};
 
 /// A pool, its device's stream, and another.
-fn open(limit: usize) -> (Pool, Stream, Stream) {
+pub fn open(limit: usize) -> (Pool, Stream, Stream) {
     let pool = Pool::builder(CudaDevice::new(0).unwrap()).limit(limit).build().unwrap();
     let (own, side) = (pool.device().stream().unwrap().clone(), new_stream(&pool));
     (pool, own, side)
@@ -37,7 +37,7 @@ fn replay(graph: &Graph, output: &PoolBlock) -> u8 {
     contents(output.view())[0]
 }
 
-fn on_another_thread<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+pub fn on_another_thread<R: Send>(work: impl FnOnce() -> R + Send) -> R {
     scope(|threads| threads.spawn(work).join().unwrap())
 }
 
@@ -255,6 +255,32 @@ fn streams_that_are_dropped_are_forgotten_and_still_waited_for() {
     assert_eq!(requests[199].0, requests[9].0);
     assert_eq!(requests.iter().filter(|(_, stream)| stream.strong_count() > 0).count(), 1);
     assert_eq!(contents(block.view()), [200; 256]);
+}
+
+#[test]
+fn a_graph_forgets_the_dropped_streams_that_have_shared_its_input() {
+    let _driver = StandIn::start();
+    for is_replayed in [false, true] {
+        let (pool, own, _) = open(usize::MAX);
+        let input = filled(&pool, &own, 7);
+        let (graph, output) = pool.capture(&own, |memory| copy(memory, &input)).unwrap();
+        let request = |number| {
+            let stream = new_stream(&pool);
+            if number % 2 == 0 {
+                pool.capture(&stream, |memory| copy(memory, &input)).unwrap().0.launch().unwrap();
+            } else {
+                input.use_on(&stream).unwrap();
+            }
+            if is_replayed {
+                graph.launch().unwrap();
+            }
+            Arc::downgrade(stream.as_cuda().unwrap())
+        };
+        let streams: Vec<_> = (0..40).map(request).collect();
+        let kept = streams.iter().filter(|stream| stream.strong_count() > 0).count();
+        assert!(kept <= 3, "{kept} streams are kept");
+        assert_eq!(replay(&graph, &output), 7);
+    }
 }
 
 #[test]

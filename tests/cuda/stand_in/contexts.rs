@@ -115,7 +115,13 @@ export! {
 
     fn cuCtxSynchronize(driver) {
         let gpu = driver.current()?;
-        driver.invalidate_if(|capture| capture.gpu == gpu)?;
+        // A capture that began on another GPU counts too, once a stream of this one has joined it.
+        let mut own = driver.streams.values().filter(|stream| stream.gpu == gpu);
+        if let Some(capture) = own.find_map(|stream| stream.capture) {
+            driver.invalidate(capture, CAPTURE_UNSUPPORTED);
+            driver.invalidate_if(|capture| capture.gpu == gpu)?;
+            return Err(CAPTURE_UNSUPPORTED);
+        }
         driver.run_all(Some(gpu));
         driver.sticky.map_or(Ok(()), Err)?;
     }
