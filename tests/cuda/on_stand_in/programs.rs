@@ -82,6 +82,13 @@ fn unless_capturing(result: Result<()>) -> Result<()> {
     result.or_else(|error| if error.kind() == ErrorKind::Capturing { Ok(()) } else { Err(error) })
 }
 
+/// Has cudarc copy on `stream`, through operands.
+fn copy_as_operands(stream: &Stream, target: &mut PoolBlock, source: &PoolBlock) -> Result<()> {
+    let raw = stream.as_cuda().unwrap();
+    raw.memcpy_dtod(&source.cuda_operand(raw)?, &mut target.cuda_operand_mut(raw)?).unwrap();
+    Ok(())
+}
+
 impl Shared {
     fn check(&self, block: BlockView<'_>, mark: u8) -> Result<()> {
         let mut bytes = vec![0; block.len()];
@@ -143,18 +150,25 @@ impl Worker<'_> {
 
     fn capture(&mut self, at: usize) -> Result<()> {
         let (shared, main, side) = (self.shared, &self.main, &self.side);
-        let (forks, consumes) = (self.random.bool(), self.random.bool());
+        let [forks, consumes, has_operands] = [(); 3].map(|()| self.random.bool());
+        let copy = |stream: &Stream, target: &mut PoolBlock, source: &PoolBlock| {
+            if has_operands {
+                copy_as_operands(stream, target, source)
+            } else {
+                target.copy_from(source)
+            }
+        };
         let mut input = Some(self.blocks.swap_remove(at));
         let note = input.as_ref().unwrap().note.clone();
         let (output, scratch) = (self.note(note.len), self.note(2 * note.len));
         let (graph, block) = shared.pool.capture(main, |memory: Request<'_>| {
             let mut middle = memory.alloc(note.len)?;
-            middle.copy_from(&input.as_ref().unwrap().block)?;
+            copy(main, &mut middle, &input.as_ref().unwrap().block)?;
             input.take_if(|_| consumes);
             if forks {
                 wait(side, main);
                 let mut branch = memory.stream(side).alloc(note.len)?;
-                branch.copy_from(&middle)?;
+                copy(side, &mut branch, &middle)?;
                 middle = branch;
             }
             let mut block = memory.alloc(note.len)?;
@@ -174,20 +188,55 @@ impl Worker<'_> {
         graph.launch()
     }
 
+    /// Replays graphs many times with no wait on the host, and changes blocks in between.
+    fn replay_many(&mut self) -> Result<()> {
+        for _ in 0..self.random.u8(2..8) {
+            let at = self.random.usize(..self.graphs.len());
+            self.replay(at)?;
+            if let Some(at) = self.random.choice(0..self.blocks.len()) {
+                self.change(at)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a block on any stream: with a kernel, or as an operand, alone or of a copy.
+    fn change(&mut self, at: usize) -> Result<()> {
+        let (stream, from) = (self.any_stream(), self.random.usize(..self.blocks.len()));
+        let raw = stream.as_cuda().unwrap();
+        if let Ok([target, source]) = self.blocks.get_disjoint_mut([at, from])
+            && target.note.len == source.note.len
+        {
+            target.note.mark.store(source.note.mark.load(SeqCst), SeqCst);
+            return copy_as_operands(&stream, &mut target.block, &source.block);
+        }
+        let it = &mut self.blocks[at];
+        if self.random.bool() {
+            return self.shared.fill(it, &stream, self.random.u8(..));
+        }
+        raw.memset_zeros(&mut it.block.cuda_operand_mut(raw)?).unwrap();
+        it.note.mark.store(0, SeqCst);
+        Ok(())
+    }
+
     fn capture_in_an_arena(&self, input: &Marked) -> Result<()> {
         let (len, mark) = (input.note.len, input.note.mark.load(SeqCst));
         let _note = self.note(3 * len);
         let memory = self.shared.pool.request().stream(&self.main).alloc(3 * len)?;
         let arena = Arena::new(memory.into_device()?);
         let mut output = arena.alloc(len)?;
+        let raw = self.main.as_cuda().unwrap();
+        let early = input.block.cuda_operand(raw)?;
         let (graph, ()) = arena.capture(|| {
             arena.scope(|scope| {
                 let mut scratch = scope.alloc(len)?;
-                scratch.copy_from(&input.block).and_then(|()| output.copy_from(&scratch))
+                raw.memcpy_dtod(&early, &mut scratch.cuda_operand_mut(raw)?).unwrap();
+                output.copy_from(&scratch)
             })
         })?;
         let mut later = arena.alloc(len)?;
         later.zero().and_then(|()| graph.launch())?;
+        output.zero().and_then(|()| graph.launch())?;
         self.shared.check(output.view(), mark)?;
         self.shared.check(later.view(), 0)
     }
@@ -204,10 +253,7 @@ impl Worker<'_> {
                 self.blocks.push(made);
             }
             (0..9, Some(at), _) => drop(self.blocks.swap_remove(at)),
-            (9..12, Some(at), _) => {
-                let (stream, mark) = (self.any_stream(), self.random.u8(..));
-                shared.fill(&mut self.blocks[at], &stream, mark)?;
-            }
+            (9..12, Some(at), _) => self.change(at)?,
             (12..14, Some(at), _) => {
                 let Marked { block, note } = &self.blocks[at];
                 shared.check(block.view(), note.mark.load(SeqCst))?;
@@ -215,7 +261,8 @@ impl Worker<'_> {
             (14..18, Some(at), _) if fits_a_graph => self.capture(at)?,
             (18, Some(at), _) if fits_a_graph => self.capture_in_an_arena(&self.blocks[at])?,
             (14..20, _, Some(at)) => drop(self.graphs.swap_remove(at)),
-            (20..23, _, Some(at)) => self.replay(at)?,
+            (20, _, Some(at)) => self.replay(at)?,
+            (21..23, _, Some(_)) => self.replay_many()?,
             (23, ..) => unless_capturing(shared.pool.trim_to(len * self.random.usize(..9)))?,
             (24, ..) if self.has_room(len) => {
                 let made = self.allocate(&new_stream(&shared.pool), len)?;
