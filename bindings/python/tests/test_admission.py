@@ -6,13 +6,15 @@ import os
 import signal
 import sys
 import threading
+import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import pytest
 import torch
 
 import device_arena.torch
-from device_arena import KvCache, OutOfMemoryError, Pool
+from device_arena import KvCache, OutOfMemoryError, Pool, _interpreter
 
 MIB = 1 << 20
 PROMPT = list(range(1000))
@@ -81,15 +83,16 @@ def test_thousands_of_tasks_wait_in_order_and_those_that_are_cancelled_leave() -
     assert (pool.available(), os.listdir("/proc/self/fd")) == (64 * MIB, descriptors)
 
 
-@pytest.mark.parametrize("wait", [0, 1])
-@pytest.mark.parametrize("is_admission", [False, True])
-def test_ctrl_c_at_any_call_loses_no_room(is_admission: bool, wait: int) -> None:
-    pool, cache = opened()
+def interrupted_everywhere(work: Callable[[], object]) -> Iterator[int]:
+    """Runs `work` with Ctrl-C at its first call, then at its second, until it gets through."""
 
-    def interrupt(frame: FrameType, event: str, _: object) -> None:
+    def interrupt(frame: FrameType, event: str, function: object) -> None:
         nonlocal left
-        # Python ignores an exception in a finalizer or a generator's clean-up.
-        is_ignored = {frame.f_code.co_name, frame.f_back.f_code.co_name} & {"__del__", "<genexpr>"}
+        # Python ignores an exception in a finalizer, a generator's clean-up or a weak callback.
+        names = {it.f_code.co_name for it, _ in traceback.walk_stack(frame)}
+        is_ignored = names & {"__del__", "<genexpr>", "remove"}
+        # It runs no handler between `__enter__` and the block.
+        is_ignored |= {getattr(function, "__name__", None)} & {"finishing", "__enter__"}
         if event in ("call", "c_return") and not is_ignored and (left := left - 1) == 0:
             raise KeyboardInterrupt
 
@@ -97,18 +100,61 @@ def test_ctrl_c_at_any_call_loses_no_room(is_admission: bool, wait: int) -> None
         left, served = calls, None
         try:
             sys.setprofile(interrupt)
-            if is_admission:
-                served = cache.admit([], 8192, reserve=8 * MIB, wait=wait)
-            else:
-                served = pool.child(reserve=40 * MIB, wait=wait)
+            served = [work()]
         except KeyboardInterrupt:
             pass
         finally:
             sys.setprofile(None)
         if served:
             break
-        assert pool.available() == 64 * MIB, calls
+        yield calls
     assert calls > 10
+
+
+@pytest.mark.parametrize("wait", [0, 1])
+@pytest.mark.parametrize("is_admission", [False, True])
+def test_ctrl_c_at_any_call_loses_no_room(is_admission: bool, wait: int) -> None:
+    pool, cache = opened()
+
+    def ask() -> object:
+        if is_admission:
+            return cache.admit([], 8192, reserve=8 * MIB, wait=wait)
+        return pool.child(reserve=40 * MIB, wait=wait)
+
+    for calls in interrupted_everywhere(ask):
+        assert pool.available() == 64 * MIB, calls
+
+
+def test_ctrl_c_at_either_end_of_a_block_ends_it_and_no_other() -> None:
+    pool, kept = opened()[0], []
+
+    def serve() -> None:
+        # The end of the block has to free the room, and not that of the child.
+        kept[len(kept) :] = [pool.child(reserve=40 * MIB)]
+        with kept[-1]:
+            pass
+
+    def enter_again() -> None:
+        with pool:
+            pass
+
+    with pool:
+        for work in serve, enter_again:
+            for calls in interrupted_everywhere(work):
+                assert pool.available() == 64 * MIB, calls
+                assert [it.pool for it in _interpreter.open_scopes()] == [pool], calls
+
+
+def test_ctrl_c_around_a_wrapped_call_loses_no_room() -> None:
+    pool = opened()[0]
+
+    def serve() -> None:
+        with pool.child(reserve=40 * MIB) as request:
+            later = request.wrap(int)
+        later()
+
+    for calls in interrupted_everywhere(serve):
+        assert (pool.available(), _interpreter.open_scopes()) == (64 * MIB, []), calls
 
 
 def test_ctrl_c_ends_a_wait_and_leaves_the_line() -> None:

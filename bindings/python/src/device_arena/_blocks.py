@@ -27,35 +27,48 @@ class Blocks:
         # The collector can close a generator, and so end a block, while this is held.
         self._lock = threading.RLock()
         self._open: dict[int, tuple[Scope, int | None]] = {}
-        self._users = 0
+        self._holds: set[object] = set()
         self._has_ended = False
 
     @property
     def is_busy(self) -> bool:
-        return self._users > 0
+        return bool(self._open or self._holds)
 
     def begin(self, scope: Scope, caller: types.FrameType) -> None:
         with self._lock:
             self._open[id(scope)] = (scope, _generator_of(caller))
-            self._users += 1
+        scope.begin()
 
-    def end(self, caller: types.FrameType, failure: BaseException | None) -> None:
+    def find(self, caller: types.FrameType) -> Scope:
         """Several threads can be in blocks of one pool, and a generator can change threads."""
         with self._lock:
             blocks, generator = self._open.copy(), _generator_of(caller)
             same = [key for key, it in blocks.items() if it[1] == generator] or list(blocks)
-            here = (id(it) for it in _interpreter.open_scopes() if id(it) in same)
-            scope, _ = self._open.pop(next(here, same[0]))
+            here = [id(it) for it in _interpreter.open_scopes() if id(it) in same]
+            return blocks[(here or same)[0]][0]
+
+    def end(self, scope: Scope, failure: BaseException | None) -> None:
+        """A second call finishes one that was interrupted."""
+        with self._lock:
+            self._open.pop(id(scope), None)
             self._has_ended = True
         try:
             end_scope(scope, failure)
         finally:
-            self.add_users(-1)
+            self._release_if_over()
 
-    def add_users(self, count: int) -> None:
+    def hold(self, key: object) -> None:
         with self._lock:
-            self._users += count
-            is_over = self._has_ended and not self._users
+            self._holds.add(key)
+
+    def let_go(self, key: object) -> None:
+        with self._lock:
+            self._holds.discard(key)
+        self._release_if_over()
+
+    def _release_if_over(self) -> None:
+        with self._lock:
+            is_over = self._has_ended and not self.is_busy
         if is_over:
             self._release()
 
@@ -75,44 +88,47 @@ def _generator_of(frame: types.FrameType) -> int | None:
 class _Hold:
     """Keeps a pool's reservation until it is ended or dropped."""
 
+    _blocks: Blocks | None = None
+
     def __init__(self, blocks: Blocks) -> None:
-        self._held = [blocks]
-        blocks.add_users(1)
+        self._blocks = blocks
+        blocks.hold(id(self))
 
     def end(self) -> None:
-        try:
-            blocks = self._held.pop()
-        except IndexError:
-            return
-        blocks.add_users(-1)
+        if blocks := self._blocks:
+            blocks.let_go(id(self))
+            self._blocks = None
 
-    __del__ = end
+    def __del__(self) -> None:
+        self.end()
 
 
 class Lease:
     """A pool and its reservation, for work that runs in steps."""
 
-    def __init__(self, blocks: Blocks, begin: Callable[[], Scope]) -> None:
+    def __init__(self, blocks: Blocks, make_scope: Callable[[], Scope]) -> None:
         # The work's own `with` blocks stay in this, between its steps and away from its caller.
         self.context = contextvars.copy_context()
-        self._scope, self._hold = self.context.run(begin), _Hold(blocks)
+        self._scope, self._hold = make_scope(), _Hold(blocks)
+        self.context.run(self._scope.begin)
 
     def end(self) -> None:
-        self._scope.end()
-        self._hold.end()
+        if hasattr(self, "_hold"):
+            self._scope.end()
+            self._hold.end()
 
-    __del__ = end
+    def __del__(self) -> None:
+        self.end()
 
 
-def wrap(work: Any, blocks: Blocks, begin: Callable[[], Scope]) -> Any:
-    """`begin` makes the pool serve in the current context."""
+def wrap(work: Any, blocks: Blocks, make_scope: Callable[[], Scope]) -> Any:
     if inspect.isgenerator(work):
-        return _generator(work, Lease(blocks, begin))
+        return _generator(work, Lease(blocks, make_scope))
     if inspect.isasyncgen(work):
-        lease = Lease(blocks, begin)
+        lease = Lease(blocks, make_scope)
         return _async_generator_function(lambda: work, lambda: lease)()
     if inspect.iscoroutine(work):
-        return _coroutine(work, Lease(blocks, begin))
+        return _coroutine(work, Lease(blocks, make_scope))
     if not callable(work):
         raise TypeError(f"work is {work!r}, which is not a function, generator or coroutine")
 
@@ -120,21 +136,31 @@ def wrap(work: Any, blocks: Blocks, begin: Callable[[], Scope]) -> Any:
     until_called = _Hold(blocks)
 
     def make_lease() -> Lease:
-        lease = Lease(blocks, begin)
+        lease = Lease(blocks, make_scope)
         until_called.end()
         return lease
 
     # Frameworks look at the kind of a function, so the wrapper is of the same.
     def function(*args: Any, **kwargs: Any) -> Any:
-        scope, hold = begin(), _Hold(blocks)
-        until_called.end()
-        try:
-            result = work(*args, **kwargs)
-            is_lazy = isinstance(result, _LAZY)
-            return wrap(result, blocks, begin) if is_lazy else result
-        finally:
+        scope = make_scope()
+
+        def end() -> None:
             scope.end()
-            hold.end()
+            until_called.end()
+            blocks.let_go(id(scope))
+
+        try:
+            blocks.hold(id(scope))
+            scope.begin()
+            result = work(*args, **kwargs)
+            if isinstance(result, _LAZY):
+                result = wrap(result, blocks, make_scope)
+            end()
+        except BaseException:
+            # Ctrl-C may have come in the middle of the first `end`.
+            end()
+            raise
+        return result
 
     def generator(*args: Any, **kwargs: Any) -> Any:
         return (yield from function(*args, **kwargs))

@@ -14,6 +14,7 @@ import itertools
 import sys
 import traceback
 import weakref
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Protocol
 
@@ -41,6 +42,13 @@ pools: weakref.WeakValueDictionary[int | None, Client] = weakref.WeakValueDictio
 def keep_for_good(it: object) -> None:
     """Tensors are still being made while the modules are torn down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(it))
+
+
+def finishing(work: Callable[..., object], finish: Callable[..., object]) -> object:
+    """A method that calls `work`, and then `finish` if that raises, as Ctrl-C can make it at any
+    point. Both get the method's arguments, and the same new list as `progress`."""
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("make_finishing_method", glue))
+    return make((work, finish))
 
 
 class _Given(ctypes.Structure):
@@ -71,16 +79,19 @@ class Scope(ctypes.Structure):
     )
 
     def __init__(self, pool: Client, family: c_void_p, label: bytes | None = None) -> None:
-        """It applies in the current context at once."""
         _start_routing()
         self.pool = pool
         self.outer: Scope | None = next(iter(open_scopes()), None)
         outer = None if self.outer is None else ctypes.addressof(self.outer)
         super().__init__(ctypes.pointer(family), pool._handle, label, False, outer)
-        self._token: contextvars.Token[_Link | None] | None = _innermost.set(_link(self))
+        self._token: contextvars.Token[_Link | None] | None = None
+
+    def begin(self) -> None:
+        """Makes it apply in the current context, which has to be the one that made it."""
+        self._token = _innermost.set(_link(self))
 
     def end(self) -> bool:
-        """Gives whether this is the context in which it began."""
+        """Gives whether this is the context in which it began. It can be called at any point."""
         self.has_ended, token, self._token = True, self._token, None
         # Generators can leave their blocks out of order.
         innermost = next(iter(open_scopes()), None)

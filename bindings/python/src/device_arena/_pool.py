@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_void_p
-from typing import BinaryIO, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, BinaryIO, NoReturn, TypeVar, cast
 
 from . import _arguments, _blocks, _garbage, _interpreter, _process, _waiting
 from ._arguments import Size, Time
@@ -194,13 +194,35 @@ class Pool:
         child._own(handle, self._family, self, self._stack_frames)
         return child
 
-    def __enter__(self) -> "Pool":
-        self._blocks.begin(self._begin_serving(), sys._getframe(1))
+    def _enter(self, *, progress: list[_interpreter.Scope]) -> "Pool":
+        progress.append(self._make_scope())
+        self._blocks.begin(progress[0], sys._getframe(1))
         return self
 
-    def __exit__(self, _kind: object, failure: BaseException | None, _traceback: object) -> None:
+    def _abandon(self, *, progress: list[_interpreter.Scope]) -> None:
+        self._blocks.end(progress[0] if progress else self._make_scope(), None)
+
+    def _exit(
+        self,
+        _kind: object,
+        failure: BaseException | None,
+        _traceback: object,
+        *,
+        progress: list[_interpreter.Scope],
+    ) -> None:
         self._family.has_refused |= isinstance(failure, tuple(_garbage.refusals))
-        self._blocks.end(sys._getframe(1), failure)
+        if not progress:
+            progress.append(self._blocks.find(sys._getframe(1)))
+        self._blocks.end(progress[0], failure)
+
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> "Pool": ...
+        def __exit__(self, *exception: object) -> None: ...
+
+    else:
+        __enter__ = _interpreter.finishing(_enter, _abandon)
+        __exit__ = _interpreter.finishing(_exit, _exit)
 
     def wrap(self, work: _Work) -> _Work:
         """Gives a function, generator or coroutine that this pool serves, wherever it runs.
@@ -209,9 +231,9 @@ class Pool:
         pool's own block ends first, its reservation lasts until the generators, and each function's
         first call and those that overlap it, have ended or been dropped.
         """
-        return cast(_Work, _blocks.wrap(work, self._blocks, self._begin_serving))
+        return cast(_Work, _blocks.wrap(work, self._blocks, self._make_scope))
 
-    def _begin_serving(self) -> _interpreter.Scope:
+    def _make_scope(self) -> _interpreter.Scope:
         _interpreter.watch_refusals(self)
         return _interpreter.Scope(self, self._family.given)
 
@@ -223,8 +245,10 @@ class Pool:
         """
         scope = _interpreter.Scope(self, self._family.given, _arguments.c_string(label, "label"))
         try:
+            scope.begin()
             yield
         finally:
+            scope.has_ended = True
             _blocks.end_scope(scope, sys.exc_info()[1])
 
     @property
