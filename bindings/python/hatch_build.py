@@ -67,7 +67,7 @@ def copy_crates(scratch: Path, version: str) -> Path:
 
 def compile_c(built: Path, *arguments: str | Path) -> Path:
     compiler = shlex.split(os.environ.get("CC", "cc"))
-    subprocess.run([*compiler, "-shared", "-fPIC", "-O2", *arguments, "-o", built], check=True)
+    subprocess.run([*compiler, "-shared", "-fPIC", "-O3", *arguments, "-o", built], check=True)
     return built
 
 

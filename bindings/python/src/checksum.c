@@ -1,16 +1,15 @@
 // Checksums of weights, at the speed of memory. _checksum.py calls this without the GIL.
 //
-// The step is that of XXH3: eight lanes each add a word, and the product of its halves after a key
-// has been mixed in. The keys advance with the position, so a value that moves changes the sum.
+// The step is that of XXH3: add a word, and the product of its halves after a key has been mixed
+// in. The key advances with the position, so a value that moves changes the sum.
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 
-enum { LANES = 8, MOST_THREADS = 32 };
+// One core reads memory faster at several places at once than at one.
+enum { STREAMS = 4, MOST_THREADS = 32 };
 static const uint64_t ODD = 0x9e3779b97f4a7c15;
-
-typedef uint64_t Lanes __attribute__((vector_size(8 * LANES)));
 
 typedef struct {
     const char *start;
@@ -18,27 +17,30 @@ typedef struct {
     uint64_t sum;
 } Span;
 
+static inline uint64_t step(const char *place, uint64_t key) {
+    uint64_t word;
+    memcpy(&word, place, sizeof word);
+    const uint64_t mixed = word ^ key;
+    return word + (uint64_t)(uint32_t)mixed * (uint32_t)(mixed >> 32);
+}
+
+// The compiler vectorises the first loop, at whatever width the processor has.
 #if defined(__x86_64__) && defined(__GLIBC__)
 __attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 static uint64_t checksum(const char *start, size_t size) {
-    Lanes sums = {0}, keys = (Lanes){1, 2, 3, 4, 5, 6, 7, 8} * ODD;
-    for (size_t at = 0; at < size; at += sizeof sums) {
-        Lanes words;
-        if (size - at >= sizeof words) {
-            __builtin_prefetch(start + at + 8192, 0, 2);
-            memcpy(&words, start + at, sizeof words);
-        } else {
-            Lanes last = {0};
-            memcpy(&last, start + at, size - at);
-            words = last;
+    uint64_t sums[STREAMS] = {0}, rest[STREAMS] = {0}, key = ODD;
+    const size_t words = size / sizeof rest;
+    for (size_t at = 0; at < words; at++, key += ODD) {
+        for (int stream = 0; stream < STREAMS; stream++) {
+            sums[stream] += step(start + 8 * (stream * words + at), key);
         }
-        const Lanes mixed = words ^ keys;
-        sums += words + (mixed & 0xffffffff) * (mixed >> 32);
-        keys += LANES * ODD;
     }
+    memcpy(rest, start + words * sizeof rest, size % sizeof rest);
     uint64_t sum = size;
-    for (int lane = 0; lane < LANES; lane++) sum = (sum ^ sum >> 29) * ODD + sums[lane];
+    for (int stream = 0; stream < STREAMS; stream++) {
+        sum = (sum ^ sum >> 29) * ODD + sums[stream] + step((const char *)&rest[stream], key);
+    }
     return sum;
 }
 
