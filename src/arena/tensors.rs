@@ -23,6 +23,8 @@ impl<D: Device> Arena<D> {
 
     /// A row-major tensor of zeros. Pages that the arena has not handed out before stay untouched.
     ///
+    /// Its padding is zero too, so that a kernel can treat a run of such tensors as one.
+    ///
     /// # Errors
     /// As [`empty`](Self::empty) and [`TensorOf::zero`].
     #[inline]
@@ -38,9 +40,20 @@ impl<D: Device> Arena<D> {
     /// As [`alloc`](Self::alloc) and [`Block::zero`].
     #[inline]
     pub fn alloc_zeroed(&self, len: usize, alignment: Alignment) -> Result<Block<'_>> {
+        // These may run foreign code. Once they have passed, nothing can allocate before this does.
+        self.check_limit()?;
+        self.check_ready()?;
+        let start = self.used_bytes();
         self.filled(len, alignment, |block| {
+            if block.is_empty() {
+                return Ok(());
+            }
             // Asking which pages are untouched is a system call, which a warm arena must not make.
-            if self.cursor.get() > self.warm.get() { block.zero_sparingly() } else { block.zero() }
+            let is_cold = self.cursor.get() > self.warm.get();
+            let fill =
+                |all: &mut Block<'_>| if is_cold { all.zero_sparingly() } else { all.zero() };
+            // SAFETY: these are the held bytes that the cursor has passed for this block.
+            unsafe { block.fill_with_padding(start..self.used_bytes(), fill) }
         })
     }
 

@@ -36,7 +36,7 @@ mod request;
 #[cfg(all(test, loom))]
 pub(crate) mod loom_tests;
 
-pub use blocks::{BlockDevice, Growable, GrowableBlock, PoolBlock, PoolTensor, Pooled};
+pub use blocks::{BlockDevice, Growable, GrowableBlock, HostBlock, PoolBlock, PoolTensor, Pooled};
 pub use builder::PoolBuilder;
 pub use child::ChildBuilder;
 pub(crate) use diagnostics::{Changes, EntryId, Recording, Sighting};

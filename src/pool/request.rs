@@ -69,6 +69,8 @@ impl<'a> Request<'a> {
 
     /// Fills each block with zeros, and whatever a [growable](Self::growable) one grows by. If that
     /// is much, pages that were never touched stay so.
+    ///
+    /// The padding after it is filled too, up to the next multiple of the device's alignment.
     #[inline]
     pub fn zeroed(mut self, zeroed: bool) -> Self {
         self.zeroed = zeroed;
@@ -91,7 +93,7 @@ impl<'a> Request<'a> {
     pub fn alloc(self, len: usize) -> Result<PoolBlock> {
         let mut block = self.alloc_unfilled(len)?;
         if self.zeroed {
-            block.zero_sparingly_if_large()?;
+            block.zero_with_padding()?;
         }
         Ok(block)
     }
@@ -186,7 +188,7 @@ impl<'a> Request<'a> {
             BlockOf::new(heap.base + offset, len, self.make_owner(heap, node, range, &need, len))
         };
         if self.zeroed {
-            block.zero_sparingly_if_large()?;
+            block.zero_with_padding()?;
         }
         Ok(block)
     }

@@ -25,12 +25,15 @@ macro_rules! with_checks {
             trim_keeps_the_prefix_and_reserve_refills
             pages_return_from_the_middle
             blocks_are_aligned_and_disjoint
+            an_arena_zeros_a_blocks_padding
+            a_pool_zeros_a_blocks_padding
             a_full_arena_reports_it_and_goes_on
             scopes_free_scratch_and_keep_results
             arena_trim_loses_no_live_byte
             views_reach_exactly_their_elements
             shape_blocks_hold_the_descriptor
             only_host_memory_gives_slices
+            only_a_block_on_the_host_can_own_bytes
             the_device_works_on_another_thread
             a_pool_keeps_its_limit_and_its_blocks
             an_arena_works_inside_a_pool_block
@@ -198,6 +201,43 @@ pub fn blocks_are_aligned_and_disjoint(device: impl Device) {
     }
 }
 
+pub fn an_arena_zeros_a_blocks_padding(mut device: impl Device) {
+    device.reserve(2 * MIB).unwrap();
+    device.copy_from_host(0, &pattern(1, 2 * MIB)).unwrap();
+    // With a limit, AddressSanitizer leaves no gaps.
+    let arena = Arena::new(&mut device).with_limit(2 * MIB);
+    arena.alloc(1).unwrap();
+    let start = arena.used_bytes();
+    for (len, alignment) in [(1, 1), (0, 1 << 16), (257, 4096), (MIB + 3, 1), (1001, 1)] {
+        arena.alloc_zeroed(len, Alignment::new(alignment).unwrap()).unwrap();
+    }
+    let mut expected = pattern(1, 2 * MIB);
+    expected[start..arena.used_bytes()].fill(0);
+    drop(arena);
+    assert!(read(&mut device, 0, 2 * MIB) == expected);
+}
+
+pub fn a_pool_zeros_a_blocks_padding(device: impl Device + 'static) {
+    let unit = device.alignment().get();
+    let pool = Pool::builder(device).limit(4 * MIB).build().unwrap();
+    let (all, zeroed) = (pool.available(), pool.request().zeroed(true));
+    for (len, grows) in [(1, false), (MIB + 3, false), (1001, true)] {
+        pool.alloc(all).unwrap().copy_from_host(&vec![7; all]).unwrap();
+        let start = if grows {
+            let mut block = zeroed.growable(MIB).unwrap();
+            block.resize(3).and_then(|()| block.resize(len)).unwrap();
+            block.offset()
+        } else {
+            zeroed.alloc(len).unwrap().offset()
+        };
+        // No block reaches the padding, so a later one looks at what was left over.
+        let later = pool.alloc(all).unwrap();
+        let mut expected = vec![7; all];
+        expected[start - later.offset()..][..len.next_multiple_of(unit)].fill(0);
+        assert!(contents(later.view()) == expected, "{len}");
+    }
+}
+
 pub fn a_full_arena_reports_it_and_goes_on(device: impl Device) {
     let capacity = device.capacity();
     let arena = Arena::new(device);
@@ -272,6 +312,15 @@ pub fn only_host_memory_gives_slices(device: impl Device) {
     assert_eq!(x.as_slice().map(<[_]>::len).map_err(|error| error.kind()), expected);
     assert_eq!(x.as_mut_slice().map(|all| all.len()).map_err(|error| error.kind()), expected);
     assert_eq!(x.get(&[1]).is_ok(), on_host);
+}
+
+pub fn only_a_block_on_the_host_can_own_bytes(device: impl Device + 'static) {
+    let on_host = device.data().host().is_some();
+    let pool = Pool::new(device).unwrap();
+    let owner = pool.alloc(1000).unwrap().into_host();
+    let len = owner.map(|owner| owner.as_ref().len()).map_err(|error| error.kind());
+    assert_eq!(len, if on_host { Ok(1000) } else { Err(ErrorKind::NotHostMemory) });
+    assert_eq!(pool.stats().live_bytes(), 0);
 }
 
 pub fn the_device_works_on_another_thread(mut device: impl Device) {

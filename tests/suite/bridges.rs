@@ -1,4 +1,4 @@
-//! The crate beside rayon, `ndarray` and `allocator-api2`.
+//! The crate beside rayon, `bytes`, `ndarray` and `allocator-api2`.
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -43,6 +43,24 @@ fn a_stack_of_arenas_for_each_thread_serves_nested_work() {
         result
     };
     assert_eq!((nested(job), MADE.load(Relaxed)), (Ok(()), 2));
+}
+
+#[test]
+fn bytes_own_a_pool_block_until_their_last_slice_goes() {
+    let parent = crate::cpu_pool(1 << 20);
+    let pool = parent.child().build().unwrap();
+    let mut block = pool.alloc(1000).unwrap().into_host().unwrap();
+    block.as_mut().fill(7);
+    let address = block.as_ref().as_ptr();
+    let bytes = bytes::Bytes::from_owner(block);
+    assert_eq!((bytes.as_ptr(), bytes.len()), (address, 1000));
+
+    let tail = bytes.slice(990..);
+    drop((bytes, pool));
+    assert_eq!(parent.stats().live_bytes(), 1000);
+    std::thread::spawn(move || assert_eq!(tail, [7; 10][..])).join().unwrap();
+    assert_eq!(parent.stats().live_bytes(), 0);
+    assert!(bytes::Bytes::from_owner(parent.alloc(0).unwrap().into_host().unwrap()).is_empty());
 }
 
 #[test]

@@ -168,3 +168,15 @@ fn a_zeroed_request_clears_blocks_and_what_they_grow_by() {
         assert!(growing.as_slice().unwrap() == [vec![7; 2], vec![0; len - 2]].concat());
     }
 }
+
+#[test]
+fn zeroed_padding_stops_at_the_end_of_wrapped_memory() {
+    let mut buffer = vec![7u8; 2048];
+    let start = buffer.as_ptr().align_offset(256);
+    let pointer = std::ptr::NonNull::new(buffer.as_mut_ptr().wrapping_add(start)).unwrap();
+    // SAFETY: each device is dropped before the next is made, and before the buffer is read.
+    let device = || unsafe { device_arena::WrappedDevice::from_raw(pointer, 1000) };
+    device_arena::Pool::new(device()).unwrap().zeros::<u8>(&[999]).unwrap();
+    device_arena::Arena::new(device()).zeros::<u8>(&[999]).unwrap();
+    assert!(buffer[start..][..1000] == [0; 1000] && buffer[start + 1000] == 7);
+}

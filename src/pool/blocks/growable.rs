@@ -82,7 +82,7 @@ impl GrowableBlock {
         self.len = len;
         if self.owner.zeroed
             && len > old
-            && let Err(error) = self.view_mut().narrow(old..len)?.zero_sparingly_if_large()
+            && let Err(error) = self.zero_with_padding_from(old)
         {
             self.resize(old)?;
             return Err(error);
