@@ -139,6 +139,9 @@ typedef struct da_shape_cache da_shape_cache;
 // A request's place in the line for room. One thread at a time may use it.
 typedef struct da_wait da_wait;
 
+// A mapped file of weights, which is read-only. Any number of threads may use it at once.
+typedef struct da_weights da_weights;
+
 // A point in one arena's allocations.
 typedef uint64_t da_mark;
 
@@ -160,7 +163,8 @@ typedef struct {
   void *stream;
   // Names the block in reports and recordings. It is UTF-8, and is copied.
   const char *label;
-  // If this is not 0, the block is filled with zeros, and so is whatever da_pool_resize adds.
+  // If this is not 0, the block is filled with zeros, and so is whatever da_pool_resize adds. So is
+  // the padding after it, up to the next multiple of the device's alignment.
   uint64_t zeroed;
   // If this is not 0, da_pool_resize can take the block to this size. It gets the addresses at
   // once, but only its current size counts against the limit, on a device that can return pages.
@@ -389,8 +393,12 @@ da_status da_arena_create(da_device *device, size_t limit, da_arena **arena);
 // A block at `alignment` or the device's, whichever is greater. Its contents are left-overs.
 da_status da_arena_alloc(da_arena *arena, size_t size, size_t alignment, void **block);
 
-// As da_arena_alloc, but filled with zeros.
-da_status da_arena_alloc_zeroed(da_arena *arena, size_t size, size_t alignment, void **block);
+// As da_arena_alloc, but filled with zeros. So is its padding, before it and after: a kernel can treat
+// a run of such blocks as one.
+da_status da_arena_alloc_zeroed(da_arena *arena,
+                                size_t size,
+                                size_t alignment,
+                                void **block);
 
 // The present point. It is good until the arena is reset or rewound to an earlier one.
 da_status da_arena_mark(da_arena *arena, da_mark *mark);
@@ -407,6 +415,13 @@ da_status da_arena_trim(da_arena *arena, size_t keep);
 // Moves the limit, and returns the pages beyond it; 0 lifts it. If more is in use, the status is
 // DA_OUT_OF_MEMORY and the limit stays.
 da_status da_arena_set_limit(da_arena *arena, size_t limit);
+
+// Where the memory of the arena's device starts. Every block lies in the `used_bytes` from there.
+da_status da_arena_data(const da_arena *arena, void **data);
+
+// Frees every block of an arena over wrapped memory, and goes on in these `size` bytes instead. The
+// limit stays, and the figures start afresh. After an error the arena is as it was.
+da_status da_arena_repoint(da_arena *arena, void *data, size_t size);
 
 // The current figures.
 da_status da_arena_get_stats(const da_arena *arena, da_arena_stats *stats);
@@ -459,6 +474,10 @@ da_status da_pool_record_stream(const da_pool *pool, void *block, void *stream);
 // Frees a block, in order on its stream. Null, a block that is already free and an address that
 // no pool of this family issued are errors that change nothing.
 da_status da_pool_free(const da_pool *pool, void *block);
+
+// Frees every block that this pool or one of its descendants has served, as after a batch. Destroying
+// a child does not. KV caches, cached shapes and ONNX Runtime keep their blocks.
+da_status da_pool_free_all(const da_pool *pool);
 
 // Call this just before cudaStreamBeginCapture. `memory` is the child pool, made with
 // `for_graphs`, that the graph's blocks will come from.
@@ -515,14 +534,27 @@ da_status da_device_wrap(const char *name,
                          const da_device_options *options,
                          da_device **device);
 
+// Has a device from da_device_wrap let go of its memory, and wrap these `size` bytes instead. Its name
+// and its alignment stay. For one that an arena has, see da_arena_repoint.
+da_status da_device_repoint(da_device *device,
+                            void *data,
+                            size_t size);
+
 // Backs the first `size` bytes with memory. Nothing moves, and the device never shrinks.
 da_status da_device_reserve(da_device *device, size_t size);
 
-// Where the device's memory starts.
+// Returns to the system every whole page after the first `keep` bytes. The addresses stay the
+// device's, and da_device_reserve backs them again. Wrapped and pinned memory stay as they are.
+da_status da_device_trim(da_device *device, size_t keep);
+
+// Where the device's memory starts. For one that an arena has, see da_arena_data.
 da_status da_device_data(da_device *device, void **data);
 
 // The length of the prefix that is backed by memory.
 da_status da_device_size(da_device *device, size_t *size);
+
+// 1 if the host can read and write the device's memory, or else 0.
+da_status da_device_is_host(da_device *device, int *is_host);
 
 // Destroys the handle, and the device unless an arena or a pool has taken it.
 da_status da_device_destroy(da_device *device);
@@ -856,6 +888,16 @@ const char *da_last_error(void);
 // freed their memory. 0 if it could never fit, and after any status but DA_OUT_OF_MEMORY.
 int da_last_error_is_temporary(void);
 
+// After DA_OUT_OF_MEMORY, the bytes that this thread's last failed call asked for. Otherwise 0.
+size_t da_last_error_requested(void);
+
+// After DA_OUT_OF_MEMORY from an arena or a pool, the bytes that were live. Otherwise 0.
+size_t da_last_error_live(void);
+
+// After DA_OUT_OF_MEMORY, the limit if that is what ran out. 0 if the device's addresses or the
+// system's memory did, and after any other status.
+size_t da_last_error_limit(void);
+
 // The live blocks, a line for each label, largest first. Give the text to da_text_destroy.
 da_status da_pool_report(const da_pool *pool, char **text);
 
@@ -905,6 +947,24 @@ da_status da_pool_watch(const da_pool *pool, da_watcher watcher, void *context);
 // Calls `visitor` for each run of pages that the pool holds, from the lowest address. For a child,
 // those are the pages that serve its own blocks, other than resizable ones and a KV cache's.
 da_status da_pool_list_pages(const da_pool *pool, da_range_visitor visitor, void *context);
+
+// Maps the file at `path`, which on Windows is UTF-8. Its pages are read when they are first used.
+// Nothing, in this process or another, may change or shorten the file while it is mapped.
+da_status da_weights_map(const char *path, da_weights **weights);
+
+// The length of the file.
+da_status da_weights_size(const da_weights *weights, size_t *size);
+
+// The `size` bytes that start `offset` bytes in. It is an error if they run past the end of the file,
+// or if their address is no multiple of `alignment`, which is 1 by default.
+da_status da_weights_view(const da_weights *weights,
+                          size_t offset,
+                          size_t size,
+                          size_t alignment,
+                          const void **data);
+
+// Unmaps the file.
+da_status da_weights_destroy(da_weights *weights);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -271,7 +271,33 @@ static void under_pytorchs_rules_freed_memory_stays_with_its_stream(void) {
     close_pool(pool);
 }
 
+static void an_arena_over_wrapped_gpu_memory_is_pointed_elsewhere(void) {
+    da_device *memory, *device;
+    da_arena *arena;
+    void *base, *block;
+    int is_host;
+
+    enter(0);
+    OK(da_device_open("cuda:0", NULL, &memory));
+    OK(da_device_reserve(memory, 2 * MIB));
+    OK(da_device_data(memory, &base));
+    char *second = (char *)base + MIB;
+    CU(cuMemsetD8Async(base, 7, 2 * MIB, NULL));
+    OK(da_device_wrap("cuda:0", base, MIB, NULL, &device));
+    OK(da_device_is_host(device, &is_host));
+    OK(da_arena_create(device, 0, &arena));
+    OK(da_arena_repoint(arena, second, MIB));
+    OK(da_arena_alloc_zeroed(arena, 1, 0, &block));
+    EXPECT(!is_host && block == second);
+    EXPECT(first_byte(second + 255, NULL) == 0 && first_byte(second + 256, NULL) == 7);
+    OK(da_arena_destroy(arena));
+    OK(da_device_destroy(device));
+    OK(da_device_destroy(memory));
+    CU(cuDevicePrimaryCtxRelease_v2(0));
+}
+
 int main(void) {
+    an_arena_over_wrapped_gpu_memory_is_pointed_elsewhere();
     a_stream_can_be_destroyed_after_one_call();
     under_pytorchs_rules_freed_memory_stays_with_its_stream();
     a_graph_has_its_memory_until_its_pool_is_destroyed();

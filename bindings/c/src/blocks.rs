@@ -20,7 +20,8 @@ pub struct da_block_options {
     pub stream: *mut c_void,
     /// Names the block in reports and recordings. It is UTF-8, and is copied.
     pub label: *const c_char,
-    /// If this is not 0, the block is filled with zeros, and so is whatever da_pool_resize adds.
+    /// If this is not 0, the block is filled with zeros, and so is whatever da_pool_resize adds. So is
+    /// the padding after it, up to the next multiple of the device's alignment.
     pub zeroed: u64,
     /// If this is not 0, da_pool_resize can take the block to this size. It gets the addresses at
     /// once, but only its current size counts against the limit, on a device that can return pages.
@@ -210,4 +211,12 @@ pub unsafe extern "C" fn da_pool_record_stream(
 pub unsafe extern "C" fn da_pool_free(pool: Option<&da_pool>, block: *mut c_void) -> da_status {
     // SAFETY: the caller gives up the block.
     guarded(|| unsafe { given(pool, "pool")?.pool.free_raw(start_of(block)?) })
+}
+
+/// Frees every block that this pool or one of its descendants has served, as after a batch. Destroying
+/// a child does not. KV caches, cached shapes and ONNX Runtime keep their blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_free_all(pool: Option<&da_pool>) -> da_status {
+    // SAFETY: the caller gives up the blocks.
+    guarded(|| given(pool, "pool").map(|pool| unsafe { pool.pool.free_all_raw() }))
 }

@@ -1,6 +1,6 @@
 //! Devices.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
@@ -13,18 +13,66 @@ use super::handles::{create, destroy};
 use super::status::{da_status, error, guarded};
 
 /// A range of memory that never moves. For one thread at a time.
-pub struct da_device(Option<Box<dyn Device>>);
+pub struct da_device {
+    /// `None` once an arena or a pool has taken it.
+    device: Option<Box<dyn Device>>,
+    /// `None` if the memory is the device's own.
+    pub(super) wrapping: Option<Wrapping>,
+}
 
 impl da_device {
     pub(super) fn get(&mut self) -> Result<&mut Box<dyn Device>> {
-        self.0
+        self.device
             .as_mut()
             .ok_or_else(|| error!(InvalidInput, "the device now belongs to an arena or a pool"))
     }
 
     pub(super) fn take(&mut self) -> Result<Box<dyn Device>> {
         self.get()?;
-        given(self.0.take(), "device")
+        given(self.device.take(), "device")
+    }
+}
+
+/// How the caller's memory is made a device.
+#[derive(Clone, Copy)]
+pub(super) struct Wrapping {
+    id: DeviceId,
+    alignment: Alignment,
+}
+
+impl Wrapping {
+    pub fn required(wrapping: Option<Self>) -> Result<Self> {
+        wrapping.ok_or_else(|| {
+            error!(
+                InvalidInput,
+                "only wrapped memory can be pointed elsewhere; this is the device's own"
+            )
+        })
+    }
+
+    /// # Safety
+    /// The caller gives up the bytes.
+    pub unsafe fn wrap(self, data: *mut c_void, size: usize) -> Result<Box<dyn Device>> {
+        let (Self { id, alignment }, start) = (self, given(NonNull::new(data), "data")?);
+        if data.addr().saturating_add(size) > isize::MAX as usize {
+            return Err(error!(Overflow, "{size} bytes at {data:p} overflow the address space"));
+        }
+        // SAFETY: the caller's promise. From C, nothing reads a byte that it has not written.
+        Ok(unsafe {
+            match id.kind() {
+                #[cfg(feature = "cuda")]
+                DeviceKind::Cuda => Box::new(
+                    super::streams::on_default_stream(id)?
+                        .alignment(alignment)
+                        .wrap_raw(data.addr() as u64, size)?,
+                ),
+                _ => Box::new(
+                    WrappedDevice::from_raw(start.cast(), size)
+                        .with_id(id)
+                        .with_alignment(alignment),
+                ),
+            }
+        })
     }
 }
 
@@ -116,7 +164,7 @@ pub unsafe extern "C" fn da_device_open(
             }
             _ => open(&id.to_string())?,
         };
-        *result = create(da_device(Some(device)));
+        *result = create(da_device { device: Some(device), wrapping: None });
         Ok(())
     })
 }
@@ -133,32 +181,34 @@ pub unsafe extern "C" fn da_device_wrap(
     device: Option<&mut MaybeUninit<*mut da_device>>,
 ) -> da_status {
     guarded(|| {
-        let (result, start) = (cleared(device, "device")?, given(NonNull::new(data), "data")?);
+        let result = cleared(device, "device")?;
         // SAFETY: the header's contract.
         let (id, capacity, alignment) = unsafe { describe(name, options)? };
         if capacity.is_some() {
             return Err(error!(InvalidInput, "wrapped memory has its size as its capacity"));
         }
-        if data.addr().saturating_add(size) > isize::MAX as usize {
-            return Err(error!(Overflow, "{size} bytes at {data:p} overflow the address space"));
-        }
-        // SAFETY: the caller gives up the bytes. From C, nothing reads one that it has not written.
-        let device: Box<dyn Device> = unsafe {
-            match id.kind() {
-                #[cfg(feature = "cuda")]
-                DeviceKind::Cuda => Box::new(
-                    super::streams::on_default_stream(id)?
-                        .alignment(alignment)
-                        .wrap_raw(data.addr() as u64, size)?,
-                ),
-                _ => Box::new(
-                    WrappedDevice::from_raw(start.cast(), size)
-                        .with_id(id)
-                        .with_alignment(alignment),
-                ),
-            }
-        };
-        *result = create(da_device(Some(device)));
+        let wrapping = Wrapping { id, alignment };
+        // SAFETY: this function's contract.
+        let device = Some(unsafe { wrapping.wrap(data, size)? });
+        *result = create(da_device { device, wrapping: Some(wrapping) });
+        Ok(())
+    })
+}
+
+/// Has a device from da_device_wrap let go of its memory, and wrap these `size` bytes instead. Its name
+/// and its alignment stay. For one that an arena has, see da_arena_repoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_device_repoint(
+    device: Option<&mut da_device>,
+    data: *mut c_void,
+    size: usize,
+) -> da_status {
+    guarded(|| {
+        let handle = given(device, "device")?;
+        let wrapping = Wrapping::required(handle.wrapping)?;
+        let device = handle.get()?;
+        // SAFETY: the contract of `da_device_wrap`.
+        *device = unsafe { wrapping.wrap(data, size)? };
         Ok(())
     })
 }
@@ -169,7 +219,14 @@ pub extern "C" fn da_device_reserve(device: Option<&mut da_device>, size: usize)
     guarded(|| given(device, "device")?.get()?.reserve(size))
 }
 
-/// Where the device's memory starts.
+/// Returns to the system every whole page after the first `keep` bytes. The addresses stay the
+/// device's, and da_device_reserve backs them again. Wrapped and pinned memory stay as they are.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_device_trim(device: Option<&mut da_device>, keep: usize) -> da_status {
+    guarded(|| given(device, "device")?.get()?.trim(keep))
+}
+
+/// Where the device's memory starts. For one that an arena has, see da_arena_data.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_device_data(
     device: Option<&mut da_device>,
@@ -189,6 +246,18 @@ pub extern "C" fn da_device_size(
     size: Option<&mut MaybeUninit<usize>>,
 ) -> da_status {
     guarded(|| give(size, "size", given(device, "device")?.get()?.size()))
+}
+
+/// 1 if the host can read and write the device's memory, or else 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_device_is_host(
+    device: Option<&mut da_device>,
+    is_host: Option<&mut MaybeUninit<c_int>>,
+) -> da_status {
+    guarded(|| {
+        let host = given(device, "device")?.get()?.data().host();
+        give(is_host, "is_host", host.is_some().into())
+    })
 }
 
 /// Destroys the handle, and the device unless an arena or a pool has taken it.

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use device_arena::{ErrorKind, Result};
+use device_arena::{Error, ErrorKind, Result};
 
 /// What a call came to. Later versions may add codes.
 #[repr(C)]
@@ -41,7 +41,29 @@ macro_rules! error {
 pub(super) use error;
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
-thread_local!(static IS_TEMPORARY: Cell<bool> = const { Cell::new(false) });
+thread_local!(static LAST_FIGURES: Cell<Figures> = const { Cell::new(Figures::NONE) });
+
+/// What an error tells besides its message.
+#[derive(Clone, Copy)]
+struct Figures {
+    requested: usize,
+    live: usize,
+    limit: usize,
+    is_temporary: bool,
+}
+
+impl Figures {
+    const NONE: Self = Self { requested: 0, live: 0, limit: 0, is_temporary: false };
+
+    fn of(error: &Error) -> Self {
+        Self {
+            requested: error.requested().unwrap_or(0),
+            live: error.live().unwrap_or(0),
+            limit: error.limit().unwrap_or(0),
+            is_temporary: error.is_temporary(),
+        }
+    }
+}
 
 /// The message of this thread's last failed call, or "". Valid until its next failed call.
 #[unsafe(no_mangle)]
@@ -53,13 +75,32 @@ pub extern "C" fn da_last_error() -> *const c_char {
 /// freed their memory. 0 if it could never fit, and after any status but DA_OUT_OF_MEMORY.
 #[unsafe(no_mangle)]
 pub extern "C" fn da_last_error_is_temporary() -> c_int {
-    IS_TEMPORARY.get().into()
+    LAST_FIGURES.get().is_temporary.into()
+}
+
+/// After DA_OUT_OF_MEMORY, the bytes that this thread's last failed call asked for. Otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_last_error_requested() -> usize {
+    LAST_FIGURES.get().requested
+}
+
+/// After DA_OUT_OF_MEMORY from an arena or a pool, the bytes that were live. Otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_last_error_live() -> usize {
+    LAST_FIGURES.get().live
+}
+
+/// After DA_OUT_OF_MEMORY, the limit if that is what ran out. 0 if the device's addresses or the
+/// system's memory did, and after any other status.
+#[unsafe(no_mangle)]
+pub extern "C" fn da_last_error_limit() -> usize {
+    LAST_FIGURES.get().limit
 }
 
 /// Runs the body of a C function, and lets no panic out.
 pub(super) fn guarded(body: impl FnOnce() -> Result<()>) -> da_status {
     use da_status::*;
-    let (status, message, is_temporary) = match catch_unwind(AssertUnwindSafe(body)) {
+    let (status, message, figures) = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return DA_OK,
         Ok(Err(error)) => {
             let status = match error.kind() {
@@ -76,11 +117,13 @@ pub(super) fn guarded(body: impl FnOnce() -> Result<()>) -> da_status {
                 // Such as `ScopeOpen`, which no C function can meet.
                 _ => DA_INTERNAL,
             };
-            (status, error.to_string(), error.is_temporary())
+            (status, error.to_string(), Figures::of(&error))
         }
-        Err(_) => (DA_INTERNAL, "device-arena panicked; see the standard error".to_owned(), false),
+        Err(_) => {
+            (DA_INTERNAL, "device-arena panicked; see the standard error".to_owned(), Figures::NONE)
+        }
     };
-    IS_TEMPORARY.set(is_temporary);
+    LAST_FIGURES.set(figures);
     // A thread's destructors may call in after its own storage has gone.
     let _ = LAST_ERROR.try_with(|text| text.replace(CString::new(message).unwrap_or_default()));
     status
