@@ -15,6 +15,7 @@ mod models {
     pub mod descriptor;
     #[cfg(feature = "cli")]
     pub mod formats;
+    pub mod host_devices;
     pub mod kv_cache;
     pub mod plan;
     pub mod pool;
@@ -46,6 +47,11 @@ fn a_descriptor_that_parses_is_consistent() {
 #[test]
 fn views_reach_the_elements_that_their_indices_name() {
     seeded(5000, 64, models::views::check);
+}
+
+#[test]
+fn the_hosts_devices_keep_the_contract() {
+    seeded(500, 1024, models::host_devices::check);
 }
 
 #[test]
