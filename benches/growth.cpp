@@ -47,17 +47,16 @@ class CopyingDevice : public marian::Device {
 // Gives how often the memory has moved.
 template <class Contender> int grow() {
     Contender device({0, marian::DeviceType::cpu});
-    int moves = 0;
+    std::vector<std::uintptr_t> addresses;
     for (std::size_t step = 0; step < STEPS; step++) {
-        const auto before = reinterpret_cast<std::uintptr_t>(device.data());
         device.reserve(device.size() + STEP);
-        if (step > 0 && reinterpret_cast<std::uintptr_t>(device.data()) != before) moves++;
+        addresses.push_back(reinterpret_cast<std::uintptr_t>(device.data()));
         std::memset(device.data() + step * STEP, static_cast<int>(step + 1), STEP);
     }
     for (std::size_t step = 0; step < STEPS; step++) {
         if (device.data()[step * STEP] != step + 1) std::abort();
     }
-    return moves;
+    return static_cast<int>(std::unique(addresses.begin(), addresses.end()) - addresses.begin()) - 1;
 }
 
 struct Row {
