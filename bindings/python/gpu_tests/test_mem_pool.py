@@ -53,7 +53,9 @@ def test_a_mem_pool_that_is_used_within_a_capture_keeps_its_pages() -> None:
         x.copy_(x.clone())
     torch.cuda.empty_cache()
     graph.replay()
-    assert (values(x), memory_reserved()) == ({1}, 64 * MIB)
+    assert values(x) == {1}
+    # PyTorch 2.11 also has a page with the state of its generator.
+    assert 64 * MIB <= memory_reserved() <= 66 * MIB
 
 
 def test_dropping_a_mem_pool_leaves_other_memory_warm() -> None:

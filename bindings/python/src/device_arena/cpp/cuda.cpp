@@ -179,11 +179,16 @@ class Allocator final : public CUDAAllocator {
         Gpu &gpu = open_gpu(index);
         const PrivatePool pool = gpu.private_pools.retain(id, gpu.pool);
         gpu.private_pools.begin_routing(pool, filter);
-        if (!pool.child) former->beginAllocateToPool(index, id, filter);
+        if (!pool.child) return former->beginAllocateToPool(index, id, filter);
+        mark_routing(*former, index, true);
     }
 
     void endAllocateToPool(DeviceIndex gpu, MempoolId_t id) override {
-        if (!open_gpu(gpu).private_pools.end_routing(id).child) former->endAllocateToPool(gpu, id);
+        if (open_gpu(gpu).private_pools.end_routing(id).child) {
+            mark_routing(*former, gpu, false);
+        } else {
+            former->endAllocateToPool(gpu, id);
+        }
         each_gpu([](Gpu &it) {
             for (void *block : it.other_gpus.take_postponed()) it.give_back(block);
         });
@@ -397,6 +402,21 @@ class Allocator final : public CUDAAllocator {
         }
     }
 
+    // Without those marks, PyTorch's own allocator takes any routing for a capture, and records and
+    // queries no events during it. So it gets one that accepts no stream, to a pool that stays empty.
+    template <class Former> void mark_routing(Former &it, DeviceIndex gpu, bool begins) {
+        if constexpr (!requires { it.markCaptureBegin(gpu); }) {
+            if (!is_former_native()) return;
+            const MempoolId_t nowhere{0, std::numeric_limits<c10::CaptureId_t>::max()};
+            const std::lock_guard lock(marking);
+            if (begins && routings[gpu]++ == 0) {
+                it.beginAllocateToPool(gpu, nowhere, [](cudaStream_t) { return false; });
+            } else if (!begins && --routings[gpu] == 0) {
+                it.endAllocateToPool(gpu, nowhere);
+            }
+        }
+    }
+
     // Serves a request that was refused from a MemPool that allows it, or throws.
     void *fall_back(Gpu &gpu, Block block) {
         const std::string cause = DA(da_last_error)();
@@ -446,6 +466,8 @@ class Allocator final : public CUDAAllocator {
         }
     }
 
+    std::mutex marking;
+    std::array<int, C10_COMPILE_TIME_MAX_GPUS> routings{};
     std::atomic<int> gpu_count;
     std::atomic<bool> is_enabled = true;
     std::vector<torch_cuda::OutOfMemoryObserver> observers;
