@@ -59,6 +59,8 @@ pub enum ErrorKind {
     TimedOut,
     /// A request departed from its plan.
     OffPlan,
+    /// The pool, or the pool of the block or graph, is [asleep](crate::Pool::sleep).
+    Asleep,
 }
 
 impl Error {

@@ -162,6 +162,8 @@ mod manual {
     struct Limits;
     #[doc = include_str!("../docs/kv-cache.md")]
     struct KvCache;
+    #[doc = include_str!("../docs/sleep.md")]
+    struct Sleep;
     #[doc = include_str!("../docs/planning.md")]
     struct Planning;
     #[doc = include_str!("../docs/finding-leaks.md")]

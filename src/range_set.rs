@@ -23,6 +23,10 @@ impl RangeSet {
         self.total
     }
 
+    pub fn runs(&self) -> usize {
+        self.ends.len()
+    }
+
     /// Everything below this is in the set.
     pub fn prefix(&self) -> usize {
         self.ends.get(&0).copied().unwrap_or(0)

@@ -66,8 +66,10 @@ impl<D: Device> Arena<D> {
         self.check_ready()?;
         self.check_limit()?;
         let DeviceInUse { data, base, streams, device } = &self.memory;
-        let streams =
-            streams.as_ref().map(|it| Streams::from_source(&it.own, Source::now(self.allocator())));
+        let streams = streams.as_ref().map(|it| {
+            Streams::from_source(&it.own, Source::now(self.allocator()))
+                .sleeping_with(self.device().sleep_flag())
+        });
         // SAFETY: the scope is dropped before this function ends. Meanwhile `work` only borrows it,
         // and all that it gives out is tied to that borrow.
         let device = unsafe { mem::transmute::<&dyn Device, &'static dyn Device>(device) };

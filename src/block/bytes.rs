@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 
 use super::{Backing, Borrowed, Owner, Shared, Unique, Writable};
-use crate::device::{Data, DeviceId};
+use crate::device::{Data, DeviceId, SleepFlag};
 use crate::error::{Result, error};
 
 /// A range of bytes on a device. See the aliases, such as [`Block`].
@@ -102,7 +102,13 @@ impl<O: Owner> BlockOf<O> {
     }
 
     #[inline]
+    pub(crate) fn check_awake(&self) -> Result<()> {
+        self.backing().sleep_flag().map_or(Ok(()), SleepFlag::check)
+    }
+
+    #[inline]
     pub(crate) fn host(&self) -> Result<NonNull<[u8]>> {
+        self.check_awake()?;
         match self.data().host() {
             Some(start) => Ok(NonNull::slice_from_raw_parts(start, self.len)),
             None => Err(self.device_id().not_host()),

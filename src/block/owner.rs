@@ -6,7 +6,7 @@
 
 use std::fmt;
 
-use crate::device::{Data, Device, Streams};
+use crate::device::{Data, Device, SleepFlag, Streams};
 
 /// What a block needs from its allocator.
 pub trait Backing: Sync {
@@ -23,6 +23,12 @@ pub trait Backing: Sync {
 
     /// `None` if the device has no streams.
     fn streams(&self) -> Option<&Streams>;
+
+    /// `None` if the memory is no pool's.
+    #[inline]
+    fn sleep_flag(&self) -> Option<&SleepFlag> {
+        self.device().sleep_flag()
+    }
 }
 
 /// A device in an allocator's hands, with what blocks ask most often read once.
@@ -37,7 +43,8 @@ pub(crate) struct DeviceInUse<D> {
 impl<D: Device> DeviceInUse<D> {
     pub fn new(device: D) -> Self {
         let data = device.data();
-        Self { data, base: data.position(), streams: device.stream().map(Streams::new), device }
+        let streams = device.stream().map(|it| Streams::new(it).sleeping_with(device.sleep_flag()));
+        Self { data, base: data.position(), streams, device }
     }
 }
 

@@ -43,6 +43,7 @@ impl<O: Writable> BlockOf<O> {
     /// system call.
     #[inline(never)]
     pub(crate) fn zero_sparingly(&mut self) -> Result<()> {
+        self.check_awake()?;
         let range = self.offset()..self.offset() + self.len;
         // SAFETY: the block's bytes are held, and it has them to itself.
         if unsafe { self.backing().device().zero_sparingly(range) } {

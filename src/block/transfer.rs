@@ -61,6 +61,7 @@ impl<O: Owner> BlockOf<O> {
 
     /// Prepares for a fill or a copy on the block's own stream, to be queued while the result lives.
     fn begin_work(&self) -> Result<Option<Steady<'_>>> {
+        self.check_awake()?;
         self.backing().streams().map(|streams| streams.admit(&streams.own)).transpose()
     }
 }

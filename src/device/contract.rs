@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::{Data, DeviceId, Stream, StridedCopy};
+use super::{Data, DeviceId, SleepFlag, Stream, StridedCopy};
 use crate::align::{Alignment, within};
 use crate::error::{Result, Size, error};
 
@@ -307,6 +307,22 @@ pub unsafe trait Device: Send + Sync {
     /// A hint that an arena on this device is about to capture a graph. A device that is part of a
     /// pool has that pool wait now for the work on its free pages.
     fn prepare_for_capture(&self) {}
+
+    /// Makes any access to the pages `range` fault until they are committed again, where the device
+    /// would otherwise let a stray pointer read zeros there. A pool asks this for blocks that sleep.
+    ///
+    /// # Safety
+    /// They are whole pages within the capacity, and not held.
+    unsafe fn seal(&self, range: Range<usize>) {
+        let _ = range;
+    }
+
+    /// That of the pool whose block this device is.
+    #[doc(hidden)]
+    #[inline]
+    fn sleep_flag(&self) -> Option<&SleepFlag> {
+        None
+    }
 
     /// Makes `range` read as zeros without giving memory to pages that have none yet. False if
     /// the caller has to use [`write_zeros`](Device::write_zeros) instead.

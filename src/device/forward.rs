@@ -16,6 +16,7 @@ macro_rules! forward_device {
             [unsafe] move_pages(from: &[std::ops::Range<usize>], to: &[std::ops::Range<usize>])
                 -> $crate::Result<bool>;
             [unsafe] confine(end: usize) -> ();
+            [unsafe] seal(range: std::ops::Range<usize>) -> ();
             [] consolidate(range: std::ops::Range<usize>) -> ();
         }
     };
@@ -43,6 +44,7 @@ macro_rules! forward_device {
             [] free_memory() -> Option<usize>;
             [] allow_peer(index: usize) -> $crate::Result<()>;
             [] prepare_for_capture() -> ();
+            [] sleep_flag() -> Option<&$crate::device::SleepFlag>;
             [] first_bundle() -> Option<usize>;
             [unsafe] zero_sparingly(range: std::ops::Range<usize>) -> bool;
             [unsafe] read_many(runs: &mut [(usize, &mut [u8])], stream: Option<&$crate::Stream>)

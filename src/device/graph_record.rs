@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use super::Stream;
+use super::{SleepFlag, Stream};
 use crate::error::{Result, error};
 use crate::sync::{Mutex, Rank, thread_id};
 
@@ -73,6 +73,8 @@ struct State {
     /// Whether any memory but its own scratch has been linked.
     borrows: bool,
     is_stale: bool,
+    /// Those of the pools whose memory it uses.
+    sleep: Vec<SleepFlag>,
 }
 
 /// The capture is known until this is dropped.
@@ -212,6 +214,14 @@ impl GraphRecord {
         state.visitors.retain(|visitor| visitor != abandoned);
     }
 
+    /// The graph cannot replay while this flag is set.
+    pub fn sleep_with(&self, flag: &SleepFlag) {
+        let mut state = self.state.lock();
+        if !state.sleep.contains(flag) {
+            state.sleep.push(flag.clone());
+        }
+    }
+
     /// The two graphs share memory, so each replay of one follows those of the other.
     pub fn take_turns_with(&self, other: &Self) {
         if let (Some(own), Some(others)) = (self.launch_stream(), other.launch_stream()) {
@@ -278,7 +288,7 @@ impl State {
                  keep that for as long as the graph, or capture with `Arena::capture`"
             ));
         }
-        Ok(())
+        self.sleep.iter().try_for_each(SleepFlag::check)
     }
 }
 

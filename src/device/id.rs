@@ -19,12 +19,15 @@ pub enum DeviceKind {
     Pinned,
     /// An OpenCL device: `opencl`.
     OpenCl,
+    /// A temporary file: `file`.
+    File,
     /// A back end from outside this crate: `other`.
     Other,
 }
 
 impl DeviceKind {
-    const ALL: [Self; 5] = [Self::Cpu, Self::Cuda, Self::Pinned, Self::OpenCl, Self::Other];
+    const ALL: [Self; 6] =
+        [Self::Cpu, Self::Cuda, Self::Pinned, Self::OpenCl, Self::File, Self::Other];
 
     fn name(self) -> &'static str {
         match self {
@@ -32,6 +35,7 @@ impl DeviceKind {
             Self::Cuda => "cuda",
             Self::Pinned => "pinned",
             Self::OpenCl => "opencl",
+            Self::File => "file",
             Self::Other => "other",
         }
     }
@@ -94,7 +98,9 @@ impl FromStr for DeviceId {
 impl fmt::Display for DeviceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::CPU => f.pad("cpu"),
+            Self { kind: kind @ (DeviceKind::Cpu | DeviceKind::File), index: 0 } => {
+                f.pad(kind.name())
+            }
             Self { kind, index } => f.pad(&format!("{}:{index}", kind.name())),
         }
     }

@@ -18,6 +18,8 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod data;
+#[cfg(unix)]
+mod file;
 mod forward;
 mod graph_record;
 mod id;
@@ -28,6 +30,7 @@ mod open;
 pub(crate) mod opencl;
 pub(crate) mod pages;
 pub(crate) mod poison;
+mod sleep_flag;
 mod stream;
 mod streams;
 pub(crate) mod strided;
@@ -38,12 +41,15 @@ pub use cpu::{CpuBuilder, CpuDevice};
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaBuilder, CudaDevice, PinnedDevice};
 pub use data::Data;
+#[cfg(unix)]
+pub use file::FileDevice;
 pub(crate) use forward::forward_device;
 pub(crate) use graph_record::{GraphHold, GraphRecord, Source, UnderWay};
 pub use id::{DeviceId, DeviceKind};
 pub use open::{available, open};
 #[cfg(feature = "opencl")]
 pub use opencl::{OpenClBuilder, OpenClDevice};
+pub(crate) use sleep_flag::SleepFlag;
 pub(crate) use stream::Steady;
 pub use stream::{CapturePoint, Event, RawStream, Stream};
 pub(crate) use streams::{Fate, Streams};

@@ -3,7 +3,8 @@
 use super::{CpuDevice, Device, DeviceId, DeviceKind};
 use crate::error::{Result, error};
 
-/// Opens the device called `name`, with its default options.
+/// Opens the device called `name`, with its default options. `file:FOLDER` is a temporary file in
+/// that folder.
 ///
 /// ```
 /// let device = device_arena::open("cpu")?;
@@ -15,6 +16,10 @@ use crate::error::{Result, error};
 /// `InvalidInput` if `name` is not a [`DeviceId`]. `Unavailable` if its back end is not compiled
 /// in (the message names the feature), or if the driver or the device is missing.
 pub fn open(name: &str) -> Result<Box<dyn Device>> {
+    #[cfg(unix)]
+    if let Some(folder) = name.strip_prefix("file:") {
+        return Ok(Box::new(super::FileDevice::new(folder)?));
+    }
     let id: DeviceId = name.parse()?;
     match id.kind() {
         DeviceKind::Cpu if id.index() == 0 => Ok(Box::new(CpuDevice::new()?)),
@@ -31,6 +36,7 @@ pub fn open(name: &str) -> Result<Box<dyn Device>> {
         DeviceKind::OpenCl => Ok(Box::new(super::OpenClDevice::new(id.index())?)),
         #[cfg(not(feature = "opencl"))]
         DeviceKind::OpenCl => Err(not_compiled_in(id, "opencl")),
+        DeviceKind::File => Err(error!(Unavailable, "a file is opened as `file:FOLDER`, on Unix")),
         DeviceKind::Cpu | DeviceKind::Other => {
             Err(error!(Unavailable, "{id}: there is no such device to open"))
         }

@@ -6,6 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::graph_record::{GraphRecord, Source};
+use super::sleep_flag::SleepFlag;
 use super::stream::{Steady, Stream};
 use crate::error::{Result, error};
 use crate::sync::{Mutex, MutexGuard, Rank};
@@ -19,6 +20,8 @@ pub struct Streams {
     replays: Option<Arc<Streams>>,
     /// Whether the memory is a KV cache's, whose blocks change hands without a graph's knowing.
     is_of_cache: bool,
+    /// That of the memory's pool, for the graphs that use it.
+    sleep: Option<SleepFlag>,
     /// Whoever orders streams under this lock holds off captures first.
     guests: Mutex<Guests>,
 }
@@ -52,7 +55,7 @@ impl Streams {
     /// For the memory of an allocator that graphs can be captured from.
     pub(crate) fn from_source(own: &Stream, source: Source) -> Self {
         let guests = Mutex::new(Rank::Streams, Guests::default());
-        Self { own: own.clone(), source, replays: None, is_of_cache: false, guests }
+        Self { own: own.clone(), source, replays: None, is_of_cache: false, sleep: None, guests }
     }
 
     /// For a KV cache. A graph can use all of it, but not the block of one sequence.
@@ -63,6 +66,11 @@ impl Streams {
     /// Has `replays` hear of each stream that works on the memory outside a capture.
     pub(crate) fn before(self, replays: Option<&Arc<Self>>) -> Self {
         Self { replays: replays.cloned(), ..self }
+    }
+
+    /// For memory that sleeps when this flag is set.
+    pub(crate) fn sleeping_with(self, flag: Option<&SleepFlag>) -> Self {
+        Self { sleep: flag.cloned(), ..self }
     }
 
     /// Prepares for work on `stream`: orders that after all the work on the memory so far, and
@@ -92,6 +100,7 @@ impl Streams {
     }
 
     fn admit_to<'a>(&self, stream: &'a Stream, may_capture: bool) -> Result<Steady<'a>> {
+        self.sleep.as_ref().map_or(Ok(()), SleepFlag::check)?;
         let steady = stream.hold_off_captures();
         let captures = GraphRecord::of_stream(stream);
         if !captures.is_empty() && captures.iter().all(|capture| capture.is_foreign()) {
@@ -251,6 +260,7 @@ impl Streams {
             if !guests.graphs.iter().any(|link| Arc::ptr_eq(&link.graph, &graph)) {
                 let must_keep = graph.must_keep(self.source);
                 graph.add_memory(&self.own, must_keep);
+                self.sleep.iter().for_each(|flag| graph.sleep_with(flag));
                 guests.streams.iter().for_each(|stream| graph.add_visitor(stream));
                 for earlier in &guests.graphs {
                     graph.take_turns_with(&earlier.graph);

@@ -22,6 +22,7 @@ pub struct KvCacheBuilder {
     lower: Option<KvCache>,
     null_block: bool,
     zeroed: bool,
+    saves_prefixes: bool,
     stream: Option<Stream>,
 }
 
@@ -38,6 +39,7 @@ impl KvCache {
             lower: None,
             null_block: false,
             zeroed: true,
+            saves_prefixes: false,
             stream: None,
         };
         builder.more_planes(planes, token_bytes)
@@ -110,6 +112,13 @@ impl KvCacheBuilder {
         self
     }
 
+    /// Whether idle prefixes are saved when the pool [sleeps](Pool::sleep). They wake with it if there is
+    /// room. By default they go to the lower tier, or are lost, since they can fill all of a limit.
+    pub fn save_prefixes(mut self, saved: bool) -> Self {
+        self.saves_prefixes = saved;
+        self
+    }
+
     /// The stream that the blocks belong to, in place of the device's own.
     pub fn stream(mut self, stream: &Stream) -> Self {
         self.stream = Some(stream.clone());
@@ -124,7 +133,8 @@ impl KvCacheBuilder {
     /// size does. `OutOfMemory` if the pool lacks the addresses.
     pub fn build(self) -> Result<KvCache> {
         let Self { pool, layout, max_blocks, window, lower, zeroed, stream, .. } = self;
-        let device = pool.device();
+        let (device, sleep) = (pool.device(), &pool.state().sleep);
+        sleep.check()?;
         if layout.has_zero() || max_blocks == Some(0) || window == Some(0) {
             return Err(error!(
                 InvalidInput,
@@ -138,14 +148,14 @@ impl KvCacheBuilder {
             device.note_stream(stream);
         }
         let stream = stream.or(device.stream().cloned());
-        let streams = stream.as_ref().map(Streams::of_cache);
+        let streams = stream.as_ref().map(|it| Streams::of_cache(it).sleeping_with(Some(sleep)));
         let window = Window {
             first: self.keep_first.div_ceil(layout.block_tokens),
             last: window.map_or(usize::MAX, |tokens| tokens.div_ceil(layout.block_tokens)),
         };
         let lower = lower.map(|cache| cache.0);
         let slab = Slab::new(pool.state(), stride, max_blocks)?;
-        let blocks = Blocks::new(slab.geometry, streams.is_some());
+        let blocks = Blocks::new(slab.geometry, streams.is_some(), sleep.clone());
         let blocks = match &lower {
             Some(lower) => above(lower, &layout, blocks)?,
             None => Tier::lowest(blocks),
@@ -157,6 +167,8 @@ impl KvCacheBuilder {
             layout,
             window,
             zeroed,
+            saves_prefixes: self.saves_prefixes,
+            discards: 0.into(),
             null_block: Default::default(),
             blocks,
             streams,

@@ -25,7 +25,10 @@ pub(crate) use fence::Fence;
 pub(crate) use grid::Grid;
 pub(crate) use need::{Loan, Need, Priority, Refusal, Terms};
 pub(crate) use shared::Lender;
-pub(crate) use state::{Arrival, Borrower, Claim, Offer, PoolId, Site, State, Ticket, Urge, User};
+pub(crate) use state::{
+    Arrival, Borrower, Claim, Contents, Offer, PoolId, Shedding, Site, State, Ticket, Token, Urge,
+    User,
+};
 pub use watch::Change;
 pub(crate) use watch::Watcher;
-pub(crate) use work::{Taker, memory_of};
+pub(crate) use work::{Taker, Transit, memory_of};

@@ -34,6 +34,8 @@ pub(crate) struct Need<'a> {
     pub avoid: &'a [User],
     /// Whether free pages are to be traded even where the limit has room, since the system has none.
     pub must_trade: bool,
+    /// Whether it is made to wake the pool. A sleeping pool is refused any other.
+    pub is_waking: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,6 +64,7 @@ impl Need<'_> {
             asker: None,
             avoid: &[],
             must_trade: false,
+            is_waking: false,
         }
     }
 

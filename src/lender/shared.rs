@@ -13,7 +13,7 @@ use super::state::{Arrival, Borrower, Budget, Offer, PoolId, Space, State, Ticke
 use super::watch::{Change, Watch};
 use super::work::Memory;
 use crate::align::Alignment;
-use crate::device::{Device, poison};
+use crate::device::{Device, SleepFlag, poison};
 use crate::error::Result;
 use crate::sync::{Lock, Queue, Rank, defer};
 
@@ -118,9 +118,13 @@ impl Lender {
             }
         }
         let woken = std::mem::take(&mut state.waiters.woken);
+        let unwanted = std::mem::take(&mut state.sleep.unwanted);
         drop(state);
         for waker in woken {
             defer(move || waker.wake());
+        }
+        if !unwanted.is_empty() {
+            defer(move || drop(unwanted));
         }
         result
     }
@@ -152,17 +156,21 @@ impl Lender {
         }
     }
 
-    pub fn open_pool(&self, parent: PoolId, limit: usize) -> PoolId {
-        self.with(|state| state.budget.open(parent, self.paging.budget_for(limit)))
+    /// Gives the new pool's name, or the root's if there is no `parent`, and its flag.
+    pub fn open_pool(&self, parent: Option<PoolId>, limit: usize) -> (PoolId, SleepFlag) {
+        // A pool in another's block sleeps when that does.
+        let flag = self.device.sleep_flag().cloned().unwrap_or_default();
+        self.with(|state| {
+            let open = |parent| state.budget.open(parent, self.paging.budget_for(limit));
+            let pool = parent.map_or(PoolId::ROOT, open);
+            state.sleep.open(pool, flag.clone());
+            (pool, flag)
+        })
     }
 
     /// Ends a pool that has no pages and no children.
     pub fn close_pool(&self, pool: PoolId) {
-        self.with(|state| {
-            state.unreserve(pool, 0);
-            state.exceeded.retain(|&exceeded| exceeded != pool);
-            state.budget.close(pool);
-        });
+        self.with(|state| state.close(pool));
     }
 
     /// Keeps the borrower that `make` gives, and asks it for pages, until it [leaves](State::leave).
@@ -190,6 +198,11 @@ impl Lender {
                 if state.exceeded.is_empty() { sums.lent.min(sums.limit) } else { sums.lent };
             (lent, sums.lent_peak.max(lent))
         })
+    }
+
+    /// The pages of `pool` that sleep without memory, or `None` if none ever did.
+    pub fn absent(&self, pool: PoolId) -> Option<usize> {
+        self.with(|state| Some(state.budget.of(pool)).filter(|it| it.has_slept).map(|it| it.absent))
     }
 
     pub fn reset_held_peak(&self, pool: PoolId) {

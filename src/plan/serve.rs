@@ -167,7 +167,8 @@ impl<D: Device> PlannedArena<D> {
         slot.live.store(true, Ordering::Relaxed);
         self.next.set(next + 1);
         poison::allow(self.memory.data, slot.bytes.start..slot.bytes.start + len);
-        let streams = self.memory.streams.as_ref().map(|streams| Streams::new(&streams.own));
+        let like = |it: &Streams| Streams::new(&it.own).sleeping_with(self.memory.sleep_flag());
+        let streams = self.memory.streams.as_ref().map(like);
         let owner = Planned { memory: &self.memory, slot, streams };
         // SAFETY: the range is reserved, and every earlier block that overlaps it is released.
         // Later ones wait for this one's flag.

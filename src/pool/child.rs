@@ -112,6 +112,8 @@ impl ChildBuilder {
         arrival: Arrival,
         hooks: Hooks,
     ) -> Result<(), Refused> {
+        self.parent.state().sleep.check()?;
+        child.sleep.check()?;
         if self.reserve == 0 {
             return Ok(());
         }

@@ -76,7 +76,9 @@ impl Core {
         let parking = stream.map_or_else(Weak::new, |_| Arc::downgrade(&self.family.parking));
         let streams = stream.map(|stream| {
             let source = Source::now(self.state.allocator());
-            Streams::from_source(stream, source).before(self.state.replays.streams.get())
+            let streams =
+                Streams::from_source(stream, source).sleeping_with(Some(&self.state.sleep));
+            streams.before(self.state.replays.streams.get())
         });
         Extra { len, streams, entry, parking, parked: false }
     }

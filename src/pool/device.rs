@@ -20,6 +20,7 @@ unsafe impl Device for LentDevice {
     fn commit(&self, range: Range<usize>) -> Result<()> {
         check_capacity(self.id(), range.end, self.capacity())?;
         let (pool, len) = (&self.0, range.len());
+        pool.sleep.check()?;
         if pool.lender.warm(pool.id, range)? {
             return Ok(());
         }

@@ -17,6 +17,9 @@ impl Core {
         if len == 0 || self.tracking || poison::ENABLED || lender.detours.load(Relaxed) > 0 {
             return None;
         }
+        if self.state.sleep.is_set() {
+            return None;
+        }
         let size = self.alignment.round_up(len)?;
         let last_start = lender.ceiling().checked_sub(len)?;
         let (offset, owner) = match stream.or(self.stream.as_ref()) {

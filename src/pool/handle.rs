@@ -46,6 +46,7 @@ impl Pool {
     /// # Errors
     /// `OutOfMemory` beyond the [limit](super::PoolBuilder::limit), the capacity or the system's
     /// memory. `Overflow` if `len` cannot be rounded. `Capturing` or `System` from a driver.
+    /// `Asleep` from when the pool [sleeps](Self::sleep) until it wakes.
     #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<PoolBlock> {
         self.request().alloc(len)
@@ -129,7 +130,9 @@ impl Pool {
         let pool = self.state();
         let (lender, stats) = (&pool.lender, pool.counters.stats());
         let mut why = "";
-        if stats.live_bytes() <= bytes {
+        // A sleeping pool keeps a limit under which it can wake.
+        let live = if pool.sleep.is_set() { stats.live_bytes() } else { pool.live_bytes_awake() };
+        if live <= bytes {
             match lender.set_limit(pool.id, bytes, stats.high_water(), || pool.note_limit(bytes)) {
                 Ok(()) => return Ok(()),
                 Err(Refusal::Other(error)) => return Err(error),

@@ -23,6 +23,7 @@ mod graphs;
 mod heap;
 mod raw;
 mod serving;
+mod sleep;
 
 mod builder;
 mod child;
@@ -47,5 +48,6 @@ pub use raw::RawBlock;
 pub use request::Request;
 pub use serving::Waiting;
 pub(crate) use serving::{Hooks, PoolState, Refused, Waiter};
+pub use sleep::Slept;
 
 pub use crate::lender::Change;

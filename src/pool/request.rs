@@ -212,6 +212,7 @@ impl<'a> Request<'a> {
             pool.note_failure(&error);
             error
         };
+        pool.sleep.check().map_err(refuse)?;
         if let Some(stream) = self.stream {
             Stream::check(device.stream(), stream).map_err(refuse)?;
             device.note_stream(stream);

@@ -115,9 +115,10 @@ impl ShapeCache {
     /// The shared descriptor of `shape`, uploaded now if the cache does not have it.
     ///
     /// # Errors
-    /// Only on a miss: as [`Pool::alloc`] and [`Device::write`].
+    /// `Asleep` while its pool is. Otherwise only on a miss: as [`Pool::alloc`] and [`Device::write`].
     #[inline]
     pub fn intern(&self, shape: &Shape) -> Result<CachedShape> {
+        self.pool.state().sleep.check()?;
         self.get(shape.descriptor()).map_or_else(|| self.insert(shape), Ok)
     }
 
@@ -126,6 +127,7 @@ impl ShapeCache {
     /// # Errors
     /// As [`Shape::from_descriptor`] and [`intern`](Self::intern).
     pub fn intern_descriptor(&self, words: &[i64]) -> Result<CachedShape> {
+        self.pool.state().sleep.check()?;
         self.get(words).map_or_else(|| self.intern(&Shape::from_descriptor(words)?), Ok)
     }
 
@@ -174,8 +176,10 @@ impl ShapeCache {
 
     /// Only the writer calls this.
     fn upload(&self, shape: &Shape, mut block: PoolBlock) -> Result<CachedShape> {
-        block.copy_from_host(bytemuck::cast_slice(shape.descriptor()))?;
+        let bytes: &[u8] = bytemuck::cast_slice(shape.descriptor());
+        block.copy_from_host(bytes)?;
         block.stream().map_or(Ok(()), |stream| stream.synchronize())?;
+        block.set_constant(Some(bytes));
 
         let entry = Arc::new(Entry {
             shape: shape.clone(),

@@ -36,6 +36,7 @@ pub(super) struct Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
+        self.block.set_constant(None);
         if !*self.unread.get_mut()
             && let Err(error) = self.block.backing().device().synchronize()
         {
@@ -71,9 +72,10 @@ impl CachedShape {
 
     /// The host's copy of the descriptor. On a host device, the same memory as the device's.
     pub fn host(&self) -> &[i64] {
+        let own = self.0.shape.descriptor();
         match self.0.block.data() {
-            Data::Host(_) => self.0.block.as_slice().map_or(&[], bytemuck::cast_slice),
-            _ => self.0.shape.descriptor(),
+            Data::Host(_) => self.0.block.as_slice().map_or(own, bytemuck::cast_slice),
+            _ => own,
         }
     }
 

@@ -22,6 +22,8 @@ mod raw;
 mod shape;
 mod shape_cache;
 mod sharing;
+mod sleep;
+mod sleep_kv;
 mod strided;
 mod tensor;
 mod trace;

@@ -8,7 +8,7 @@ use device_arena::{
     Alignment, CpuDevice, Device, DeviceId, DeviceKind, Result, WrappedDevice, open,
 };
 
-use super::boundary::{SizedStruct, address, alignment, cleared, give, given};
+use super::boundary::{SizedStruct, address, alignment, cleared, give, given, text};
 use super::handles::{create, destroy};
 use super::status::{da_status, error, guarded};
 
@@ -116,7 +116,8 @@ unsafe fn describe(
 }
 
 /// Opens "cpu", "cuda:N" or "pinned:N". `options` may be null. Pinned memory is allocated at
-/// once, 64 MiB by default.
+/// once, 64 MiB by default. "file:FOLDER" is a temporary file in that folder, for a pool that others
+/// sleep in. It has no addresses, and takes no options.
 ///
 /// A CUDA device is in the GPU's primary context, and its stream is the legacy default stream.
 #[unsafe(no_mangle)]
@@ -127,6 +128,11 @@ pub unsafe extern "C" fn da_device_open(
 ) -> da_status {
     guarded(|| {
         let result = cleared(device, "device")?;
+        // SAFETY: the header's contract.
+        if let Some(file) = unsafe { text(name, "name")? }.filter(|it| it.starts_with("file:")) {
+            *result = create(da_device(Some(open(file)?)));
+            return Ok(());
+        }
         // SAFETY: the header's contract.
         let (id, capacity, alignment) = unsafe { describe(name, options)? };
         let device: Box<dyn Device> = match (id.kind(), capacity) {

@@ -55,6 +55,9 @@ pub struct da_kv_options {
     pub null_block: u64,
     /// Where the planes differ in size, a token's bytes in each of them, in place of `token_bytes`.
     pub plane_token_bytes: *const usize,
+    /// If this is not 0, idle prefixes are saved when the pool sleeps, and wake with it if there is
+    /// room. By default they go to the lower tier, or are lost.
+    pub save_prefixes: u64,
 }
 
 #[repr(C)]
@@ -110,7 +113,7 @@ pub unsafe extern "C" fn da_kv_cache_create(
             };
         builder =
             builder.zeroed(options.zeroed != DA_NOT_ZEROED).null_block(options.null_block != 0);
-        builder = builder.keep_first(options.keep_first);
+        builder = builder.keep_first(options.keep_first).save_prefixes(options.save_prefixes != 0);
         if options.window > 0 {
             builder = builder.window(options.window);
         }

@@ -81,6 +81,8 @@ pub struct da_pool_stats {
     /// The requests served and refused.
     pub allocations: u64,
     pub failures: u64,
+    /// The pages that have given up their memory to sleep. They are not held, and their blocks are live.
+    pub sleeping_bytes: usize,
 }
 
 // SAFETY: it is `repr(C)`, and starts with `struct_size`.
@@ -219,6 +221,7 @@ pub unsafe extern "C" fn da_pool_get_stats(
             live_blocks: now.live_blocks(),
             allocations: now.allocations(),
             failures: now.failures(),
+            sleeping_bytes: now.sleeping_bytes(),
         };
         // SAFETY: the header's contract.
         unsafe { figures.write(stats, "stats") }

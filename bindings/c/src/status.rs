@@ -30,6 +30,8 @@ pub enum da_status {
     DA_TIMED_OUT = 8,
     /// A bug in this library.
     DA_INTERNAL = 9,
+    /// The pool, or the pool of the block or the cache, is asleep.
+    DA_ASLEEP = 10,
 }
 
 /// `error!(Kind, "format", ..)` makes an `Error`.
@@ -114,6 +116,7 @@ pub(super) fn guarded(body: impl FnOnce() -> Result<()>) -> da_status {
                 ErrorKind::System | ErrorKind::Io => DA_SYSTEM,
                 ErrorKind::CannotFit => DA_CANNOT_FIT,
                 ErrorKind::TimedOut => DA_TIMED_OUT,
+                ErrorKind::Asleep => DA_ASLEEP,
                 // Such as `ScopeOpen`, which no C function can meet.
                 _ => DA_INTERNAL,
             };

@@ -37,6 +37,12 @@ pub(crate) fn copy_strided(source: Source<'_>, mut target: Target<'_>, walk: &Wa
     if walk.axes.is_empty() {
         return copy_run(source, 0, &mut target, 0, walk.run);
     }
+    if let Source::Block(block) = source {
+        block.check_awake()?;
+    }
+    if let Target::Block(block) = &target {
+        block.check_awake()?;
+    }
     let (read, written) = walk.extents();
     let (to, room) = match &mut target {
         Target::Block(block) => (block.data().host().map(|start| start.as_ptr()), block.len()),

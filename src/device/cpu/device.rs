@@ -194,6 +194,11 @@ unsafe impl Device for CpuDevice {
         Some(super::cgroup::free_memory(system::machine_memory())?.saturating_sub(unwritten))
     }
 
+    unsafe fn seal(&self, range: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.pages.seal(range) };
+    }
+
     unsafe fn confine(&self, end: usize) {
         self.confined_to.store(end, Relaxed);
     }

@@ -80,6 +80,11 @@ impl Layout {
         Ok(())
     }
 
+    pub fn open_parts(&self, range: &Range<usize>) -> Vec<Range<usize>> {
+        let open = self.runs(range).into_iter().filter(|run| run.1 != Access::Closed);
+        open.map(|(part, _)| part).collect()
+    }
+
     /// The least range around `range` that can be made `Small` within the budget.
     fn widen(&self, mut range: Range<usize>) -> Range<usize> {
         while !self.affords(&range, Access::Small, BUDGET) {

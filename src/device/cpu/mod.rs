@@ -3,9 +3,10 @@
 //! ```text
 //! device ─┬─► pages    which are held ─┬─► claim    the range of addresses
 //!         │                            └─► layout   which parts may be touched
-//!         ├─► moving   pages that go to other addresses
+//!         ├─► moving      pages that go to other addresses
 //!         ├─► unwritten   held pages that the system does not count yet
-//!         └─► cgroup   a container's limit on memory
+//!         ├─► sealing     pages of sleeping blocks
+//!         └─► cgroup      a container's limit on memory
 //! ```
 //!
 //! The calls to the system are in `unix.rs` and `windows.rs`.
@@ -18,6 +19,7 @@ mod layout;
 #[cfg(target_os = "linux")]
 mod moving;
 mod pages;
+mod sealing;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;

@@ -30,6 +30,8 @@ pub(super) struct Pages {
     /// A thread has this while it waits for `state`.
     next_in_line: Lock<()>,
     state: Lock<State>,
+    /// See `sealing.rs`. It changes under `state` too.
+    pub sealed: Lock<RangeSet>,
 }
 
 pub(super) struct State {
@@ -47,7 +49,8 @@ impl Pages {
         let (held, maybe_unwritten, opening) = Default::default();
         let state = State { held, maybe_unwritten, layout, opening };
         let state = Lock::new(Rank::DevicePages, state);
-        Self { claim, page, next_in_line: Lock::new(Rank::DeviceLine, ()), state }
+        let sealed = Lock::new(Rank::Leaf, RangeSet::default());
+        Self { claim, page, next_in_line: Lock::new(Rank::DeviceLine, ()), state, sealed }
     }
 
     /// Locks the state, after the thread that is waiting for it. A `Lock` alone would go back to
@@ -64,6 +67,7 @@ impl Pages {
 
     /// Makes the whole pages of `range` held, all or none, and gives those that were not.
     pub fn hold(&self, range: Range<usize>) -> Result<Vec<Range<usize>>> {
+        self.unseal(range.clone())?;
         #[cfg(target_os = "linux")]
         if self.opening_fills_much(&range) {
             return self.hold_locked(range);
@@ -279,8 +283,12 @@ impl Pages {
         |range: Range<usize>, from, to| {
             let len = Size(range.len());
             // SAFETY: the layout deals in whole pages, and closes only those that are not held.
-            unsafe { system::change(self.claim.at(range), from, to) }
-                .map_err(|cause| error!(OutOfMemory, "cpu: the system refused {len}: {cause}"))
+            unsafe { system::change(self.claim.at(range.clone()), from, to) }
+                .map_err(|cause| error!(OutOfMemory, "cpu: the system refused {len}: {cause}"))?;
+            if from == Access::Closed {
+                self.seal_again(range);
+            }
+            Ok(())
         }
     }
 

@@ -56,6 +56,7 @@ impl Pool {
             false => self.child().for_graphs().build()?,
         };
         let pool = memory.state();
+        pool.sleep.check()?;
         pool.replays.streams.get_or_init(|| Streams::new(stream).into());
         memory.prepare_for_capture();
         let work = || work(memory.request().stream(stream));
@@ -72,8 +73,9 @@ impl Graph {
     ///
     /// # Errors
     /// `InvalidInput` if memory of an arena, a plan or a KV cache that it uses has been freed.
-    /// `Capturing` while its stream is being captured; `System` if the driver fails.
+    /// `Asleep` while any of its memory is. `Capturing` while its stream is being captured; `System` if the driver fails.
     pub fn launch(&self) -> Result<()> {
+        self.memory.state().sleep.check()?;
         let stream = self.executable.stream();
         let replays = self.memory.state().replays.streams.get().expect("the pool has a graph");
         replays.follow_then(stream, || self.executable.launch())

@@ -10,6 +10,7 @@ use super::geometry::Geometry;
 use super::payers::{Bill, HOME, PayerId, Payers};
 use super::prefixes::NodeId;
 use super::slots::Slots;
+use crate::device::SleepFlag;
 use crate::kv_cache::stats::KvStats;
 
 /// Names the contents of a block that a sequence has taken to another cache, or has forgotten. Blocks
@@ -80,6 +81,8 @@ pub struct Charge {
 
 pub struct Blocks {
     pub geometry: Geometry,
+    /// That of the tier's pool. No lookup counts on a tier that sleeps.
+    pub sleep: SleepFlag,
     /// Has every backed block, and perhaps others.
     blocks: Vec<Block>,
     /// The most recently freed come last, and are used first.
@@ -123,9 +126,10 @@ impl std::ops::IndexMut<u32> for Blocks {
 }
 
 impl Blocks {
-    pub fn new(geometry: Geometry, spills_ahead: bool) -> Self {
+    pub fn new(geometry: Geometry, spills_ahead: bool, sleep: SleepFlag) -> Self {
         Self {
             geometry,
+            sleep,
             blocks: Vec::new(),
             spare: Vec::new(),
             idle: Idle::default(),
@@ -386,7 +390,7 @@ impl Blocks {
         self[block].stamp.unwrap_or(new)
     }
 
-    fn unstamp(&mut self, block: u32) {
+    pub(super) fn unstamp(&mut self, block: u32) {
         if let Some(stamp) = self[block].stamp.take() {
             self.by_stamp.remove(&stamp);
         }

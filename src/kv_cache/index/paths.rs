@@ -48,7 +48,9 @@ impl Locked<'_> {
     ) -> impl Iterator<Item = usize> {
         window.servable(path.iter().map(move |&node| {
             let replicas = &self.index.prefixes[node].replicas;
-            replicas.iter().any(|it| (lowest..=self.tier).contains(&it.tier))
+            replicas
+                .iter()
+                .any(|it| (lowest..=self.tier).contains(&it.tier) && self.can_reach(it.tier))
         }))
     }
 

@@ -126,6 +126,14 @@ impl std::ops::IndexMut<PayerId> for Payers {
 }
 
 impl Payers {
+    /// Whether one of `pools` has blocks, or room for some, as a guest.
+    pub fn has_blocks_of(&self, pools: &[PoolId]) -> bool {
+        let guests = self.by_pool.iter().filter(|(pool, _)| pools.binary_search(pool).is_ok());
+        guests
+            .map(|(_, &payer)| self[payer].tally)
+            .any(|it| it.blocks + it.promised + it.admitted > 0)
+    }
+
     pub fn new() -> Self {
         Self {
             accounts: vec![Account::default()],

@@ -271,6 +271,30 @@ impl Locked<'_> {
         self.tier > 0 && !self[block].offered && self.below(block).is_none()
     }
 
+    /// Evicts every idle block, and spills none.
+    pub fn evict_idle(&mut self) {
+        for block in 0..self.high_water() as u32 {
+            if self.idle.len == 0 {
+                return;
+            } else if self[block].is_idle() {
+                self.evict(block);
+            }
+        }
+    }
+
+    /// No block of this tier can be found by its contents any more, live or not.
+    pub fn forget_contents(&mut self) {
+        for block in 0..self.high_water() as u32 {
+            self.evict(block);
+            self.unstamp(block);
+        }
+    }
+
+    /// Whether this tier can have a prefix from `tier` just now.
+    pub fn can_reach(&self, tier: u32) -> bool {
+        !self.sleep.is_set() && !self.index.tiers[tier as usize].sleep.is_set()
+    }
+
     /// Takes its prefix from a block, if it has one.
     pub fn evict(&mut self, block: u32) {
         let Some(node) = self[block].node else { return };

@@ -71,6 +71,7 @@ impl Wish {
         arrival: Arrival,
         mut hooks: Hooks,
     ) -> Result<Vec<Sequence>, Refused> {
+        request.sleep.check()?;
         self.check_caches(parent)?;
         let (tokens, keys) = (self.known.tokens(), self.keys.clone());
         let prompt = &Prompt { tokens, name_space: &self.name_space, keys, is_running: false };
@@ -97,6 +98,7 @@ impl Wish {
 
     fn check_caches(&self, parent: &PoolState) -> Result<()> {
         for (at, store) in self.stores.iter().enumerate() {
+            store.check_awake()?;
             let is_related =
                 |other: &Arc<Owner>| Arc::ptr_eq(&other.blocks.index, &store.blocks.index);
             if self.stores[..at].iter().any(is_related) {

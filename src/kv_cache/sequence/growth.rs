@@ -35,6 +35,7 @@ impl Sequence {
         if *self.own_from.get_mut() < self.table.end()
             && tokens <= self.table.end() * self.block_tokens() - self.len
             && self.table.entries.len() <= self.store.window.most_blocks()
+            && !self.store.is_asleep()
         {
             self.len += tokens;
             return Ok(());
@@ -55,6 +56,7 @@ impl Sequence {
     /// As [`grow`](Self::grow). Prefixes may have been evicted for one cache or request before
     /// another was refused.
     pub fn grow_all(batch: &mut [(&mut Sequence, usize)]) -> Result<()> {
+        batch.iter().try_for_each(|(sequence, _)| sequence.store.check_awake())?;
         let growing = batch.iter_mut().filter(|(_, tokens)| *tokens > 0);
         let mut batch: SmallVec<[_; 8]> =
             growing.map(|(it, tokens)| (&mut **it, *tokens)).collect();
@@ -86,6 +88,9 @@ impl Sequence {
     /// this leaves out what is about to be forgotten.
     pub fn room(&self) -> usize {
         let (store, block_tokens) = (self.store(), self.block_tokens());
+        if store.is_asleep() {
+            return 0;
+        }
         let (_, copy) = demand(store, [(self, 1)].into_iter(), |it, tail, n| it.copies(tail, n));
         let copies = copy.len().saturating_sub(own_published_tails([(self, 1)].into_iter()).len());
         let blocks = store.available(&self.payer).checked_sub(copies);

@@ -43,6 +43,8 @@ pub struct Sequence {
     pub(super) stale_until: usize,
     pub(super) forgotten: Forgotten,
     pub(super) returning: bool,
+    /// Its cache's count of discards when its tokens were last whole, or `None`.
+    pub(super) discards: Option<u64>,
     pub(super) known: Known,
     pub(super) keys: Keys,
     pub(super) payer: Payer,
@@ -86,6 +88,7 @@ impl Sequence {
             stale_until: 0,
             forgotten: Forgotten::default(),
             returning: false,
+            discards: Some(store.discards()),
             known,
             keys: prompt.keys.clone(),
             payer,
@@ -141,6 +144,11 @@ impl Sequence {
         self.table.first.saturating_mul(self.block_tokens())
     }
 
+    /// Whether a sleep has turned its tokens to zeros, which must never be found as a prefix.
+    pub(super) fn is_discarded(&self) -> bool {
+        self.discards != Some(self.store.discards())
+    }
+
     pub(super) fn members(&self) -> impl Iterator<Item = &Member> {
         self.former.iter().chain([&self.member])
     }
@@ -174,6 +182,7 @@ impl Sequence {
             stale_until: self.stale_until,
             forgotten: self.forgotten.clone(),
             returning: self.returning,
+            discards: self.discards,
             known: self.known.clone(),
             payer: self.payer.clone(),
             request: self.request.clone(),

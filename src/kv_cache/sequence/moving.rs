@@ -65,10 +65,12 @@ impl Sequence {
                 "cannot move {self:?}: it has forgotten tokens that the other cache keeps for good"
             ));
         }
-        from.refuse_capture()?;
-        to.refuse_capture()?;
-        let mut items = self.items();
-        if let Some(member) = self.members().find(|member| member.is_in(&to.blocks)) {
+        for store in [&from, to] {
+            store.check_awake()?;
+            store.refuse_capture()?;
+        }
+        let (mut items, is_whole) = (self.items(), !self.is_discarded());
+        if let Some(member) = self.members().find(|it| is_whole && it.is_in(&to.blocks)) {
             name_items(&to.blocks.lock(), member, &mut items);
         }
         let payer = to.change(|there| to.join(there, self.request.as_ref()));
@@ -100,6 +102,7 @@ impl Sequence {
         if self.start <= self.kept_for_good() {
             self.start = 0;
         }
+        self.discards = is_whole.then(|| to.discards());
         self.join(to);
         Ok(())
     }

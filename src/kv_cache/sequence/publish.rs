@@ -63,7 +63,8 @@ impl Known {
 impl Sequence {
     /// Lets later lookups find the whole blocks among the first `tokens.len()` positions, whose
     /// keys and values must have been written. Those blocks are read-only from now on, and outlive
-    /// the sequence. Does nothing if the name space has been cleared since the sequence was made.
+    /// the sequence. Does nothing if the name space has been cleared since the sequence was made, or its
+    /// contents [discarded](crate::Pool::sleep_discarding).
     ///
     /// It takes time only for the blocks that are new since the last call. Blocks that have been
     /// [forgotten](Self::forget_before) are published too, unless their memory has been reused.
@@ -79,7 +80,11 @@ impl Sequence {
                 "cannot publish {given} tokens of a sequence of {len}"
             ));
         }
+        self.store.check_awake()?;
         self.known.extend(tokens)?;
+        if self.is_discarded() {
+            return Ok(());
+        }
         let (tokens, block_tokens) = (&self.known.tokens[..tokens.len()], self.block_tokens());
         let text = Text { tokens, keys: &self.keys, block_tokens };
         let (mut node, valid, blocks) = (self.member.node, self.member.valid, text.blocks());
@@ -154,6 +159,9 @@ impl Sequence {
     /// # Ok::<(), device_arena::Error>(())
     /// ```
     pub fn deduplicate(&mut self) -> usize {
+        if self.store.is_asleep() {
+            return 0;
+        }
         let (store, payer, entries) = (&self.store, &self.payer, &mut self.table.entries);
         store.change(|own| {
             let oldest = |(entry, &block): (usize, &u32)| {

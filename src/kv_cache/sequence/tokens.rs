@@ -11,6 +11,7 @@ impl Sequence {
     /// The index of the block that has `positions`, and their bytes in it.
     #[inline]
     fn locate(&self, plane: usize, positions: Range<usize>) -> Result<(usize, Range<usize>)> {
+        self.store().check_awake()?;
         let (layout, position) = (&self.store().layout, positions.start);
         let kept =
             position < self.len && (position >= self.start || position < self.kept_for_good());

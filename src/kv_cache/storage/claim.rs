@@ -55,6 +55,9 @@ impl Store {
         let _quiet = Quiet::new();
         let mut own = self.begin_change();
         let result = work(&mut own);
+        if self.is_asleep() {
+            self.drop_unused(&mut own);
+        }
         self.end_change(&mut own);
         result
     }
@@ -102,7 +105,7 @@ impl Store {
         let (claim, lent) = (own.footprint.bytes_with(own.promised), own.slots.lent().total());
         // A graph may replay on any block that the cache has had.
         let claim = if self.slab.pool.for_graphs { claim.max(lent) } else { claim };
-        let oldest = if lent <= claim {
+        let oldest = if lent <= claim || self.is_asleep() {
             None
         } else if own.spare().is_empty() {
             Some(own.idle.oldest().unwrap_or(BUSY))
@@ -403,6 +406,9 @@ impl Store {
             return 0;
         }
         let (slab, stride) = (&self.slab, self.stride());
+        if self.is_asleep() {
+            return 0;
+        }
         loop {
             let backed = self.blocks.lock().slots.backed();
             let ([room_at_home, room], addressable) = slab.lender().look_ahead(|budget, vacant| {

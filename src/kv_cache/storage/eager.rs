@@ -21,6 +21,7 @@ impl Store {
     /// Runs `work`, whose fills and copies come after the cache's earlier work and before its later
     /// work. No capture begins meanwhile, so `work` must not ask the pool for memory.
     pub fn eagerly(&self, work: impl FnOnce(&Eager<'_>) -> Result<()>) -> Result<()> {
+        self.check_awake()?;
         let Some(streams) = &self.streams else {
             return work(&Eager { store: self, streams: None });
         };

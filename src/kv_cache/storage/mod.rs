@@ -7,6 +7,7 @@
 //!   └─ backing    loans of pages for bare blocks
 //! filling     zeros for new blocks and for slots that were cut off; `null_block` is all zeros
 //! eager       keeps fills and copies out of graphs
+//! sleeping    what it gives up when its pool sleeps
 //! claim       every change of the index, and what the lender is told of it
 //! store       what a cache's handles share; `owner` is their hold on it
 //! slab        where the blocks lie; the one file that asks whether the device has pages
@@ -21,6 +22,7 @@ mod giving;
 mod null_block;
 mod owner;
 mod slab;
+mod sleeping;
 mod spilling;
 mod store;
 mod taking;

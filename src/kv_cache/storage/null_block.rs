@@ -59,6 +59,7 @@ impl Store {
 
     /// The null block's number. It is made if there is none yet.
     pub fn ensure_null_block(&self) -> Result<u32> {
+        self.check_awake()?;
         if let Some(block) = self.null_block.get() {
             return Ok(block);
         }

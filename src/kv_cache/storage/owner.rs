@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::store::Store;
 use crate::error::Result;
-use crate::lender::{Borrower, Ticket, Urge};
+use crate::lender::{Borrower, PoolId, Shedding, Ticket, Urge};
 use crate::pool::Pool;
 use crate::sync::{Backoff, ForkDelay, Lock, Rank};
 
@@ -97,13 +97,29 @@ impl Borrower for Door {
     }
 
     fn evict(&self, bytes: usize, may_spill: bool) -> bool {
-        self.enter().is_some_and(|store| store.free_pages(bytes, may_spill))
+        self.enter().is_some_and(|store| !store.is_asleep() && store.free_pages(bytes, may_spill))
     }
 
     fn cached(&self) -> (usize, usize) {
         let Some(store) = self.enter() else { return (0, 0) };
         let blocks = store.blocks.lock().idle.len;
         (blocks, blocks * store.stride())
+    }
+
+    fn shed(&self, how: Shedding) {
+        if let Some(store) = self.enter() {
+            store.shed(how);
+        }
+    }
+
+    fn follow_sleep(&self) {
+        if let Some(store) = self.enter() {
+            store.follow_sleep();
+        }
+    }
+
+    fn bills_any(&self, pools: &[PoolId]) -> bool {
+        self.enter().is_some_and(|store| store.blocks.lock().payers.has_blocks_of(pools))
     }
 
     #[cfg(any(test, feature = "invariants"))]

@@ -82,7 +82,7 @@ impl Slab {
 
     /// Whether neither a limit, nor `max_blocks`, nor a fixed size of the device bounds the cache.
     pub fn is_unlimited(&self) -> bool {
-        self.has_share && self.pool.tightest_limit() == usize::MAX
+        self.has_share && self.pool.tightest_limit() == usize::MAX && !self.pool.sleep.is_set()
     }
 
     /// The device's offsets of the cache's `pages`.
@@ -185,7 +185,7 @@ impl Slab {
 impl Drop for Slab {
     fn drop(&mut self) {
         if let Some(addresses) = self.addresses.take() {
-            self.lender().with(|state| state.vacate(addresses, 0));
+            self.lender().with(|state| state.vacate(self.pool.id, addresses, 0));
         }
         self.lender().address_shares.fetch_sub(self.has_share.into(), Relaxed);
     }

@@ -28,7 +28,7 @@ impl Store {
     pub(super) fn spill(&self, batch: Vec<u32>) {
         let Some(lower) = &self.lower else { return };
         let _no_fork = ForkDelay::new();
-        let has_room = lower.make_spare(batch.len());
+        let has_room = !lower.is_asleep() && lower.make_spare(batch.len());
 
         let mut own = self.blocks.lock();
         let mut sources = own.to_spill(batch.into_iter());
@@ -126,7 +126,7 @@ impl Store {
     fn sources(&self, own: &Locked<'_>, nodes: &[NodeId]) -> Vec<(u32, u32)> {
         let nearest = |&node: &NodeId| {
             let in_tier = |tier| Some((own.index.prefixes[node].block_in(tier)?, tier));
-            (0..self.blocks.number).rev().find_map(in_tier)
+            (0..self.blocks.number).rev().filter(|&tier| own.can_reach(tier)).find_map(in_tier)
         };
         nodes.iter().map_while(nearest).collect()
     }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use super::null_block::NullBlock;
 use super::slab::Slab;
 use crate::block::{Backing, Block, BlockOf, BlockView, Shared, Unique};
-use crate::device::{Data, Device, Streams};
+use crate::device::{Data, Device, SleepFlag, Streams};
 use crate::kv_cache::index::{Tier, Window};
 use crate::kv_cache::layout::Layout;
 use crate::lender::{Need, Ticket};
@@ -19,6 +20,9 @@ pub struct Store {
     pub layout: Layout,
     pub window: Window,
     pub zeroed: bool,
+    /// Whether idle prefixes sleep with the pool.
+    pub saves_prefixes: bool,
+    pub discards: AtomicU64,
     pub null_block: NullBlock,
     /// Never locked while the device is called.
     pub blocks: Tier,
@@ -90,5 +94,10 @@ impl Backing for Store {
 
     fn streams(&self) -> Option<&Streams> {
         self.streams.as_ref()
+    }
+
+    #[inline]
+    fn sleep_flag(&self) -> Option<&SleepFlag> {
+        Some(&self.slab.pool.sleep)
     }
 }

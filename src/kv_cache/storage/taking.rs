@@ -37,6 +37,7 @@ impl Store {
         count: usize,
         recount: impl FnMut() -> usize,
     ) -> Result<Vec<u32>> {
+        self.check_awake()?;
         let mut promise = self.change(|own| self.promise(own, payer, count, Terms::Free)).ok();
         if promise.is_none() {
             let mut asking = Asking { store: self, payer, recount, promise: None };

@@ -6,6 +6,7 @@ use std::task::Waker;
 
 use super::borrowers::{Borrower, Borrowers, Ticket};
 use super::budget::{Arrival, Budget, Claim, PoolId};
+use super::sleep::Sleep;
 use super::space::Space;
 use super::unfinished::{Unfinished, User};
 use super::waiters::Waiters;
@@ -22,6 +23,7 @@ pub struct State {
     pub(in crate::lender) left_behind: Unfinished,
     pub(in crate::lender) borrowers: Borrowers,
     pub(in crate::lender) waiters: Waiters,
+    pub sleep: Sleep,
     /// The committed bytes: those that are lent, free, or on their way in or out.
     pub(in crate::lender) held: usize,
     pub(in crate::lender) held_peak: usize,
@@ -50,6 +52,7 @@ impl State {
             left_behind: Unfinished::default(),
             borrowers: Borrowers::default(),
             waiters: Waiters::default(),
+            sleep: Sleep::default(),
             held: 0,
             held_peak: 0,
             pending_loans: 0,
@@ -180,12 +183,13 @@ impl State {
             self.budget.of_mut(pool).first_waiter = self.waiters.first(pool).unwrap_or_default();
         }
         self.budget.keep_reservations_of(survivor());
+        self.end_transits_but(survivor());
         self.waiters.wake_all();
     }
 
     /// Lowers what the user has reserved for `pool` to at most `bytes`.
     pub fn unreserve(&mut self, pool: PoolId, bytes: usize) {
-        if let less @ 1.. = self.budget.of(pool).reserved.saturating_sub(bytes) {
+        if let less @ 1.. = (self.budget.own_claim(pool).reserved as usize).saturating_sub(bytes) {
             self.claim(&[Claim::reserved(pool, -(less as isize))]);
             self.note_release();
         }
@@ -200,14 +204,28 @@ impl State {
     /// borrower lowers its claim itself.
     pub fn take_back(&mut self, pool: PoolId, pages: &[Range<usize>], users: &[User]) {
         self.take_back_pages(pool, pages, users);
+        if self.is_in_transit(pool) {
+            let pages = pages.to_vec();
+            return self.after_transit(pool, move |state| state.space.vacant.extend(pages));
+        }
         self.space.vacant.extend(pages.iter().cloned());
     }
 
     /// The same for pages whose addresses stay set aside.
     pub fn take_back_pages(&mut self, pool: PoolId, pages: &[Range<usize>], users: &[User]) {
+        if self.sleep.is_asleep(pool) {
+            self.take_back_sleeping(pool, pages, users);
+        } else {
+            self.make_free(pool, pages, users);
+        }
+    }
+
+    /// Ends the loan of pages that have memory.
+    pub(super) fn make_free(&mut self, pool: PoolId, pages: &[Range<usize>], users: &[User]) {
         if pages.is_empty() {
             return;
         }
+        self.sleep.disown(pages);
         self.returns += 1;
         self.budget.take_back(pool, total(pages));
         self.space.free.extend(pages.iter().cloned());
@@ -237,9 +255,23 @@ impl State {
     }
 
     /// Ends the setting aside of `addresses`. The first `kept` bytes of them stay with a heap.
-    pub fn vacate(&mut self, addresses: Range<usize>, kept: usize) {
+    pub fn vacate(&mut self, pool: PoolId, addresses: Range<usize>, kept: usize) {
+        if self.is_in_transit(pool) {
+            return self.after_transit(pool, move |state| state.vacate(pool, addresses, kept));
+        }
         self.space.set_aside -= addresses.len();
         self.space.vacant.insert(addresses.start + kept..addresses.end);
+    }
+
+    /// Ends a pool that has no pages and no children.
+    pub(in crate::lender) fn close(&mut self, pool: PoolId) {
+        self.unreserve(pool, 0);
+        if self.close_after_transit(pool) {
+            return;
+        }
+        self.exceeded.retain(|&exceeded| exceeded != pool);
+        self.sleep.close(pool);
+        self.budget.close(pool);
     }
 
     /// Says that a borrower of `pool` may have empty pages.

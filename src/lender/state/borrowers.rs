@@ -30,6 +30,23 @@ pub(crate) trait Borrower: Send + Sync {
         (0, 0)
     }
 
+    /// Gives up cached contents, for its pool's sleep.
+    fn shed(&self, _how: Shedding) {}
+
+    /// Its pool has just fallen asleep or woken. Once this returns, no copy of the borrower's own is
+    /// under way on sleeping memory.
+    fn follow_sleep(&self) {}
+
+    /// The pages that no block touches, even if it keeps them as a graph's scratch memory.
+    fn unused_pages(&self) -> Vec<Range<usize>> {
+        Vec::new()
+    }
+
+    /// Whether it has memory that counts against one of `pools`, which are in order and not its own.
+    fn bills_any(&self, _pools: &[PoolId]) -> bool {
+        false
+    }
+
     /// Panics unless its invariants hold. Gives how many addresses it has that are not set aside.
     #[cfg(any(test, feature = "invariants"))]
     fn check(&self) -> usize;
@@ -46,6 +63,17 @@ pub(crate) enum Urge {
     Need,
     /// A trim, after which the pool uses no stream that has no blocks.
     Trim,
+}
+
+/// What becomes of cached contents around a sleep.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shedding {
+    /// They go to a lower tier if there is one, unless they are to be saved.
+    Spill,
+    /// They are lost.
+    Drop,
+    /// So is all that the borrower knew of its live contents, which become zeros.
+    Discard,
 }
 
 /// Names a borrower.
@@ -114,8 +142,13 @@ impl Borrowers {
 
     /// Every borrower of `pool` and of its descendants.
     pub fn within(&self, pool: PoolId, budget: &Budget) -> Vec<Arc<dyn Borrower>> {
-        let is_within = |entry: &&Entry| budget.lineage(entry.pool).any(|it| it == pool);
-        self.entries.values().filter(is_within).map(|entry| entry.borrower.clone()).collect()
+        self.of_pools(|it| budget.is_within(it, pool))
+    }
+
+    /// Every borrower of the `wanted` pools, the oldest first.
+    pub fn of_pools(&self, wanted: impl Fn(PoolId) -> bool) -> Vec<Arc<dyn Borrower>> {
+        let entries = self.entries.values().filter(|entry| wanted(entry.pool));
+        entries.map(|entry| entry.borrower.clone()).collect()
     }
 
     pub fn set_oldest(&mut self, ticket: Ticket, oldest: Option<u64>, budget: &Budget) {

@@ -3,6 +3,10 @@
 //! A pool *claims* what its own borrowers cannot give up, plus what each child claims or has
 //! reserved, whichever is more. A request fits if it takes no claim past a limit. What is *lent*
 //! counts pages, cached ones included, and eviction keeps that within the limit too.
+//!
+//! A sleeping pool's own claim is *parked*: it goes on changing as blocks are freed, but is in no sum.
+
+use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
@@ -53,8 +57,14 @@ pub struct Sums {
     pub claimed: usize,
     /// The part of that which is in use, and not merely kept.
     pub used: usize,
+    /// The part of that which is not its descendants'.
+    own_used: usize,
     pub lent: usize,
     pub lent_peak: usize,
+    /// The pages that sleeping borrowers have without memory. They do not count as lent.
+    pub absent: usize,
+    /// Whether there have ever been any.
+    pub has_slept: bool,
     /// The first of those who wait at this limit, or the default. With an `Option`, the compiled code
     /// compares bytes that are not set, and valgrind reports that to users.
     pub first_waiter: Arrival,
@@ -124,11 +134,13 @@ impl Claim {
 pub struct Budget {
     pools: Vec<Sums>,
     unused: Vec<PoolId>,
+    parked: BTreeMap<PoolId, Claim>,
 }
 
 impl Budget {
     pub(in crate::lender) fn new(limit: usize) -> Self {
-        Self { pools: vec![Sums { limit, ..Sums::default() }], unused: Vec::new() }
+        let pools = vec![Sums { limit, ..Sums::default() }];
+        Self { pools, unused: Vec::new(), parked: BTreeMap::new() }
     }
 
     pub(in crate::lender) fn open(&mut self, parent: PoolId, limit: usize) -> PoolId {
@@ -145,6 +157,7 @@ impl Budget {
     pub(in crate::lender) fn close(&mut self, pool: PoolId) {
         debug_assert_eq!((self.of(pool).cost(), self.of(pool).lent), (0, 0));
         *self.of_mut(pool) = Sums::default();
+        self.parked.remove(&pool);
         self.unused.push(pool);
     }
 
@@ -159,6 +172,11 @@ impl Budget {
     /// The pool and its ancestors.
     pub fn lineage(&self, pool: PoolId) -> impl Iterator<Item = PoolId> {
         std::iter::successors(Some(pool), |&pool| self.of(pool).parent)
+    }
+
+    /// Whether `pool` is `top`, or one of its descendants.
+    pub fn is_within(&self, pool: PoolId, top: PoolId) -> bool {
+        self.lineage(pool).any(|it| it == top)
     }
 
     fn each_up(&mut self, pool: PoolId, mut work: impl FnMut(&mut Sums)) {
@@ -177,6 +195,13 @@ impl Budget {
         } else if own.reserved + own.admitted == 0 && claim.reserved + claim.admitted > 0 {
             own.thread = thread_number();
         }
+        if let Some(parked) = self.parked.get_mut(&claim.pool) {
+            parked.used += claim.used;
+            parked.promised += claim.promised;
+            parked.reserved += claim.reserved;
+            parked.admitted += claim.admitted;
+            return;
+        }
         let add = |sum: &mut usize, change: isize| *sum = sum.wrapping_add_signed(change);
         let (mut rise, mut is_own) = (claim.used + claim.promised, true);
         self.each_up(claim.pool, |sums| {
@@ -184,11 +209,60 @@ impl Budget {
             add(&mut sums.claimed, rise);
             add(&mut sums.used, claim.used);
             if std::mem::take(&mut is_own) {
+                add(&mut sums.own_used, claim.used);
                 add(&mut sums.reserved, claim.reserved);
                 add(&mut sums.admitted, claim.admitted);
                 add(&mut sums.promised, claim.promised);
             }
             rise = sums.cost() as isize - cost as isize;
+        });
+    }
+
+    /// All that `pool` itself claims, parked or not.
+    pub fn own_claim(&self, pool: PoolId) -> Claim {
+        let sums = self.of(pool);
+        let [used, promised, reserved, admitted] =
+            [sums.own_used, sums.promised, sums.reserved, sums.admitted].map(|it| it as isize);
+        let counted = Claim { pool, used, promised, reserved, admitted };
+        self.parked.get(&pool).copied().unwrap_or(counted)
+    }
+
+    pub fn is_parked(&self, pool: PoolId) -> bool {
+        self.parked.contains_key(&pool)
+    }
+
+    /// Takes the pool's own claim out of the sums.
+    pub(super) fn park(&mut self, pool: PoolId) {
+        if !self.is_parked(pool) {
+            let own = self.own_claim(pool);
+            self.apply(own.undone());
+            self.parked.insert(pool, own);
+        }
+    }
+
+    /// Gives the parked claims of `pools`. The caller applies them, or [parks](Self::park_again) them again.
+    pub(super) fn take_parked(&mut self, pools: &[PoolId]) -> Vec<Claim> {
+        pools.iter().filter_map(|pool| self.parked.remove(pool)).collect()
+    }
+
+    pub(super) fn park_again(&mut self, claims: &[Claim]) {
+        self.parked.extend(claims.iter().map(|&claim| (claim.pool, claim)));
+    }
+
+    /// What `top` would cost its parent with the parked claims of `pools`.
+    pub fn cost_with(&mut self, top: PoolId, pools: &[PoolId]) -> usize {
+        let claims = self.take_parked(pools);
+        claims.iter().for_each(|&claim| self.apply(claim));
+        let cost = self.of(top).cost();
+        claims.iter().for_each(|claim| self.park(claim.pool));
+        cost
+    }
+
+    /// Counts so many more of the pool's pages as absent, or fewer.
+    pub(super) fn count_absent(&mut self, pool: PoolId, bytes: isize) {
+        self.each_up(pool, |sums| {
+            sums.absent = sums.absent.wrapping_add_signed(bytes);
+            sums.has_slept = true;
         });
     }
 
@@ -333,6 +407,6 @@ impl Budget {
         }
         assert!(own.iter().all(|[claimed, used, _]| used <= claimed));
         let root = self.of(PoolId::ROOT);
-        assert!(root.used <= root.lent, "what is in use has pages");
+        assert!(root.used <= root.lent + root.absent, "what is in use has pages");
     }
 }

@@ -6,6 +6,7 @@ use super::all::State;
 use super::budget::{Claim, PoolId};
 use super::space::{Site, Widen};
 use super::unfinished::User;
+use crate::device::SleepFlag;
 use crate::device::pages::round_growth;
 use crate::lender::need::{Loan, Need, Refusal, Terms, total};
 
@@ -27,6 +28,9 @@ impl State {
         terms: Terms,
         choose: impl FnOnce(&mut Offer<'_>) -> Result<Loan, Refusal>,
     ) -> Result<Loan, Refusal> {
+        if self.sleep.is_asleep(need.pool) && !need.is_waking {
+            return Err(SleepFlag::error().into());
+        }
         let has_turn = terms >= Terms::Trade && !need.is_optional();
         let should_settle = terms == Terms::Free && self.unfinished.batches.len() > MAX_BATCHES;
         if (self.is_making_room && !has_turn) || should_settle {
@@ -92,10 +96,9 @@ impl State {
 
     /// Undoes a pending loan, whose `cold` pages are those that were not committed.
     pub fn cancel(&mut self, pool: PoolId, loan: &Loan) {
+        self.make_free(pool, &loan.pages, &[]);
         if loan.has_addresses {
-            self.take_back(pool, &loan.pages, &[]);
-        } else {
-            self.take_back_pages(pool, &loan.pages, &[]);
+            self.space.vacant.extend(loan.pages.iter().cloned());
         }
         for pages in &loan.cold {
             self.space.free.remove(pages.clone());
@@ -185,6 +188,7 @@ impl Offer<'_> {
             state.space.unfree(pages);
         }
         state.budget.lend(pool, total(pages));
+        state.sleep.own(pool, pages);
         if self.terms == Terms::Exceed || state.budget.excess(pool, 0).is_none() {
             state.fund(self.need, &mut loan, self.terms == Terms::Exceed);
         }

@@ -20,6 +20,7 @@ impl Lender {
             assert_eq!((state.pending_loans, space.busy.total()), (0, 0));
             assert_eq!(state.held, root.lent + space.free.total(), "held pages are lent or free");
             assert!(state.held <= state.limit() || self.is_exceeded());
+            state.sleep.check(root);
             let all = self.page().outward(0..space.ceiling).len();
             let known = owned + space.set_aside + space.vacant.total();
             assert_eq!(known, all, "each address has an owner");

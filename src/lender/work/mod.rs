@@ -12,7 +12,9 @@ mod release;
 mod steps;
 mod streams;
 mod taker;
+mod transit;
 
 pub(super) use memory::Memory;
 pub(crate) use memory::memory_of;
 pub(crate) use taker::Taker;
+pub(crate) use transit::Transit;

@@ -33,6 +33,12 @@ impl Lender {
         Ok(())
     }
 
+    /// Releases the pages that are lent to nobody.
+    pub fn release_free_pages(&self) -> Result<()> {
+        let _no_fork = ForkDelay::new();
+        self.release_down_to(0)
+    }
+
     /// Waits until other threads have done with the pages that they are releasing now.
     fn wait_for_busy_pages(&self) {
         let (mut left, mut backoff) = (self.with(|it| it.space.busy.clone()), Backoff::default());

@@ -4,7 +4,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 
 use crate::block::{Backing, BlockOf, Owner, Sealed, Writable};
-use crate::device::{Data, Device, Streams};
+use crate::device::{Data, Device, SleepFlag, Streams};
 use crate::pool::heap::{Extra, Freed, Heap, HeapRef, NodeId};
 use crate::tensor::TensorOf;
 
@@ -104,6 +104,15 @@ impl PoolBlock {
         }
     }
 
+    /// Has the block wake with these bytes from a sleep that discards. That has to be undone, with
+    /// `None`, before it is dropped.
+    pub(crate) fn set_constant(&self, bytes: Option<&[u8]>) {
+        self.owner.heap().pool.lender.with(|state| match bytes {
+            Some(bytes) => state.sleep.constants.insert(self.offset(), bytes.into()),
+            None => state.sleep.constants.remove(&self.offset()),
+        });
+    }
+
     /// Has the block parked when it is dropped, so that its memory is reused only after a wait for
     /// the whole device.
     pub(crate) fn park_when_dropped(&mut self) {
@@ -148,6 +157,11 @@ impl Backing for Pooled {
 
     fn streams(&self) -> Option<&Streams> {
         self.extra.as_ref()?.streams.as_ref()
+    }
+
+    #[inline]
+    fn sleep_flag(&self) -> Option<&SleepFlag> {
+        Some(&self.heap().pool.sleep)
     }
 }
 

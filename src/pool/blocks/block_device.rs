@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::block::PoolBlock;
 use crate::align::Alignment;
 use crate::device::strided::StridedCopy;
-use crate::device::{Data, Device, DeviceId, Stream};
+use crate::device::{Data, Device, DeviceId, SleepFlag, Stream};
 use crate::error::Result;
 
 /// A [`PoolBlock`] as a device of fixed capacity: one pool, and an arena for each request.
@@ -27,9 +27,10 @@ impl PoolBlock {
     /// Turns the block into a device on the block's stream, after the work queued on the block.
     ///
     /// # Errors
-    /// `Capturing` or `System` if that stream cannot wait for another that used the block, which
-    /// is then freed.
+    /// `Capturing` or `System` if that stream cannot wait for another that used the block, and
+    /// `Asleep`. The block is then freed.
     pub fn into_device(self) -> Result<BlockDevice> {
+        self.check_awake()?;
         self.stream().map_or(Ok(()), |own| self.use_on(own))?;
         Ok(BlockDevice(self))
     }
@@ -38,6 +39,11 @@ impl PoolBlock {
 impl BlockDevice {
     fn inner(&self) -> &dyn Device {
         self.0.backing().device()
+    }
+
+    /// The same, for a transfer.
+    fn awake(&self) -> Result<&dyn Device> {
+        self.0.check_awake().map(|()| self.inner())
     }
 }
 
@@ -81,23 +87,29 @@ unsafe impl Device for BlockDevice {
         self.0.owner.prepare_for_capture();
     }
 
+    fn sleep_flag(&self) -> Option<&SleepFlag> {
+        self.0.backing().sleep_flag()
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.inner().synchronize()
     }
 
     unsafe fn read(&self, offset: usize, target: &mut [u8], stream: Option<&Stream>) -> Result<()> {
         // SAFETY: the caller's promise covers the same bytes.
-        unsafe { self.inner().read(self.0.offset() + offset, target, stream.or(self.stream())) }
+        unsafe { self.awake()?.read(self.0.offset() + offset, target, stream.or(self.stream())) }
     }
 
     unsafe fn write(&self, offset: usize, source: &[u8], stream: Option<&Stream>) -> Result<()> {
         // SAFETY: as in `read`.
-        unsafe { self.inner().write(self.0.offset() + offset, source, stream.or(self.stream())) }
+        unsafe { self.awake()?.write(self.0.offset() + offset, source, stream.or(self.stream())) }
     }
 
     unsafe fn write_zeros(&self, offset: usize, len: usize, stream: Option<&Stream>) -> Result<()> {
         // SAFETY: as in `read`.
-        unsafe { self.inner().write_zeros(self.0.offset() + offset, len, stream.or(self.stream())) }
+        unsafe {
+            self.awake()?.write_zeros(self.0.offset() + offset, len, stream.or(self.stream()))
+        }
     }
 
     unsafe fn write_from(
@@ -109,19 +121,25 @@ unsafe impl Device for BlockDevice {
     ) -> Result<()> {
         // SAFETY: as in `read`.
         unsafe {
-            self.inner().write_from(self.0.offset() + offset, source, len, stream.or(self.stream()))
+            self.awake()?.write_from(
+                self.0.offset() + offset,
+                source,
+                len,
+                stream.or(self.stream()),
+            )
         }
     }
 
     unsafe fn zero_sparingly(&self, range: Range<usize>) -> bool {
         let start = self.0.offset();
         // SAFETY: as in `read`.
-        unsafe { self.inner().zero_sparingly(start + range.start..start + range.end) }
+        self.awake()
+            .is_ok_and(|it| unsafe { it.zero_sparingly(start + range.start..start + range.end) })
     }
 
     unsafe fn copy_strided(&self, copy: StridedCopy<'_>) -> Result<bool> {
         // SAFETY: the caller's promise. The copy names its memory and its stream, and so needs no
         // shift.
-        unsafe { self.inner().copy_strided(copy) }
+        unsafe { self.awake()?.copy_strided(copy) }
     }
 }

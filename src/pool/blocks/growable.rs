@@ -77,6 +77,7 @@ impl GrowableBlock {
             let (len, max) = (Size(len), Size(self.max_len()));
             return Err(error!(InvalidInput, "cannot grow a block to {len}: its maximum is {max}"));
         }
+        self.check_awake()?;
         let old = self.len;
         self.owner.resize(len)?;
         self.len = len;
@@ -178,12 +179,14 @@ impl Drop for Growable {
             return lender.with(|state| {
                 state.take_back_pages(id, std::slice::from_ref(&pages), &[]);
                 state.claim(&[Claim::used(id, -(pages.len() as isize))]);
-                state.vacate(self.range.clone(), 0);
+                state.vacate(id, self.range.clone(), 0);
             });
         }
         let mut state = heap.state.lock();
         let node = (!pages.is_empty()).then(|| state.index.adopt(pages.clone(), pages.clone()));
-        heap.pool.lender.with(|lender| lender.vacate(self.range.clone(), pages.len()));
+        heap.pool
+            .lender
+            .with(|lender| lender.vacate(heap.pool.id, self.range.clone(), pages.len()));
         drop(state);
         self.pooled.range = HeapRange::new(node.unwrap_or(NodeId::NONE), 0);
     }

@@ -80,6 +80,7 @@ impl Counters {
                 live_peak: self.live_peak.load(Relaxed),
                 held_bytes: 0,
                 held_peak: 0,
+                sleeping_bytes: 0,
                 high_water: self.high_water.load(Relaxed),
                 live_blocks: allocations.saturating_sub(frees) as usize,
                 allocations,

@@ -19,6 +19,7 @@ pub struct PoolStats {
     pub(super) live_peak: usize,
     pub(super) held_bytes: usize,
     pub(super) held_peak: usize,
+    pub(super) sleeping_bytes: usize,
     pub(super) high_water: usize,
     pub(super) live_blocks: usize,
     pub(super) allocations: u64,
@@ -39,7 +40,11 @@ impl PoolStats {
         Self { held_bytes, held_peak, ..self }
     }
 
-    /// The sum of the live blocks' lengths.
+    pub(in crate::pool) fn with_sleeping(self, sleeping_bytes: usize) -> Self {
+        Self { sleeping_bytes, ..self }
+    }
+
+    /// The sum of the live blocks' lengths, asleep or not.
     pub fn live_bytes(&self) -> usize {
         self.live_bytes
     }
@@ -57,6 +62,11 @@ impl PoolStats {
     /// The greatest [`held_bytes`](Self::held_bytes).
     pub fn held_peak(&self) -> usize {
         self.held_peak
+    }
+
+    /// The pages that have given up their memory to [sleep](crate::Pool::sleep). They are not held.
+    pub fn sleeping_bytes(&self) -> usize {
+        self.sleeping_bytes
     }
 
     /// The highest offset at which a block has ended.

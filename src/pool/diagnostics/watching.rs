@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::error::{Result, error};
-use crate::lender::{Change, Watcher};
+use crate::lender::{Change, State, Watcher};
 use crate::pool::Pool;
 use crate::range_set::RangeSet;
 
@@ -66,6 +66,9 @@ impl Pool {
         for heap in self.core.heaps.all() {
             pages.extend(heap.state.lock().index.addresses());
         }
-        pages.iter().collect()
+        let present = |state: &mut State| {
+            pages.iter().flat_map(|pages| state.sleep.absent.missing(&pages)).collect()
+        };
+        self.state().lender.with(present)
     }
 }

@@ -54,6 +54,7 @@ impl Pool {
         if !pool.for_graphs {
             return Err(error!(InvalidInput, "a capture needs a child pool with `for_graphs`"));
         }
+        pool.sleep.check()?;
         self.prepare_for_capture();
         pool.replays.are_anywhere.store(true, SeqCst);
         let stream = self.device().stream();

@@ -86,7 +86,9 @@ impl Freed {
         if let Some(entry) = extra.entry {
             heap.pool.each_log(|log| log.close(entry));
         }
-        let streams = extra.streams.take();
+        // All work on a sleeping block has finished.
+        let mut streams = extra.streams.take();
+        streams.take_if(|_| heap.pool.sleep.is_set());
         let (mut fences, was_on_heaps) = streams.map(|it| fences(it, &heap)).unwrap_or_default();
         heap.end_with(|heap, state| {
             heap.count_free(state, extra.len);

@@ -47,9 +47,13 @@ impl Borrower for Heap {
     }
 
     fn empty_pages(&self) -> Vec<Range<usize>> {
+        if self.pool.has_graphs() { Vec::new() } else { self.unused_pages() }
+    }
+
+    fn unused_pages(&self) -> Vec<Range<usize>> {
         let (page, _visit) = (self.pool.lender.page(), self.visit.lock());
         let mut state = self.state.lock();
-        if state.has_left || self.pool.has_graphs() {
+        if state.has_left {
             return Vec::new();
         }
         // Short ranges make up whole pages once those that wait have merged with them.

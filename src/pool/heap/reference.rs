@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::shared::Heap;
 use super::state::HeapState;
 use crate::device::Stream;
+use crate::lender::{Borrower, Urge};
 use crate::pool::serving::PoolState;
 use crate::sync::{Guard, Quiet};
 
@@ -57,18 +58,24 @@ impl HeapRef {
 }
 
 /// # Safety
-/// `state` is that of `heap`, and the caller has taken a user off its count since it locked that.
+/// `state` is that of the heap, and the caller has taken a user off its count since it locked that.
 /// The heap may be gone before this returns, so it is no reference.
 #[cold]
 #[inline(never)]
-unsafe fn tell_the_lender(heap: NonNull<Heap>, mut state: Guard<'_, HeapState>) {
+unsafe fn tell_the_lender(pointer: NonNull<Heap>, mut state: Guard<'_, HeapState>) {
     let _quiet = Quiet::new();
     // SAFETY: the heap cannot leave while it is locked, and only its last user makes it.
-    let heap = unsafe { heap.as_ref() };
+    let heap = unsafe { pointer.as_ref() };
     let was_last = state.users == 0;
     heap.list(&mut state);
+    let is_asleep = !was_last && heap.pool.sleep.is_set();
+    state.users += usize::from(is_asleep);
     drop(state);
-    if was_last {
+    if is_asleep {
+        // The saved copy of a block goes with it. If the driver fails, that is only later.
+        let user = HeapRef(pointer);
+        let _ = user.give_back(Urge::Look);
+    } else if was_last {
         let kept_by_the_lender = heap.leave();
         drop(kept_by_the_lender);
     }

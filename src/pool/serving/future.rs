@@ -14,8 +14,8 @@ use crate::lender::Arrival;
 
 type Attempt<T> = Box<dyn FnMut(Arrival, Hooks) -> Result<T, Refused> + Send + Sync>;
 
-/// The future of a [child pool](crate::Pool::child) or an [admission](crate::KvCache::admit). It
-/// works on any runtime, and has no thread or timer of its own.
+/// The future of a [child pool](crate::Pool::child), an [admission](crate::KvCache::admit) or a
+/// [pool that wakes](crate::Pool::wake_async). It works on any runtime, and has no thread or timer of its own.
 ///
 /// If its first poll finds no room, it joins the line at the limit that is in the way, and is woken
 /// when room appears there. Dropping it leaves the line, so the runtime's timeout can bound the wait.

@@ -40,6 +40,9 @@ impl PoolState {
     ) -> Result<(), Refused> {
         let (lender, _quiet) = (&*self.lender, Quiet::new());
         loop {
+            if !need.is_waking {
+                self.sleep.check()?;
+            }
             let live_bytes = taker.live_bytes();
             let refusal = if live_bytes > 0
                 && let Err(hopeless) = self.check_limit(live_bytes)

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::hooks::Hook;
 use crate::align::Alignment;
+use crate::device::SleepFlag;
 use crate::lender::{Arrival, Lender, Need, PoolId, Refusal};
 use crate::pool::diagnostics::{BlockLog, Changes, Counters, EntryId, PoolStats};
 use crate::pool::graphs::Replays;
@@ -24,6 +25,7 @@ pub(crate) struct PoolState {
     /// `Pool`.
     pub(in crate::pool) has_graphs: AtomicBool,
     pub replays: Replays,
+    pub sleep: SleepFlag,
     /// As the user gave it. `usize::MAX` if there is none.
     limit: AtomicUsize,
     /// The bytes of the pages that null blocks keep for good, in its KV caches and its descendants'.
@@ -35,27 +37,22 @@ pub(crate) struct PoolState {
 
 impl PoolState {
     pub(in crate::pool) fn root(lender: Lender, limit: usize) -> Self {
-        Self::new(Arc::new(lender), PoolId::ROOT, None, limit, false)
+        Self::new(Arc::new(lender), None, limit, false)
     }
 
     pub(in crate::pool) fn child(parent: &Arc<Self>, limit: usize, for_graphs: bool) -> Self {
         let (lender, for_graphs) = (parent.lender.clone(), for_graphs || parent.for_graphs);
-        let id = lender.open_pool(parent.id, limit);
-        Self::new(lender, id, Some(parent.clone()), limit, for_graphs)
+        Self::new(lender, Some(parent.clone()), limit, for_graphs)
     }
 
-    fn new(
-        lender: Arc<Lender>,
-        id: PoolId,
-        parent: Option<Arc<Self>>,
-        limit: usize,
-        for_graphs: bool,
-    ) -> Self {
+    fn new(lender: Arc<Lender>, parent: Option<Arc<Self>>, limit: usize, for_graphs: bool) -> Self {
+        let (id, sleep) = lender.open_pool(parent.as_ref().map(|parent| parent.id), limit);
         Self {
             has_graphs: AtomicBool::new(for_graphs && !lender.has_pytorch_rules()),
             lender,
             id,
             replays: Replays::default(),
+            sleep,
             parent,
             for_graphs,
             limit: AtomicUsize::new(limit),
@@ -123,12 +120,17 @@ impl PoolState {
         self.limit().min(self.lender.ceiling())
     }
 
+    /// No more than the live bytes that have memory, and just those if none sleep.
+    pub(in crate::pool) fn live_bytes_awake(&self) -> usize {
+        let absent = self.lender.absent(self.id).unwrap_or(0);
+        self.counters.stats().live_bytes().saturating_sub(absent)
+    }
+
     /// Refuses at once what no pages that are asked back could make room for.
     pub fn check_limit(&self, len: usize) -> Result<(), Refusal> {
         let is_passed = |pool: &&Self| {
             let is_over = |live: usize| live.saturating_add(len) > pool.most_live();
-            is_over(pool.counters.live_bytes_at_most())
-                && is_over(pool.counters.stats().live_bytes())
+            is_over(pool.counters.live_bytes_at_most()) && is_over(pool.live_bytes_awake())
         };
         let mut passed = self.lineage().filter(is_passed).map(|pool| pool.id);
         let Some(nearest) = passed.next() else { return Ok(()) };
@@ -137,20 +139,25 @@ impl PoolState {
 
     /// The greatest length that [`check_limit`](Self::check_limit) lets through.
     pub fn room_for_live_bytes(&self) -> usize {
-        let room =
-            |pool: &Self| pool.most_live().saturating_sub(pool.counters.stats().live_bytes());
+        if self.sleep.is_set() {
+            return 0;
+        }
+        let room = |pool: &Self| pool.most_live().saturating_sub(pool.live_bytes_awake());
         self.lineage().map(room).fold(usize::MAX, usize::min)
     }
 
     pub(in crate::pool) fn stats(&self) -> PoolStats {
-        let stats = self.counters.stats();
+        let absent = self.lender.absent(self.id);
+        let stats = self.counters.stats().with_sleeping(absent.unwrap_or(0));
         let (held, peak) = self.lender.held(self.id);
         let held = self.lender.paging.held_under(self.limit(), held);
         if self.is_root() {
             return stats.with_held(held, peak);
         }
         // The KV blocks that a child pays for lie on the pages of an ancestor's cache.
-        stats.with_held(held.max(stats.live_bytes()), peak.max(stats.live_peak()))
+        let held = held.max(stats.live_bytes().saturating_sub(stats.sleeping_bytes()));
+        let live_peak = if absent.is_some() { held } else { stats.live_peak() };
+        stats.with_held(held, peak.max(live_peak))
     }
 
     /// Adds to the figures. If the live bytes rose, [`note_peaks`](Self::note_peaks) has to follow.

@@ -1,0 +1,190 @@
+//! The pool's methods for sleep.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::falling::put_away;
+use super::saved::{Nap, outside_captures};
+use super::waking::{bring_back, take_room};
+use crate::error::{Result, error};
+use crate::lender::{Arrival, Shedding, Token, Transit};
+use crate::pool::{Hooks, Pool, Refused, Waiter, Waiting};
+use crate::sync::defer;
+
+/// What a call of [`Pool::sleep`] has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slept {
+    freed_bytes: usize,
+    saved_bytes: usize,
+}
+
+impl Slept {
+    /// By how much the pool's held bytes fell.
+    pub fn freed_bytes(&self) -> usize {
+        self.freed_bytes
+    }
+
+    /// The bytes that were copied to the other pool.
+    pub fn saved_bytes(&self) -> usize {
+        self.saved_bytes
+    }
+}
+
+impl Pool {
+    /// Copies the pages that live blocks touch to `target`, and returns all of this pool's memory to
+    /// the system. Its descendants, growable blocks, KV caches and graphs sleep with it, and its
+    /// reservation is free. Every address stays as it is, for when it [wakes](Self::wake).
+    ///
+    /// It first waits for all work that is queued on the device. Until it wakes, its blocks can be
+    /// dropped, and any other use of it or them fails with `Asleep`. A pool that is asleep already
+    /// stays as it is.
+    ///
+    /// ```
+    /// use device_arena::{CpuDevice, Pool};
+    ///
+    /// let (model, host) = (Pool::new(CpuDevice::new()?)?, Pool::new(CpuDevice::new()?)?);
+    /// let mut weights = model.alloc(8 << 20)?;
+    /// weights.as_mut_slice()?.fill(7);
+    /// // SAFETY: no slice of `weights` is in use.
+    /// let slept = unsafe { model.sleep(&host)? };
+    /// assert_eq!((model.stats().held_bytes(), slept.saved_bytes() >> 20), (0, 8));
+    /// model.wake()?;
+    /// assert_eq!(weights.as_slice()?[1000], 7);
+    /// # Ok::<(), device_arena::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `Unavailable` on a device without pages. `InvalidInput` if `target` is this pool or within it,
+    /// or if this pool has sequences in a KV cache of a pool above it. `OutOfMemory` if `target` has no
+    /// room; `Capturing` or `System`.
+    ///
+    /// No block loses a byte. The pool is awake again, unless that fails too: it is then
+    /// [asleep](Self::is_asleep) with part of its memory, until another call of this or of `wake`.
+    ///
+    /// # Safety
+    /// From this call until the pool wakes, nothing uses a slice, pointer or operand that was taken
+    /// from its blocks. During this call no other thread uses the blocks, other than to drop them.
+    pub unsafe fn sleep(&self, target: &Pool) -> Result<Slept> {
+        if target.state().is_within(self.state()) {
+            return Err(error!(
+                InvalidInput,
+                "a pool cannot sleep in itself, or in one of its own"
+            ));
+        }
+        let shelf = target.child().build()?;
+        shelf.state().lender.with(|state| state.sleep.shelves.insert(shelf.state().id));
+        // SAFETY: the caller's promise.
+        unsafe { self.fall_asleep(Nap { shelf: Some(shelf) }) }
+    }
+
+    /// As [`sleep`](Self::sleep), but saves nothing. Its blocks wake as zeros. Its KV caches lose their
+    /// prefixes, and the sequences that they have now publish no more.
+    ///
+    /// # Errors
+    /// As `sleep`, and `InvalidInput` while another pool sleeps in this one. If the pool is
+    /// [asleep](Self::is_asleep) after an error, its contents may be gone.
+    ///
+    /// # Safety
+    /// As `sleep`. No slice from before is used after waking either.
+    pub unsafe fn sleep_discarding(&self) -> Result<Slept> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fall_asleep(Nap { shelf: None }) }
+    }
+
+    /// Whether it has fallen asleep, by itself or with an ancestor, and not woken since.
+    pub fn is_asleep(&self) -> bool {
+        self.state().sleep.is_set()
+    }
+
+    /// Gives a sleeping pool its memory, its contents and its reservation again, and frees the saved
+    /// copy. It takes that room as any request does, from idle prefixes and through hooks too.
+    ///
+    /// The descendants that fell asleep with it wake too, but not those that were asleep before. A
+    /// descendant can also wake first, by itself. A pool that is awake stays as it is.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if there is no room. `Asleep` if the pool that it was saved to is. `InvalidInput`
+    /// if it has sequences in a KV cache above it that still sleeps. `Capturing` or `System`. It is
+    /// then asleep, and whole.
+    pub fn wake(&self) -> Result<()> {
+        self.wake_within(Duration::ZERO)
+    }
+
+    /// As [`wake`](Self::wake), but waits for room for `most` at the longest, in line with
+    /// [reservations](crate::pool::ChildBuilder::wait) and admissions.
+    ///
+    /// # Errors
+    /// As `wake`.
+    pub fn wake_within(&self, most: Duration) -> Result<()> {
+        Waiter::new(self.state()).wait(most, |arrival, hooks| self.try_wake(arrival, hooks))
+    }
+
+    /// The same as a future, which waits until it is dropped. The poll that finds room makes the
+    /// copies, and takes as long as they do.
+    pub fn wake_async(&self) -> Waiting<()> {
+        let pool = self.clone();
+        Waiting::new(self.state(), move |arrival, hooks| pool.try_wake(arrival, hooks))
+    }
+
+    /// # Safety
+    /// As [`sleep`](Self::sleep).
+    unsafe fn fall_asleep(&self, nap: Nap) -> Result<Slept> {
+        let (pool, lender) = (&**self.state(), &*self.state().lender);
+        let (device, id) = (lender.device(), lender.device().id());
+        if !lender.paging.can_release() {
+            return Err(error!(Unavailable, "{id}: a pool cannot sleep on a device without pages"));
+        }
+        let token = Token(Arc::new(nap));
+        let (nap, transit) = (Nap::of(&token), Transit::to_sleep(lender, pool.id)?);
+        if transit.is_empty() {
+            return Ok(Slept::default());
+        } else if nap.shelf.is_none() && transit.has_saved_copies() {
+            return Err(error!(InvalidInput, "{id}: cannot discard a pool that another sleeps in"));
+        }
+        let (held, _) = lender.held(pool.id);
+        drop(outside_captures(device)?);
+        device.synchronize()?;
+        let how = if nap.shelf.is_some() { Shedding::Spill } else { Shedding::Drop };
+        transit.each_borrower(|borrower| borrower.shed(how));
+        self.trim()?;
+        lender.release_free_pages()?;
+
+        transit.mark_asleep(&token);
+        let mut is_discarded = false;
+        // Another thread's spill may have queued a copy to one of the caches meanwhile.
+        let saved = device.synchronize().and_then(|()| {
+            is_discarded = nap.shelf.is_none();
+            if is_discarded {
+                transit.each_borrower(|borrower| borrower.shed(Shedding::Discard));
+            }
+            // SAFETY: the caller's promise, and the device has just finished its work.
+            unsafe { put_away(pool, &transit, nap) }
+        });
+        if saved.is_err()
+            && !is_discarded
+            && let Ok(_room) = take_room(pool, &transit, nap, (Arrival::RUNNING, Hooks::none()))
+        {
+            // The first error is the one to give.
+            let _ = bring_back(pool, &transit, nap);
+        }
+        let (saved_bytes, freed_bytes) = (saved?, held.saturating_sub(lender.held(pool.id).0));
+        defer(move || tracing::debug!(device = %id, freed_bytes, saved_bytes, "pool fell asleep"));
+        Ok(Slept { freed_bytes, saved_bytes })
+    }
+
+    fn try_wake(&self, arrival: Arrival, hooks: Hooks) -> Result<(), Refused> {
+        let (pool, lender) = (&**self.state(), &*self.state().lender);
+        let Some((transit, token)) = Transit::to_wake(lender, pool.id)? else { return Ok(()) };
+        let (nap, device) = (Nap::of(&token), lender.device().id());
+        nap.shelf.iter().try_for_each(|shelf| shelf.state().sleep.check())?;
+        drop(outside_captures(lender.device())?);
+        let _room = take_room(pool, &transit, nap, (arrival, hooks))?;
+        if let Err(error) = bring_back(pool, &transit, nap) {
+            // SAFETY: the pool has been asleep all along. The first error is the one to give.
+            let _ = unsafe { put_away(pool, &transit, nap) };
+            return Err(error.into());
+        }
+        defer(move || tracing::debug!(%device, "pool woke"));
+        Ok(())
+    }
+}
