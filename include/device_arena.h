@@ -91,6 +91,8 @@ typedef enum {
   DA_TIMED_OUT = 8,
   // A bug in this library.
   DA_INTERNAL = 9,
+  // The pool, or the pool of the block or the cache, is asleep.
+  DA_ASLEEP = 10,
 } da_status;
 
 // Later versions may add levels.
@@ -287,6 +289,9 @@ typedef struct {
   uint64_t null_block;
   // Where the planes differ in size, a token's bytes in each of them, in place of `token_bytes`.
   const size_t *plane_token_bytes;
+  // If this is not 0, idle prefixes are saved when the pool sleeps, and wake with it if there is
+  // room. By default they go to the lower tier, or are lost.
+  uint64_t save_prefixes;
 } da_kv_options;
 
 typedef struct {
@@ -375,6 +380,8 @@ typedef struct {
   // The requests served and refused.
   uint64_t allocations;
   uint64_t failures;
+  // The pages that have given up their memory to sleep. They are not held, and their blocks are live.
+  size_t sleeping_bytes;
 } da_pool_stats;
 
 // Later versions may add events.
@@ -520,7 +527,8 @@ da_status da_pool_begin_child(const da_pool *parent,
 da_status da_pool_release_reservation(const da_pool *child);
 
 // Opens "cpu", "cuda:N" or "pinned:N". `options` may be null. Pinned memory is allocated at
-// once, 64 MiB by default.
+// once, 64 MiB by default. "file:FOLDER" is a temporary file in that folder, for a pool that others
+// sleep in. It has no addresses, and takes no options.
 //
 // A CUDA device is in the GPU's primary context, and its stream is the legacy default stream.
 da_status da_device_open(const char *name, const da_device_options *options, da_device **device);
@@ -880,6 +888,35 @@ da_status da_shape_destroy(da_shape *shape);
 
 // Destroys the cache. Shapes that are still in use stay valid.
 da_status da_shape_cache_destroy(da_shape_cache *cache);
+
+// Copies the pages that live blocks touch to `target`, which is any other pool, and returns all of
+// the pool's memory to the system. Its descendants, KV caches and graphs sleep with it, and its
+// reservation is free. Every address stays as it is. Either figure may be null.
+//
+// It first waits for the device's queued work. From this call until the pool wakes, nothing may use
+// its blocks but to free them: a call of this library gives DA_ASLEEP, and an access faults.
+//
+// DA_UNAVAILABLE on a device without pages. After an error no byte is lost, and the pool is awake
+// unless da_pool_is_asleep says otherwise. `target` may be destroyed before the pool wakes.
+da_status da_pool_sleep(const da_pool *pool,
+                        const da_pool *target,
+                        size_t *freed_bytes,
+                        size_t *saved_bytes);
+
+// The same with nothing saved. Its blocks wake as zeros, and its KV caches lose their prefixes.
+da_status da_pool_sleep_discarding(const da_pool *pool, size_t *freed_bytes);
+
+// Gives 1 if the pool has fallen asleep, by itself or with an ancestor, and not woken since.
+da_status da_pool_is_asleep(const da_pool *pool, int *is_asleep);
+
+// Gives a sleeping pool, and the descendants that fell asleep with it, their memory, contents and
+// reservations again. It waits for that room for `wait_ms`, in line with children and admissions;
+// UINT64_MAX waits for ever. After an error it is asleep, and whole.
+da_status da_pool_wake(const da_pool *pool, uint64_t wait_ms);
+
+// The same for an event loop: gives a wait. The da_wait_poll that finds room makes the copies, and
+// gives one more handle of the pool, to be destroyed like any other.
+da_status da_pool_begin_wake(const da_pool *pool, da_wake wake, void *context, da_wait **wait);
 
 // The message of this thread's last failed call, or "". Valid until its next failed call.
 const char *da_last_error(void);

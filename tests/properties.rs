@@ -19,6 +19,7 @@ mod models {
     pub mod kv_cache;
     pub mod plan;
     pub mod pool;
+    pub mod sleep;
     pub mod trace;
     pub mod views;
 }
@@ -93,4 +94,9 @@ fn a_damaged_checkpoint_is_refused_or_can_be_read() {
 #[test]
 fn plans_are_valid_and_never_serve_overlapping_blocks() {
     seeded(500, 512, models::plan::check);
+}
+
+#[test]
+fn pools_that_sleep_and_wake_at_random_keep_every_byte() {
+    seeded(100, 1700, models::sleep::check);
 }

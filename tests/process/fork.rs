@@ -10,7 +10,7 @@ use device_arena::{CpuDevice, KvCache, Pool};
 use crate::{MIB, alone, written};
 
 /// The wait status of a forked child that has twenty seconds for `work`.
-fn in_a_child(work: impl FnOnce()) -> libc::c_int {
+pub fn in_a_child(work: impl FnOnce()) -> libc::c_int {
     let mut status = 0;
     // SAFETY: the child leaves without running destructors.
     unsafe {

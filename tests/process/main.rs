@@ -9,6 +9,7 @@ mod fork;
 mod guest;
 mod moves;
 mod recording;
+mod sleep;
 mod threads;
 
 use std::alloc::{GlobalAlloc, Layout, System};

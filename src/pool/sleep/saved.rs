@@ -40,8 +40,8 @@ struct TrimOnDrop(Pool);
 
 impl Drop for TrimOnDrop {
     fn drop(&mut self) {
-        // If the driver fails, the pages stay free.
-        let _ = self.0.trim();
+        // Growth may have committed more than the shelf was lent. If the driver fails, pages stay free.
+        let _ = self.0.trim().and_then(|()| self.0.state().lender.release_free_pages());
     }
 }
 

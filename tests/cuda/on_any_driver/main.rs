@@ -20,6 +20,7 @@ mod pages;
 mod pool;
 mod shapes;
 mod sharing;
+mod sleep;
 mod streams;
 mod strided;
 mod suite;

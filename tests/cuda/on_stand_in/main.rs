@@ -26,6 +26,7 @@ mod programs;
 mod raw;
 mod reuse;
 mod sharing;
+mod sleep;
 mod staging;
 mod strictness;
 mod strided;

@@ -70,6 +70,7 @@ class PoolStats(_Struct):
         ("live_blocks", c_size_t),
         ("allocations", c_uint64),
         ("failures", c_uint64),
+        ("sleeping_bytes", c_size_t),
     )
 
 
@@ -85,6 +86,7 @@ class KvOptions(_Struct):
         ("spill_to", c_void_p),
         ("null_block", c_uint64),
         ("plane_token_bytes", POINTER(c_size_t)),
+        ("save_prefixes", c_uint64),
     )
 
 

@@ -50,6 +50,8 @@ class Stats:
     """The number of blocks served."""
     failures: int
     """The number of requests refused."""
+    sleeping_bytes: int
+    """The pages that have given up their memory to sleep. Their blocks are still live."""
 
 
 @dataclasses.dataclass
