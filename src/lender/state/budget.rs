@@ -249,13 +249,21 @@ impl Budget {
         self.parked.extend(claims.iter().map(|&claim| (claim.pool, claim)));
     }
 
-    /// What `top` would cost its parent with the parked claims of `pools`.
-    pub fn cost_with(&mut self, top: PoolId, pools: &[PoolId]) -> usize {
-        let claims = self.take_parked(pools);
-        claims.iter().for_each(|&claim| self.apply(claim));
-        let cost = self.of(top).cost();
-        claims.iter().for_each(|claim| self.park(claim.pool));
-        cost
+    /// What `top` would cost its parent with only the own claims of `pools`, which are in order.
+    pub fn cost_of(&self, top: PoolId, pools: &[PoolId]) -> usize {
+        let key = |pool: PoolId| (self.of(pool).depth, pool);
+        let mut children: BTreeMap<_, isize> = pools.iter().map(|&pool| (key(pool), 0)).collect();
+        while let Some(((_, pool), mut cost)) = children.pop_last() {
+            if pools.binary_search(&pool).is_ok() {
+                let own = self.own_claim(pool);
+                cost = (cost + own.used + own.promised).max(own.reserved + own.admitted);
+            }
+            match self.of(pool).parent.filter(|_| pool != top) {
+                Some(parent) => *children.entry(key(parent)).or_default() += cost,
+                None => return cost as usize,
+            }
+        }
+        0
     }
 
     /// Counts so many more of the pool's pages as absent, or fewer.

@@ -152,13 +152,13 @@ impl<'a> Transit<'a> {
         self.lender.with(|state| state.park(&self.pools));
     }
 
-    /// The room that the top pool has when they are awake, and the bytes of their absent pages that
+    /// The room that they need to be awake, and the bytes of their pages that
     /// lie outside of that, since they are only cached.
     pub fn room_needed(&self) -> (usize, usize) {
         let pages: usize = self.pages().values().map(RangeSet::total).sum();
         self.lender.with(|state| {
             let used: isize = self.pools.iter().map(|&it| state.budget.own_claim(it).used).sum();
-            (state.budget.cost_with(self.top, &self.pools), pages.saturating_sub(used as usize))
+            (state.budget.cost_of(self.top, &self.pools), pages.saturating_sub(used as usize))
         })
     }
 

@@ -118,7 +118,8 @@ pub unsafe fn restore(device: &dyn Device, runs: &[(Range<usize>, Contents)]) ->
     }
     // SAFETY: the caller's promise.
     if uploads.is_empty() { Ok(()) } else { unsafe { device.write_many(&uploads, None) } }?;
-    device.stream().map_or(Ok(()), |stream| stream.synchronize())
+    let has_fills = runs.iter().any(|(_, contents)| *contents == Contents::Zeros);
+    device.stream().filter(|_| has_fills).map_or(Ok(()), |stream| stream.synchronize())
 }
 
 /// # Safety
