@@ -258,12 +258,19 @@ impl<D: Device> Arena<D> {
         unsafe { std::ptr::read(&arena.memory) }.device
     }
 
+    /// Whether its device is a block of a sleeping pool.
+    #[cfg(feature = "allocator-api2")]
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.memory.device.sleep_flag().is_some_and(|flag| flag.is_set())
+    }
+
     /// A collection that was leaked may have left uninitialised bytes, which no block may read.
     #[inline]
     #[cfg_attr(not(feature = "allocator-api2"), allow(unused_variables))]
     fn clear_leaked(&self, from: usize) {
         #[cfg(feature = "allocator-api2")]
         if self.collections.get() > 0
+            && !self.is_asleep()
             && let Some(data) = self.memory.data.host()
         {
             // After a rewind to a mark, the collection may still lie before that.

@@ -110,7 +110,7 @@ impl<O: Writable> BlockOf<O> {
         if self.data().host().is_some() {
             return source.copy_to_host(self.as_mut_slice()?);
         }
-        let Some(stream) = self.stream() else {
+        let Some(stream) = self.stream().filter(|_| source.stream().is_some()) else {
             return self.copy_through_host(source.view());
         };
         let _steady = self.begin_work()?;

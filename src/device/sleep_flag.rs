@@ -3,22 +3,37 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering::SeqCst};
 
 use crate::error::{Error, Result, error};
 
 /// A clone is the same flag. Blocks, KV caches and graphs look at it before they use the memory.
 #[derive(Clone, Debug, Default)]
-pub struct SleepFlag(Arc<AtomicBool>);
+pub struct SleepFlag(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    is_set: AtomicBool,
+    /// How many families of pools have a block of this pool as their device.
+    inner_pools: AtomicIsize,
+}
 
 impl SleepFlag {
     #[inline(always)]
     pub(crate) fn is_set(&self) -> bool {
-        self.0.load(SeqCst)
+        self.0.is_set.load(SeqCst)
     }
 
     pub(crate) fn set(&self, is_asleep: bool) {
-        self.0.store(is_asleep, SeqCst);
+        self.0.is_set.store(is_asleep, SeqCst);
+    }
+
+    pub(crate) fn count_inner_pools(&self, more: isize) {
+        self.0.inner_pools.fetch_add(more, SeqCst);
+    }
+
+    pub(crate) fn has_inner_pools(&self) -> bool {
+        self.0.inner_pools.load(SeqCst) > 0
     }
 
     #[inline]

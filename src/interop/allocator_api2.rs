@@ -78,8 +78,11 @@ unsafe impl<D: Device + 'static> Allocator for &Arena<D> {
     #[inline]
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
         self.collections.set(self.collections.get() - usize::from(layout.size() > 0));
-        // SAFETY: the caller gives back a block of this size.
-        unsafe { start.write_bytes(0, layout.size()) }
+        // A sleep leaves the bytes initialised.
+        if !self.is_asleep() {
+            // SAFETY: the caller gives back a block of this size.
+            unsafe { start.write_bytes(0, layout.size()) }
+        }
     }
 }
 
@@ -110,9 +113,11 @@ unsafe impl Allocator for Pool {
 
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
         if layout.size() > 0 {
-            // SAFETY: the caller gives back a block of this size, and the zeros initialise it.
+            // SAFETY: the caller gives back a block of this size, which zeros or a sleep initialise.
             let block = unsafe {
-                start.write_bytes(0, layout.size());
+                if !self.is_asleep() {
+                    start.write_bytes(0, layout.size());
+                }
                 self.block_from_raw(start)
             };
             debug_assert!(block.is_ok(), "the block is this pool's");
@@ -125,6 +130,19 @@ mod tests {
     use allocator_api2::boxed::Box;
 
     use crate::{Arena, CpuDevice};
+
+    #[test]
+    fn collections_can_be_dropped_while_their_pool_sleeps() {
+        let pool = crate::Pool::new(CpuDevice::new().unwrap()).unwrap();
+        let arena = Arena::new(pool.alloc(1024).unwrap().into_device().unwrap());
+        let boxes = (Box::new_in(1u8, pool.clone()), Box::new_in(1u8, &arena));
+        std::mem::forget(Box::new_in(1u8, &arena));
+        // SAFETY: the boxes are only dropped.
+        unsafe { pool.sleep_discarding() }.unwrap();
+        drop(boxes);
+        drop(arena);
+        assert_eq!(pool.stats().live_blocks(), 0);
+    }
 
     #[test]
     fn a_leaked_collection_leaves_only_zeros() {

@@ -68,6 +68,7 @@ impl Lender {
             poisoned: poison::Regions::of(&*device),
             device,
         };
+        lender.device.sleep_flag().iter().for_each(|flag| flag.count_inner_pools(1));
         let committed = lender.committed_prefix(ceiling);
         lender.with(|state| state.adopt_committed(committed.clone()));
         lender.watch.tell(Change::Committed, committed);
@@ -247,6 +248,7 @@ impl Lender {
 
 impl Drop for Lender {
     fn drop(&mut self) {
+        self.device.sleep_flag().iter().for_each(|flag| flag.count_inner_pools(-1));
         self.poisoned.allow_all(&*self.device);
     }
 }

@@ -47,9 +47,8 @@ static void a_model_sleeps_in(const char *name) {
     OK(da_pool_free(pool, other));
     EXPECT(calls == 1);
     OK(da_wait_poll(wait, &same, NULL));
-    EXPECT(same != NULL && !is_asleep(model) && ((char *)weights)[3 * MIB - 1] == 7);
+    EXPECT(same == model && !is_asleep(model) && ((char *)weights)[3 * MIB - 1] == 7);
     OK(da_wait_destroy(wait));
-    OK(da_pool_destroy(same));
 
     OK(da_pool_sleep_discarding(model, NULL));
     OK(da_pool_wake(model, 0));

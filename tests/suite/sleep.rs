@@ -286,6 +286,30 @@ fn a_hook_can_put_one_model_to_sleep_to_wake_another() {
 }
 
 #[test]
+fn the_hooks_of_two_pools_that_wake_at_once_do_not_wait_for_each_other() {
+    let (pool, first, host) = pools();
+    let models = [first, pool.child().build().unwrap()];
+    let _blocks = models.each_ref().map(|model| model.alloc(MIB).unwrap());
+    let in_hooks = Arc::new(std::sync::Barrier::new(2));
+    for (model, other) in models.iter().zip(models.iter().rev().cloned()) {
+        sleep(model, &host).unwrap();
+        let (host, in_hooks) = (host.clone(), in_hooks.clone());
+        model.on_out_of_memory(move |_| {
+            in_hooks.wait();
+            let _ = sleep(&other, &host);
+            false
+        });
+    }
+    let _all = pool.alloc(64 * MIB).unwrap();
+    std::thread::scope(|threads| {
+        for model in &models {
+            threads.spawn(|| refused(model.wake(), ErrorKind::OutOfMemory, &["cannot wake"]));
+        }
+    });
+    models.iter().for_each(|model| model.on_out_of_memory(|_| false));
+}
+
+#[test]
 fn a_cycle_never_has_both_copies_whole() {
     let (pool, model, host) = pools();
     let (now, most) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
@@ -318,6 +342,12 @@ fn a_pool_can_sleep_in_a_relative_under_one_limit() {
         model.wake().unwrap();
         has_mark(&block, 1);
     }
+    sleep(&model, &pool).unwrap();
+    let (rest, mut waking) = (pool.alloc(16 * MIB).unwrap(), pin!(model.wake_async()));
+    let mut context = Context::from_waker(Waker::noop());
+    assert!(waking.as_mut().poll(&mut context).is_pending());
+    drop(rest);
+    assert_eq!(waking.poll(&mut context), Poll::Ready(Ok(())));
     refused(sleep(&pool, &model), ErrorKind::InvalidInput, &["in itself"]);
     refused(sleep(&model, &model), ErrorKind::InvalidInput, &["in itself"]);
 }
@@ -358,7 +388,11 @@ fn a_pool_that_another_sleeps_in_can_sleep_but_not_discard() {
     refused(discard(&host), ErrorKind::InvalidInput, &["another sleeps in"]);
     sleep(&host, &further).unwrap();
     is_refused_asleep(model.wake());
+    let inner = Pool::new(further.alloc(MIB).unwrap().into_device().unwrap()).unwrap();
     host.wake().and_then(|()| model.wake()).and_then(|()| discard(&host)).unwrap();
+    refused(discard(&further), ErrorKind::InvalidInput, &["built on"]);
+    drop(inner);
+    discard(&further).unwrap();
     has_mark(&block, 1);
 }
 

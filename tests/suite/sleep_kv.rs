@@ -133,6 +133,7 @@ fn an_admitted_request_gives_up_its_room_and_has_it_again() {
     refused(sleep(&request, &host), ErrorKind::InvalidInput, &["KV cache of a pool above"]);
     sleep(&model, &host).unwrap();
     assert_eq!(pool.available(), 16 * MIB);
+    assert_eq!(request.stats().held_bytes(), 0);
     refused(request.wake(), ErrorKind::InvalidInput, &["KV cache of a pool above"]);
     drop((gone, other));
     assert_eq!(pool.stats().sleeping_bytes(), 17 << 16);
@@ -141,6 +142,10 @@ fn an_admitted_request_gives_up_its_room_and_has_it_again() {
     let _rest = pool.alloc(pool.available()).unwrap();
     has_mark(&sequence, 1);
     sequence.grow(1024 - TOKENS).and_then(|()| request.alloc(MIB)).unwrap();
+
+    sequence.move_to(&builder(&host).build().unwrap()).unwrap();
+    sleep(&request, &host).unwrap();
+    is_refused_asleep(sequence.move_to(&cache));
     pool.check();
 }
 
@@ -156,6 +161,8 @@ fn a_cache_goes_on_without_a_lower_tier_that_sleeps() {
     assert_eq!(far.stats().held_bytes(), 0);
     far.wake().unwrap();
     assert_eq!((found(&cache, 1), found(&cache, 9)), (256, 0));
+    discard(&near).and_then(|_| near.wake()).unwrap();
+    assert!((1..20).all(|mark| found(&cache, mark) == 0));
     far.check();
 }
 

@@ -11,7 +11,7 @@ use super::boundary::{self, SizedStruct, cleared, given};
 use super::handles::create;
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
-use super::waits::{da_wait, da_wake};
+use super::waits::{Served, da_wait, da_wake};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn da_pool_begin_child(
         let (result, parent) = (cleared(wait, "wait")?, given(parent, "parent")?);
         // SAFETY: the header's contract.
         let child = unsafe { builder(parent, options)? };
-        let future = async { Ok((child.await?, Vec::new())) };
+        let future = async { Ok(Served::New(child.await?, Vec::new())) };
         // SAFETY: the contract of `da_wake`.
         *result = create(unsafe { da_wait::new(future, parent.family.clone(), 0, wake, context)? });
         Ok(())

@@ -16,7 +16,7 @@ use super::kv_prompts::{da_prompt, read};
 use super::pool::{Family, da_pool};
 use super::sequences::da_sequence;
 use super::status::{da_status, error, guarded};
-use super::waits::{da_wait, da_wake};
+use super::waits::{Served, da_wait, da_wake};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -124,7 +124,9 @@ pub unsafe extern "C" fn da_prompt_begin_admission(
         // SAFETY: the header's contract, and that of `da_wake`.
         unsafe {
             let (admission, family) = admission(prompt, caches, count, tokens, options)?;
-            *result = create(da_wait::new(admission.into_future(), family, count, wake, context)?);
+            let waiting = admission.into_future();
+            let future = async { waiting.await.map(|(pool, all)| Served::New(pool, all)) };
+            *result = create(da_wait::new(future, family, count, wake, context)?);
         }
         Ok(())
     })

@@ -11,7 +11,7 @@ use super::boundary::{cleared, give, given};
 use super::handles::create;
 use super::pool::da_pool;
 use super::status::{da_status, guarded};
-use super::waits::{da_wait, da_wake};
+use super::waits::{Served, da_wait, da_wake};
 
 type Bytes<'a> = Option<&'a mut MaybeUninit<usize>>;
 
@@ -76,7 +76,7 @@ pub extern "C" fn da_pool_wake(pool: Option<&da_pool>, wait_ms: u64) -> da_statu
 }
 
 /// The same for an event loop: gives a wait. The da_wait_poll that finds room makes the copies, and
-/// gives one more handle of the pool, to be destroyed like any other.
+/// gives `pool` itself, and no new handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_begin_wake(
     pool: Option<&da_pool>,
@@ -85,11 +85,11 @@ pub unsafe extern "C" fn da_pool_begin_wake(
     wait: Option<&mut MaybeUninit<*mut da_wait>>,
 ) -> da_status {
     guarded(|| {
-        let (result, da_pool { pool, family }) = (cleared(wait, "wait")?, given(pool, "pool")?);
-        let pool = pool.clone();
-        let future = async move { pool.wake_async().await.map(|()| (pool, Vec::new())) };
+        let (result, handle) = (cleared(wait, "wait")?, given(pool, "pool")?);
+        let (waking, same) = (handle.pool.wake_async(), std::ptr::from_ref(handle).cast_mut());
+        let future = async move { waking.await.map(|()| Served::Woken(same)) };
         // SAFETY: the contract of `da_wake`.
-        *result = create(unsafe { da_wait::new(future, family.clone(), 0, wake, context)? });
+        *result = create(unsafe { da_wait::new(future, handle.family.clone(), 0, wake, context)? });
         Ok(())
     })
 }

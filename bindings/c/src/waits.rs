@@ -21,7 +21,15 @@ use super::status::{da_status, error, guarded};
 /// not called once da_wait_destroy has returned.
 pub type da_wake = Option<unsafe extern "C" fn(context: *mut c_void)>;
 
-type Outcome = Result<(Pool, Vec<Sequence>)>;
+/// What a wait comes to.
+pub(super) enum Served {
+    /// A child or a request, with its sequences.
+    New(Pool, Vec<Sequence>),
+    /// The caller's own handle.
+    Woken(*mut da_pool),
+}
+
+type Outcome = Result<Served>;
 
 /// A request's place in the line for room. One thread at a time may use it.
 pub struct da_wait {
@@ -97,7 +105,7 @@ impl Drop for da_wait {
 /// Tries again, and never waits for room. If there is none yet, it gives DA_OK and a null `pool`: the
 /// request then stands in line, and its da_wake is called when room appears. An error is final.
 ///
-/// `sequences` gets one for each cache of an admission. For a child pool it may be null.
+/// `sequences` gets one for each cache of an admission. For a child pool or a wake it may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_wait_poll(
     wait: Option<&mut da_wait>,
@@ -115,10 +123,14 @@ pub unsafe extern "C" fn da_wait_poll(
             return Ok(());
         };
         wait.future = None;
-        let (pool, sequences) = outcome?;
-        *result = create(da_pool { family: wait.family.clone(), pool });
-        for (place, sequence) in places.iter_mut().zip(sequences) {
-            place.write(create(da_sequence(sequence)));
+        match outcome? {
+            Served::New(pool, sequences) => {
+                *result = create(da_pool { family: wait.family.clone(), pool });
+                for (place, sequence) in places.iter_mut().zip(sequences) {
+                    place.write(create(da_sequence(sequence)));
+                }
+            }
+            Served::Woken(handle) => *result = handle,
         }
         Ok(())
     })

@@ -36,6 +36,9 @@ impl<'a> OnDevice<'a> {
     /// # Safety
     /// The runs lie within both blocks, and the caller has this block's to itself.
     pub unsafe fn write_from(&self, source: Option<BlockView<'_>>, walk: &Walk) -> Result<bool> {
+        if source.is_some_and(|source| source.stream().is_none()) {
+            return Ok(false);
+        }
         source.iter().try_for_each(|source| source.use_on(self.stream))?;
         let source = source.map(|source| source.data());
         // SAFETY: the caller's promise, and `use_on` has checked that they share a context.

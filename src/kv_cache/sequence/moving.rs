@@ -65,6 +65,7 @@ impl Sequence {
                 "cannot move {self:?}: it has forgotten tokens that the other cache keeps for good"
             ));
         }
+        self.request.iter().try_for_each(|request| request.sleep.check())?;
         for store in [&from, to] {
             store.check_awake()?;
             store.refuse_capture()?;

@@ -42,6 +42,10 @@ impl Store {
             }
             self.give_back_spare(own);
         });
+        // The weights that computed its prefixes are likely to be replaced.
+        for lower in self.tiers().skip(1).filter(|_| how == Shedding::Discard) {
+            lower.change(|own| own.forget_contents());
+        }
     }
 
     /// Evicts as many blocks as are idle now, through the lower tier.

@@ -143,7 +143,10 @@ impl Store {
             own.index.tiers[number as usize].mark(&blocks);
             parts.push((places, Sources { tier, blocks }));
         }
+        // A sleep of this cache waits for the marks.
+        own.mark(targets);
         drop(own);
+        let _marks = scopeguard::guard((), |()| self.blocks.lock().unmark(targets));
 
         let (mut restored, mut unused) = (sources, targets.iter().copied());
         for (places, sources) in parts {

@@ -38,6 +38,7 @@ impl Store {
         recount: impl FnMut() -> usize,
     ) -> Result<Vec<u32>> {
         self.check_awake()?;
+        payer.pool.sleep.check()?;
         let mut promise = self.change(|own| self.promise(own, payer, count, Terms::Free)).ok();
         if promise.is_none() {
             let mut asking = Asking { store: self, payer, recount, promise: None };

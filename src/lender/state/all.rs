@@ -10,6 +10,7 @@ use super::sleep::Sleep;
 use super::space::Space;
 use super::unfinished::{Unfinished, User};
 use super::waiters::Waiters;
+use crate::device::SleepFlag;
 use crate::lender::need::{Refusal, total};
 use crate::range_set::RangeSet;
 use crate::sync::{forks, survivor};
@@ -117,6 +118,9 @@ impl State {
         claims: &[Claim],
         arrival: Arrival,
     ) -> Result<(), Refusal> {
+        if self.sleep.is_asleep(request) {
+            return Err(SleepFlag::error().into());
+        }
         self.budget.try_admit(request, claims, arrival)?;
         self.wake_for(claims);
         Ok(())

@@ -84,9 +84,17 @@ impl Sleep {
         self.shelves.remove(&pool);
     }
 
-    /// Every pool, in order.
-    pub(in crate::lender) fn pools(&self) -> impl Iterator<Item = PoolId> {
-        self.flags.keys().copied()
+    /// `top` and its descendants, in order.
+    pub(in crate::lender) fn within(
+        &self,
+        top: PoolId,
+        budget: &Budget,
+    ) -> impl Iterator<Item = PoolId> {
+        self.flags.keys().copied().filter(move |&pool| budget.is_within(pool, top))
+    }
+
+    pub(in crate::lender) fn hosts_another(&self, pool: PoolId) -> bool {
+        self.shelves.contains(&pool) || self.flags[&pool].has_inner_pools()
     }
 
     pub(super) fn is_asleep(&self, pool: PoolId) -> bool {
@@ -166,18 +174,26 @@ impl Sleep {
 }
 
 impl State {
-    /// Begins this thread's transit over `top` and its descendants, or gives the thread that has one
-    /// over some of them.
-    pub(in crate::lender) fn begin_transit(&mut self, top: PoolId) -> Result<(), u64> {
+    /// The pools within `top` that have their room, or some memory.
+    pub(in crate::lender) fn not_fully_asleep(&self, top: PoolId) -> Vec<PoolId> {
+        let Sleep { owners, absent, .. } = &self.sleep;
+        let present = owners.iter().filter(|(run, _)| absent.count((*run).clone()) < run.len());
+        let with_memory: BTreeSet<_> = present.map(|(_, &pool)| pool).collect();
+        let within = self.sleep.within(top, &self.budget);
+        within.filter(|pool| !self.budget.is_parked(*pool) || with_memory.contains(pool)).collect()
+    }
+
+    /// Begins this thread's transit over `top` and its descendants, unless there is one over any of them.
+    pub(in crate::lender) fn begin_transit(&mut self, top: PoolId) -> bool {
         let budget = &self.budget;
         let overlaps =
-            |it: &&Transit| budget.is_within(top, it.top) || budget.is_within(it.top, top);
-        if let Some(other) = self.sleep.transits.iter().find(overlaps) {
-            return Err(other.thread);
+            |it: &Transit| budget.is_within(top, it.top) || budget.is_within(it.top, top);
+        if self.sleep.transits.iter().any(overlaps) {
+            return false;
         }
         let thread = thread_number();
         self.sleep.transits.push(Transit { top, thread, returns: Vec::new(), closed: Vec::new() });
-        Ok(())
+        true
     }
 
     /// Ends it, and takes back what was given back during it.
@@ -255,6 +271,7 @@ impl State {
             self.sleep.set_contents(pages.clone(), None);
         }
         self.sleep.disown(pages);
+        self.returns += 1;
         self.make_free(pool, &present, users);
     }
 

@@ -1,5 +1,6 @@
 //! The lender's part in putting pools to sleep and waking them. `pool/sleep` has the order of the steps.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,9 +9,9 @@ use super::taker::Taker;
 use crate::error::{Result, error};
 use crate::lender::need::{Loan, Need, Refusal, Terms};
 use crate::lender::shared::Lender;
-use crate::lender::state::{Borrower, Claim, PoolId, State, Token, Urge};
+use crate::lender::state::{Borrower, Claim, PoolId, Token, Urge};
 use crate::range_set::RangeSet;
-use crate::sync::{Backoff, ForkDelay, thread_number};
+use crate::sync::{self, Backoff, ForkDelay};
 
 /// One thread's right to put a pool and its descendants to sleep, or to wake them.
 pub(crate) struct Transit<'a> {
@@ -20,42 +21,49 @@ pub(crate) struct Transit<'a> {
     pools: Vec<PoolId>,
 }
 
+sync::thread_local!(
+    /// How many transits this thread has. A hook that it calls in one may begin another.
+    static TRANSITS: Cell<usize> = Cell::new(0)
+);
+
 impl<'a> Transit<'a> {
-    /// Waits for other threads' transits over the same pools.
+    /// Waits for another transit over the same pools, unless that could be waiting for this thread.
     fn begin(lender: &'a Lender, top: PoolId) -> Result<Self> {
         let mut backoff = Backoff::long();
-        while let Err(thread) = lender.with(|state| state.begin_transit(top)) {
-            if thread == thread_number() {
-                let why = "this thread is in the middle of putting it to sleep or waking it";
+        while !lender.with(|state| state.begin_transit(top)) {
+            if TRANSITS.with(Cell::get) > 0 {
+                let why = "it is in the middle of that, and a hook cannot wait for the end";
                 return Err(error!(InvalidInput, "a pool cannot sleep or wake now: {why}"));
             }
             backoff.pause();
         }
+        TRANSITS.with(|count| count.set(count.get() + 1));
         Ok(Self { lender, top, pools: Vec::new() })
     }
 
-    /// Concerns the pools within `top` that still have their room.
+    /// Concerns the pools within `top` that still have room or memory.
     pub fn to_sleep(lender: &'a Lender, top: PoolId) -> Result<Self> {
         let mut transit = Self::begin(lender, top)?;
-        transit.choose(|state, pool| !state.budget.is_parked(pool))?;
+        transit.pools = lender.with(|state| state.not_fully_asleep(top));
         Ok(transit)
     }
 
     /// Concerns the pools within `top` that fell asleep with it. `None` if it is awake.
     pub fn to_wake(lender: &'a Lender, top: PoolId) -> Result<Option<(Self, Token)>> {
         let mut transit = Self::begin(lender, top)?;
-        let Some(nap) = lender.with(|state| state.sleep.nap(top).cloned()) else { return Ok(None) };
-        transit.choose(|state, pool| state.sleep.nap(pool) == Some(&nap))?;
-        Ok(Some((transit, nap)))
+        let nap = lender.with(|state| {
+            let nap = state.sleep.nap(top)?;
+            let within = state.sleep.within(top, &state.budget);
+            transit.pools = within.filter(|&pool| state.sleep.nap(pool) == Some(nap)).collect();
+            Some(nap.clone())
+        });
+        Ok(nap.map(|nap| (transit, nap)))
     }
 
-    fn choose(&mut self, wanted: impl Fn(&State, PoolId) -> bool) -> Result<()> {
+    /// Fails if they pay for memory of another pool's borrower.
+    pub fn check_bills(&self) -> Result<()> {
         let _no_fork = ForkDelay::new();
-        let others = self.lender.with(|state| {
-            let within = state.sleep.pools().filter(|&it| state.budget.is_within(it, self.top));
-            self.pools = within.filter(|&pool| wanted(state, pool)).collect();
-            state.borrowers.of_pools(|pool| !self.has(pool))
-        });
+        let others = self.lender.with(|state| state.borrowers.of_pools(|pool| !self.has(pool)));
         if others.iter().any(|borrower| borrower.bills_any(&self.pools)) {
             return Err(error!(
                 InvalidInput,
@@ -74,9 +82,9 @@ impl<'a> Transit<'a> {
         self.pools.is_empty()
     }
 
-    /// Whether one of them has the saved copy of another pool.
-    pub fn has_saved_copies(&self) -> bool {
-        self.lender.with(|state| state.sleep.shelves.iter().any(|&shelf| self.has(shelf)))
+    /// Whether one of them has the saved copy of another pool, or a block that is another's device.
+    pub fn has_other_pools_memory(&self) -> bool {
+        self.lender.with(|state| self.pools.iter().any(|&pool| state.sleep.hosts_another(pool)))
     }
 
     /// Visits their borrowers, the newest first. A KV cache thus comes before its lower tier.
@@ -92,12 +100,14 @@ impl<'a> Transit<'a> {
     }
 
     /// From now on the pools are lent nothing, and their blocks refuse to be used.
-    pub fn mark_asleep(&self, nap: &Token) {
+    pub fn mark_asleep(&mut self, nap: &Token) {
         let (turn, mut backoff) = (self.lender.take_turn(), Backoff::default());
         while self.lender.with(|state| state.pending_loans > 0) {
             backoff.pause();
         }
         self.lender.with(|state| {
+            // Children may have been made meanwhile.
+            self.pools = state.not_fully_asleep(self.top);
             self.pools.iter().for_each(|&pool| state.sleep.set_nap(pool, Some(nap)));
             // Those who wait within the pools are refused now.
             state.waiters.wake_all();
@@ -180,6 +190,7 @@ impl<'a> Transit<'a> {
 
 impl Drop for Transit<'_> {
     fn drop(&mut self) {
+        TRANSITS.with(|count| count.set(count.get() - 1));
         self.lender.with(|state| state.end_transit(self.top));
     }
 }

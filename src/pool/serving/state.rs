@@ -151,7 +151,7 @@ impl PoolState {
         let stats = self.counters.stats().with_sleeping(absent.unwrap_or(0));
         let (held, peak) = self.lender.held(self.id);
         let held = self.lender.paging.held_under(self.limit(), held);
-        if self.is_root() {
+        if self.is_root() || self.sleep.is_set() {
             return stats.with_held(held, peak);
         }
         // The KV blocks that a child pays for lie on the pages of an ancestor's cache.

@@ -35,8 +35,12 @@ pub fn pieces(run: Range<usize>, page: Alignment) -> impl Iterator<Item = Range<
     starts.map(move |start| start.max(run.start)..run.end.min(start + unit.get()))
 }
 
+pub fn batch_len(all: &BTreeMap<PoolId, RangeSet>) -> usize {
+    (all.values().map(RangeSet::total).sum::<usize>() / 16).clamp(LEAST, MOST)
+}
+
 pub fn batches(all: &BTreeMap<PoolId, RangeSet>, page: Alignment) -> Vec<Batch> {
-    let len = (all.values().map(RangeSet::total).sum::<usize>() / 16).clamp(LEAST, MOST);
+    let len = batch_len(all);
     let mut batches: Vec<Batch> = Vec::new();
     for (&pool, pages) in all {
         for piece in pages.iter().flat_map(|run| pieces(run, page)) {

@@ -63,7 +63,8 @@ impl Pool {
     ///
     /// # Safety
     /// From this call until the pool wakes, nothing uses a slice, pointer or operand that was taken
-    /// from its blocks. During this call no other thread uses the blocks, other than to drop them.
+    /// from its blocks. During this call other threads may drop its blocks and sequences, or wait for
+    /// its room, but do not use the blocks or ask for new ones.
     pub unsafe fn sleep(&self, target: &Pool) -> Result<Slept> {
         if target.state().is_within(self.state()) {
             return Err(error!(
@@ -81,8 +82,8 @@ impl Pool {
     /// prefixes, and the sequences that they have now publish no more.
     ///
     /// # Errors
-    /// As `sleep`, and `InvalidInput` while another pool sleeps in this one. If the pool is
-    /// [asleep](Self::is_asleep) after an error, its contents may be gone.
+    /// As `sleep`, and `InvalidInput` while another pool sleeps in this one, or has one of its blocks as
+    /// its device. If the pool is [asleep](Self::is_asleep) after an error, its contents may be gone.
     ///
     /// # Safety
     /// As `sleep`. No slice from before is used after waking either.
@@ -135,12 +136,16 @@ impl Pool {
             return Err(error!(Unavailable, "{id}: a pool cannot sleep on a device without pages"));
         }
         let token = Token(Arc::new(nap));
-        let (nap, transit) = (Nap::of(&token), Transit::to_sleep(lender, pool.id)?);
+        let (nap, mut transit) = (Nap::of(&token), Transit::to_sleep(lender, pool.id)?);
         if transit.is_empty() {
             return Ok(Slept::default());
-        } else if nap.shelf.is_none() && transit.has_saved_copies() {
-            return Err(error!(InvalidInput, "{id}: cannot discard a pool that another sleeps in"));
+        } else if nap.shelf.is_none() && transit.has_other_pools_memory() {
+            return Err(error!(
+                InvalidInput,
+                "{id}: cannot discard a pool that another sleeps in, or is built on"
+            ));
         }
+        transit.check_bills()?;
         let (held, _) = lender.held(pool.id);
         drop(outside_captures(device)?);
         device.synchronize()?;
@@ -151,8 +156,8 @@ impl Pool {
 
         transit.mark_asleep(&token);
         let mut is_discarded = false;
-        // Another thread's spill may have queued a copy to one of the caches meanwhile.
-        let saved = device.synchronize().and_then(|()| {
+        // Meanwhile a waiter may have been admitted, or a spill queued to one of the caches.
+        let saved = transit.check_bills().and_then(|()| device.synchronize()).and_then(|()| {
             is_discarded = nap.shelf.is_none();
             if is_discarded {
                 transit.each_borrower(|borrower| borrower.shed(Shedding::Discard));
@@ -176,6 +181,7 @@ impl Pool {
         let (pool, lender) = (&**self.state(), &*self.state().lender);
         let Some((transit, token)) = Transit::to_wake(lender, pool.id)? else { return Ok(()) };
         let (nap, device) = (Nap::of(&token), lender.device().id());
+        transit.check_bills()?;
         nap.shelf.iter().try_for_each(|shelf| shelf.state().sleep.check())?;
         drop(outside_captures(lender.device())?);
         let _room = take_room(pool, &transit, nap, (arrival, hooks))?;

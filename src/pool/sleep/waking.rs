@@ -1,9 +1,9 @@
 //! Taking room for sleeping pools, and giving their pages memory and contents again.
 
-use super::batches::{Batch, batches, overlap};
+use super::batches::{Batch, batch_len, batches, overlap};
 use super::saved::{Nap, outside_captures, restore};
 use crate::error::Result;
-use crate::lender::{Arrival, Claim, Need, Shedding, Transit};
+use crate::lender::{Arrival, Claim, Contents, Need, Shedding, Transit};
 use crate::pool::{Hooks, PoolState, Refused};
 use crate::range_set::RangeSet;
 
@@ -21,13 +21,7 @@ pub fn take_room<'a>(
     if needed > most {
         return Err(pool.hopeless("wake a pool of", needed, most).into());
     }
-    // Copies under the same limits make room as they are restored.
-    let credit = match nap.shelf_beside(pool) {
-        Some(shelf) => {
-            Claim::used(shelf.state().id, -(shelf.stats().live_bytes().min(needed) as isize))
-        }
-        None => Claim::used(pool.id, 0),
-    };
+    let credit = credit(pool, transit, nap);
     let ask = |more: usize, hooks| {
         let need = Need { is_waking: true, ..Need::new(pool.id, arrival, needed) };
         let mut taker = transit.room_taker(Claim::used(pool.id, more as isize), credit);
@@ -43,6 +37,17 @@ pub fn take_room<'a>(
     }
     let kept = Claim::used(pool.id, -(cached as isize));
     Ok(scopeguard::guard((), move |()| pool.lender.with(|state| state.claim(&[kept]))))
+}
+
+/// Saved copies under the same limits make room as they are restored, but for the two batches that
+/// are in both places at a time.
+fn credit(pool: &PoolState, transit: &Transit<'_>, nap: &Nap) -> Claim {
+    let Some(shelf) = nap.shelf_beside(pool) else { return Claim::used(pool.id, 0) };
+    let pages = transit.pages();
+    let contents = |run| pool.lender.with(|state| state.sleep.contents(&run));
+    let runs = pages.values().flat_map(RangeSet::iter).flat_map(contents);
+    let saved: usize = runs.filter(|it| it.1 != Contents::Zeros).map(|it| it.0.len()).sum();
+    Claim::used(shelf.state().id, -(saved.saturating_sub(2 * batch_len(&pages)) as isize))
 }
 
 /// Wakes the pools of `transit`, which have their room. After an error they are asleep, and each page

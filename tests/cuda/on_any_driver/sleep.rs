@@ -111,3 +111,19 @@ fn a_graph_refuses_to_launch_while_any_of_its_memory_sleeps_and_replays_afterwar
     // All of it can end asleep.
     sleep(&pool, &host);
 }
+
+#[test]
+fn idle_prefixes_come_back_from_a_tier_in_a_file() {
+    let _driver = driver();
+    let pool = Pool::new(CudaDevice::new(0).unwrap()).unwrap();
+    let disk = Pool::new(FileDevice::new(std::env::temp_dir()).unwrap()).unwrap();
+    let lower = KvCache::builder(&disk, 1, 256).build().unwrap();
+    let cache = KvCache::builder(&pool, 1, 256).spill_to(&lower).build().unwrap();
+    let (mut sequence, bytes) = (cache.lookup(&[1; 17]), pattern(1, 4096));
+    sequence.grow(17).and_then(|()| sequence.block_mut(0, 0)?.copy_from_host(&bytes)).unwrap();
+    sequence.publish(&[1; 17]).unwrap();
+    drop(sequence);
+    assert_eq!(sleep(&pool, &disk), 0);
+    pool.wake().unwrap();
+    assert!(contents(cache.lookup(&[1; 17]).block(0, 0).unwrap()) == bytes);
+}

@@ -31,8 +31,8 @@ fn the_gpu_has_all_of_its_memory_back_and_is_waited_for_once_a_batch() {
     model.wake().unwrap();
     assert_eq!((driver.count("bytes"), driver.count("peak bytes")), (128 * MIB, 128 * MIB));
     let waits = waits().iter().sum::<usize>() - before;
-    println!("{} calls, of which {waits} wait", driver.count("calls") - calls);
-    assert!(waits <= 3 * 16 + 4, "{waits}");
+    let calls = driver.count("calls") - calls;
+    assert!(waits <= 3 * 16 + 2 && calls <= 1600, "{calls} calls, of which {waits} wait");
 }
 
 #[test]
