@@ -915,7 +915,7 @@ da_status da_pool_is_asleep(const da_pool *pool, int *is_asleep);
 da_status da_pool_wake(const da_pool *pool, uint64_t wait_ms);
 
 // The same for an event loop: gives a wait. The da_wait_poll that finds room makes the copies, and
-// gives one more handle of the pool, to be destroyed like any other.
+// gives `pool` itself, and no new handle.
 da_status da_pool_begin_wake(const da_pool *pool, da_wake wake, void *context, da_wait **wait);
 
 // The message of this thread's last failed call, or "". Valid until its next failed call.
@@ -966,7 +966,7 @@ uint32_t da_version(void);
 // Tries again, and never waits for room. If there is none yet, it gives DA_OK and a null `pool`: the
 // request then stands in line, and its da_wake is called when room appears. An error is final.
 //
-// `sequences` gets one for each cache of an admission. For a child pool it may be null.
+// `sequences` gets one for each cache of an admission. For a child pool or a wake it may be null.
 da_status da_wait_poll(da_wait *wait,
                        da_pool **pool,
                        da_sequence **sequences);

@@ -39,13 +39,13 @@ impl PoolBlock {
 impl AsRef<[u8]> for HostBlock {
     #[inline]
     fn as_ref(&self) -> &[u8] {
-        self.0.as_slice().expect("`into_host` has checked, and a block never moves")
+        self.0.as_slice().expect("the block is on the host, and is not used while it sleeps")
     }
 }
 
 impl AsMut<[u8]> for HostBlock {
     #[inline]
     fn as_mut(&mut self) -> &mut [u8] {
-        self.0.as_mut_slice().expect("`into_host` has checked, and a block never moves")
+        self.0.as_mut_slice().expect("the block is on the host, and is not used while it sleeps")
     }
 }

@@ -62,8 +62,8 @@ impl Pool {
     /// [asleep](Self::is_asleep) with part of its memory, until another call of this or of `wake`.
     ///
     /// # Safety
-    /// From this call until the pool wakes, nothing uses a slice, pointer or operand that was taken
-    /// from its blocks. During this call other threads may drop its blocks and sequences, or wait for
+    /// From this call until the pool wakes, nothing uses a slice, pointer, operand, collection or
+    /// `HostBlock` that was made from its blocks. During this call other threads may drop its blocks and sequences, or wait for
     /// its room, but do not use the blocks or ask for new ones.
     pub unsafe fn sleep(&self, target: &Pool) -> Result<Slept> {
         if target.state().is_within(self.state()) {

@@ -41,6 +41,8 @@ impl Drop for Note {
 /// In both of these, the memory is dropped before its note.
 struct Marked {
     block: PoolBlock,
+    /// The child that has only this block, if there is one.
+    child: Option<Pool>,
     note: Arc<Note>,
 }
 
@@ -55,6 +57,8 @@ struct Copying {
 struct Shared {
     seed: u64,
     pool: Pool,
+    /// For pools to sleep in.
+    far: Pool,
     cache: KvCache,
     kernels: Kernels,
     /// Whether a thread captures the cache's stream, so that others may be refused its use.
@@ -138,12 +142,13 @@ impl Worker<'_> {
 
     fn allocate(&mut self, stream: &Stream, len: usize) -> Result<Marked> {
         let (root, note) = (&self.shared.pool, self.note(len));
-        let pool = match self.random.u8(..3) {
-            0 => root.clone(),
-            1 => root.child().limit(len).build()?,
-            _ => root.child().reserve(len).build()?,
+        let child = match self.random.u8(..3) {
+            0 => None,
+            1 => Some(root.child().limit(len).build()?),
+            _ => Some(root.child().reserve(len).build()?),
         };
-        let mut made = Marked { block: pool.request().stream(stream).alloc(len)?, note };
+        let block = child.as_ref().unwrap_or(root).request().stream(stream).alloc(len)?;
+        let mut made = Marked { block, child: child.filter(|_| self.random.bool()), note };
         self.shared.fill(&mut made, stream, self.random.u8(..))?;
         Ok(made)
     }
@@ -177,7 +182,7 @@ impl Worker<'_> {
             Ok::<_, Error>(block)
         })?;
         self.blocks.extend(input);
-        self.blocks.push(Marked { block, note: output.clone() });
+        self.blocks.push(Marked { block, child: None, note: output.clone() });
         self.graphs.push(Copying { graph, input: note, output, _scratch: scratch });
         self.replay(self.graphs.len() - 1)
     }
@@ -241,12 +246,31 @@ impl Worker<'_> {
         self.shared.check(later.view(), 0)
     }
 
+    /// Puts `pool` to sleep, serves others meanwhile, and wakes it. Another thread's capture may
+    /// interrupt either step.
+    fn nap(&mut self, pool: &Pool) -> Result<()> {
+        // SAFETY: the pool has only this thread's memory, of which no operand is left.
+        unless_capturing(unsafe { pool.sleep(&self.shared.far) }.map(drop))?;
+        for Copying { graph, .. } in self.graphs.iter().filter(|it| it.graph.memory().is_asleep()) {
+            assert_eq!(graph.launch().unwrap_err().kind(), ErrorKind::Asleep);
+        }
+        if let Some(at) = self.random.choice(0..self.blocks.len()).filter(|_| self.random.bool()) {
+            drop(self.blocks.swap_remove(at));
+        }
+        unless_capturing(self.shared.serve(self.random.u8(..100), &self.main))?;
+        while pool.is_asleep() {
+            unless_capturing(pool.wake())?;
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
     fn step(&mut self) -> Result<()> {
         let (shared, len) = (self.shared, PAGE * self.random.usize(1..6));
         let block = self.random.choice(0..self.blocks.len());
         let graph = self.random.choice(0..self.graphs.len());
         let fits_a_graph = block.is_some_and(|at| self.has_room(3 * self.blocks[at].note.len));
-        match (self.random.u8(..32), block, graph) {
+        match (self.random.u8(..36), block, graph) {
             (0..6, ..) if self.has_room(len) => {
                 let stream = self.any_stream();
                 let made = self.allocate(&stream, len)?;
@@ -255,7 +279,7 @@ impl Worker<'_> {
             (0..9, Some(at), _) => drop(self.blocks.swap_remove(at)),
             (9..12, Some(at), _) => self.change(at)?,
             (12..14, Some(at), _) => {
-                let Marked { block, note } = &self.blocks[at];
+                let Marked { block, note, .. } = &self.blocks[at];
                 shared.check(block.view(), note.mark.load(SeqCst))?;
             }
             (14..18, Some(at), _) if fits_a_graph => self.capture(at)?,
@@ -269,6 +293,10 @@ impl Worker<'_> {
                 shared.mail.lock().unwrap().push(made);
             }
             (25, ..) => self.blocks.extend(shared.mail.lock().unwrap().pop()),
+            (26..29, Some(at), _) => {
+                self.blocks[at].child.clone().map_or(Ok(()), |child| self.nap(&child))?;
+            }
+            (29, _, Some(at)) => self.nap(&self.graphs[at].graph.memory().clone())?,
             _ => {
                 for _ in 0..4 {
                     let served = shared.serve(self.random.u8(..100), &self.main);
@@ -300,10 +328,11 @@ fn run_program(seed: u64) {
         Pool::builder(CudaDevice::new(0).unwrap()).limit(limit).build()
     };
     let open = |pool: &Pool| KvCache::builder(pool, 1, PAGE / 2).block_tokens(1);
-    let lower = open(&far.unwrap()).build().unwrap();
+    let far = far.unwrap();
+    let lower = open(&far).build().unwrap();
     let cache = open(&pool).spill_to(&lower).build().unwrap();
     let (captures_cache, mail) = (random.bool(), Mutex::default());
-    let shared = Shared { seed, pool: pool.clone(), cache, kernels, captures_cache, mail };
+    let shared = Shared { seed, pool: pool.clone(), far, cache, kernels, captures_cache, mail };
     std::thread::scope(|threads| {
         for number in 0..THREADS {
             let own = shared.cache.stream().filter(|_| captures_cache && number == 0);
