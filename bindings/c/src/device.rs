@@ -130,7 +130,7 @@ pub unsafe extern "C" fn da_device_open(
         let result = cleared(device, "device")?;
         // SAFETY: the header's contract.
         if let Some(file) = unsafe { text(name, "name")? }.filter(|it| it.starts_with("file:")) {
-            *result = create(da_device(Some(open(file)?)));
+            *result = create(da_device { device: Some(open(file)?), wrapping: None });
             return Ok(());
         }
         // SAFETY: the header's contract.
