@@ -155,6 +155,9 @@ mod manual {
     #[doc = include_str!("../docs/gpus/memory.md")]
     #[doc = include_str!("../docs/gpus/streams.md")]
     struct Gpus;
+    #[cfg(all(feature = "cuda", target_os = "linux"))]
+    #[doc = include_str!("../docs/gpus/candle.md")]
+    struct Candle;
     #[cfg(feature = "opencl")]
     #[doc = include_str!("../docs/gpus/opencl.md")]
     struct OpenCl;

@@ -13,6 +13,8 @@ mod opencl;
 #[cfg(feature = "safetensors")]
 mod safetensors;
 
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+pub use self::cudarc::cuda_allocator;
 #[cfg(feature = "cuda")]
 pub use self::cudarc::{ArenaGraph, CudaOperand, CudaOperandMut, Graph, PinnedBuffer, Staging};
 #[cfg(feature = "opencl")]

@@ -3,10 +3,11 @@
 //! A thread that has a lock may take only those further down the list. Debug builds check that, and
 //! release builds spend nothing on it.
 //!
-//! Six locks have no rank. One keeps waits for a whole GPU apart from captures, and one keeps a CUDA
+//! Seven locks have no rank. One keeps waits for a whole GPU apart from captures, and one keeps a CUDA
 //! stream from being retired; those have only leaves under them. A CUDA context's gate is taken before
 //! `Streams`. One guards the flag that a waiting thread sleeps on. Two serve one-off work outside any
-//! pool: claiming addresses, and probing ONNX Runtime.
+//! pool: claiming addresses, and probing ONNX Runtime. One is taken before any other, while the CUDA
+//! allocator frees the memory of destroyed graphs.
 
 #![forbid(unsafe_code)]
 

@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 use super::CudaDevice;
 use super::context::Context;
 use super::device::Storage;
-use super::driver::{call, failure, total_memory};
+use super::driver::{call, directly, failure, total_memory};
 use super::physical::{Physical, Sharing};
+use super::stream::is_per_thread;
 use crate::align::Alignment;
 use crate::device::addresses::claim_share;
 use crate::device::mapping::Mapping;
@@ -78,8 +79,16 @@ impl CudaBuilder {
 
     /// Uses the application's stream, and its context.
     pub fn stream(mut self, stream: &Arc<CudaStream>) -> Self {
-        self.place =
-            Some(Place::Stream(Context::share(stream.context()), Stream::from_cuda(stream)));
+        let own = if is_per_thread(stream) {
+            Err(error!(
+                InvalidInput,
+                "the per-thread default stream is another stream on each thread, and so cannot be \
+                 a device's own; give it to a request or to `use_on`"
+            ))
+        } else {
+            Stream::from_cuda(stream)
+        };
+        self.place = Some(Place::Stream(Context::share(stream.context()), own));
         self
     }
 
@@ -138,7 +147,7 @@ impl CudaBuilder {
     /// # Errors
     /// `Unavailable` without a driver or that GPU, if the GPU cannot share its memory as was asked,
     /// and in a forked child. `OutOfMemory` or
-    /// `Overflow` if the capacity cannot be had. `InvalidInput` as [`Stream::from_cuda`].
+    /// `Overflow` if the capacity cannot be had. `InvalidInput` for the per-thread default stream.
     /// `Capturing` or `System`.
     pub fn build(mut self) -> Result<CudaDevice> {
         let Self { capacity, alignment, .. } = self;
@@ -276,7 +285,7 @@ fn allocate(place: (Context, Stream), len: usize, alignment: Alignment) -> Resul
     // The driver aligns to 256 bytes, and refuses to allocate none.
     let padded = len.max(1).saturating_add(alignment.get().saturating_sub(256));
     // SAFETY: the driver writes one address.
-    unsafe { call!(id, cuMemAlloc_v2(&mut address, padded)) }.map_err(|cause| {
+    directly(|| unsafe { call!(id, cuMemAlloc_v2(&mut address, padded)) }).map_err(|cause| {
         while_doing(id, format_args!("allocate a fixed capacity of {}", Size(len)), &cause)
     })?;
     let free = scopeguard::guard(address, move |address| {

@@ -1,5 +1,6 @@
 //! Finding the driver and its GPUs, and turning its codes into errors.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
 
@@ -27,17 +28,32 @@ const NEWEST: [&str; 3] =
 /// `call!(id, function(..))` calls the driver, and names the device and the call in its error.
 macro_rules! call {
     ($id:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $crate::device::cuda::driver::check(
+        $crate::device::cuda::check(
             $id,
             stringify!($function),
             ::cudarc::driver::sys::$function($($argument),*),
         )
     };
 }
-pub(super) use call;
+pub(crate) use call;
+
+thread_local!(static IS_DIRECT: Cell<bool> = const { Cell::new(false) });
+
+/// Makes a call that must reach the driver, also in a program that has defined that function to send
+/// it to a pool.
+pub(super) fn directly<R>(call: impl FnOnce() -> R) -> R {
+    let _restore = scopeguard::guard(IS_DIRECT.replace(true), |before| IS_DIRECT.set(before));
+    call()
+}
+
+/// Whether this thread is within [`directly`].
+#[cfg(target_os = "linux")]
+pub(crate) fn is_direct() -> bool {
+    IS_DIRECT.get()
+}
 
 #[inline]
-pub(super) fn check(id: DeviceId, action: &str, code: CUresult) -> Result<()> {
+pub(crate) fn check(id: DeviceId, action: &str, code: CUresult) -> Result<()> {
     if code == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(id, action, code)) }
 }
 

@@ -8,7 +8,7 @@ use scopeguard::ScopeGuard;
 
 use super::Queue;
 use super::context::Context;
-use super::driver::failure;
+use super::driver::{directly, failure};
 use super::waits::Announcement;
 use crate::device::{GraphHold, GraphRecord, Stream};
 use crate::error::{Error, Result, error};
@@ -53,7 +53,8 @@ impl Executable {
         drain()?;
         let alone = queue.close_gate();
         drain()?;
-        (queue.cudarc().begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        directly(|| queue.cudarc().begin_capture(mode))
             .map_err(|cause| failure(id, "beginning a capture", cause.0))?;
         let (under_way, hold) = GraphRecord::manage(stream, allocator);
         drop(alone);

@@ -26,9 +26,13 @@ mod waits;
 pub use builder::CudaBuilder;
 pub(crate) use context::current;
 pub use device::CudaDevice;
-pub(crate) use driver::available;
+pub(crate) use driver::{available, check};
+#[cfg(target_os = "linux")]
+pub(crate) use driver::{call, is_direct};
 pub(crate) use gate::Pass;
 pub(crate) use graph::Executable;
 pub use pinned::PinnedDevice;
-pub(crate) use stream::Queue;
+#[cfg(target_os = "linux")]
+pub(crate) use stream::PER_THREAD;
+pub(crate) use stream::{Queue, is_per_thread};
 pub(crate) use waits::Announcement;

@@ -5,11 +5,10 @@
 //! side    ╲── C ── D ──╱       D has passed A, and not B.
 //! ```
 
-use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
-use cudarc::driver::sys::{CUresult, CUstream};
+use cudarc::driver::sys::{CUgraph, CUresult, CUstream};
 use foldhash::HashSet;
 
 use super::context::Entered;
@@ -29,7 +28,7 @@ struct Functions {
         CUstream,
         *mut u32,
         *mut u64,
-        *mut *mut c_void,
+        *mut CUgraph,
         *mut *const usize,
         *mut *const Edge,
         *mut usize,
@@ -69,19 +68,27 @@ pub(super) unsafe fn ends(stream: CUstream, _: &Entered) -> Option<CapturePoint>
     }
 }
 
-/// The driver's number for the capture that the stream is in. Unlike [`ends`], this may be asked
-/// while another thread adds work.
+/// A capture that is under way.
+#[derive(PartialEq)]
+pub(crate) struct Captured {
+    /// The driver gives no other capture this number.
+    pub id: u64,
+    pub graph: CUgraph,
+}
+
+/// The capture that the stream is in. Unlike [`ends`], this may be asked while another thread adds
+/// work.
 ///
 /// # Safety
 /// As [`ends`].
-pub(super) unsafe fn capture_of(stream: CUstream, _: &Entered) -> Option<u64> {
-    let (ask, mut status, mut capture) = (FUNCTIONS.as_ref()?.ends, 0, 0);
+pub(super) unsafe fn capture_of(stream: CUstream, _: &Entered) -> Option<Captured> {
+    let (ask, mut status, mut id, mut graph) = (FUNCTIONS.as_ref()?.ends, 0, 0, null_mut());
     let _asking = ASKING.lock();
     // SAFETY: the driver writes one of each, and leaves out what is null.
     let code = unsafe {
-        ask(stream, &mut status, &mut capture, null_mut(), null_mut(), null_mut(), null_mut())
+        ask(stream, &mut status, &mut id, &mut graph, null_mut(), null_mut(), null_mut())
     };
-    (code == CUresult::CUDA_SUCCESS && status == ACTIVE).then_some(capture)
+    (code == CUresult::CUDA_SUCCESS && status == ACTIVE).then_some(Captured { id, graph })
 }
 
 /// The nodes that one stream has passed. They only grow in number, so each is asked about once.

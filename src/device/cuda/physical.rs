@@ -10,7 +10,7 @@ use cudarc::driver::sys::{
 };
 
 use super::context::{Context, Entered};
-use super::driver::call;
+use super::driver::{call, directly};
 use crate::align::Alignment;
 use crate::device::mapping::VirtualMemory;
 use crate::device::{DeviceId, DeviceKind};
@@ -158,7 +158,7 @@ unsafe impl VirtualMemory for Physical {
     fn check_free(&self, bytes: usize, _: &Entered) -> Result<()> {
         let (id, mut free, mut total) = (self.context.id, 0, 0);
         // SAFETY: the driver writes two integers.
-        unsafe { call!(id, cuMemGetInfo_v2(&mut free, &mut total))? };
+        directly(|| unsafe { call!(id, cuMemGetInfo_v2(&mut free, &mut total)) })?;
         // An integrated GPU shares the system's memory, and can have more than is free: the system
         // drops its caches and swaps to make room.
         let integrated = || has(&self.context, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED);

@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
 use cudarc::driver::{CudaContext, CudaStream};
@@ -12,7 +13,7 @@ use super::context::{Context, Entered};
 use super::driver::{call, check};
 use super::gate::{Alone, Pass};
 use super::life::Life;
-use super::nodes::{self, Passed};
+use super::nodes::{self, Captured, Passed};
 use super::waits::expect_capture;
 use crate::device::{CapturePoint, DeviceId, DeviceKind, Event, RawStream, Stream};
 use crate::error::{Result, error};
@@ -21,11 +22,13 @@ use crate::sync::Mutex;
 /// `CU_STREAM_LEGACY`. The driver functions that this crate calls take null to mean the same.
 const LEGACY: usize = 1;
 /// `CU_STREAM_PER_THREAD`.
-const PER_THREAD: usize = 2;
+pub(crate) const PER_THREAD: usize = 2;
 
 pub(crate) struct Queue {
     /// Where this crate queues its own work and events.
     stream: ManuallyDrop<Arc<CudaStream>>,
+    /// For a thread's default stream: the handle by which that thread, and no other, can name it.
+    per_thread: Option<Arc<CudaStream>>,
     /// What tells this stream from the others of its context.
     handle: usize,
     pub(super) context: Context,
@@ -35,6 +38,8 @@ pub(crate) struct Queue {
     /// Whether whoever queues work on it has a share of `stream`.
     is_counted: bool,
     life: Arc<Life>,
+    /// Set once its owner has left it to this handle to destroy.
+    destroy: OnceLock<fn(sys::CUstream)>,
 }
 
 /// The end of a retired stream's work.
@@ -55,20 +60,22 @@ struct Marker {
 unsafe impl Send for Marker {}
 
 impl Stream {
-    /// Shares one of cudarc's streams.
+    /// Shares one of cudarc's streams. Its `per_thread_stream` gives [that of the calling
+    /// thread](Self::per_thread_cuda).
     ///
     /// From now on, whatever would wait for the whole context fails with `Capturing` while this
     /// stream is being captured, and so does not ruin the capture.
     ///
     /// # Errors
-    /// `InvalidInput` for the per-thread default stream, which is another stream on each thread.
+    /// None. Every stream of cudarc's can be shared.
     pub fn from_cuda(stream: &Arc<CudaStream>) -> Result<Self> {
-        let mut queue = Queue::known(stream)?;
+        let mut queue = Queue::known(stream);
         queue.is_counted = !queue.is_legacy();
         Ok(Self::new(queue))
     }
 
-    /// Shares a `cudaStream_t` that another library made. Null is the legacy default stream.
+    /// Shares a `cudaStream_t` that another library made. Null is the legacy default stream, and
+    /// `cudaStreamPerThread` is [that of the calling thread](Self::per_thread_cuda).
     ///
     /// # Errors
     /// As [`from_cuda`](Self::from_cuda).
@@ -78,7 +85,8 @@ impl Stream {
     /// clone of the result is dropped. Memory that was used on the stream keeps a clone.
     pub unsafe fn from_raw_cuda(context: &Arc<CudaContext>, handle: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
-        Queue::known(&unsafe { context.wrap_borrowed_stream(handle.cast()) }).map(Self::new)
+        let stream = unsafe { context.wrap_borrowed_stream(handle.cast()) };
+        Ok(Self::new(Queue::known(&stream)))
     }
 
     /// As [`from_raw_cuda`](Self::from_raw_cuda), for a stream that its owner may destroy as soon
@@ -98,7 +106,9 @@ impl Stream {
     pub unsafe fn transient_cuda(context: &Arc<CudaContext>, handle: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
         let stream = unsafe { context.wrap_borrowed_stream(handle.cast()) };
-        refuse_per_thread(&stream)?;
+        if is_per_thread(&stream) {
+            return Ok(Self::per_thread_cuda(context));
+        }
         let mut queue = Queue::new(stream, Context::share(context));
         queue.transient = true;
         Ok(Self::new(queue))
@@ -119,17 +129,11 @@ impl Stream {
 
     /// The per-thread default stream of the calling thread, whichever thread later uses the result.
     ///
-    /// No other thread can name that stream. So this crate's own fills, copies and events go to the
-    /// legacy stream, which is also what [`as_cuda`](Self::as_cuda) gives. That one comes after the
-    /// earlier work of every thread's default stream, and before their later work.
+    /// No other thread can name that stream. So this crate's own fills and copies, and other threads'
+    /// events, go to the legacy stream, which is also what [`as_cuda`](Self::as_cuda) gives. That one
+    /// comes after the earlier work of every thread's default stream, and before their later work.
     pub fn per_thread_cuda(context: &Arc<CudaContext>) -> Self {
-        use std::sync::atomic::{AtomicUsize, Ordering};
-        // The driver's handles are aligned pointers, so odd numbers above `LEGACY` are free.
-        static NEXT: AtomicUsize = AtomicUsize::new(LEGACY + 2);
-        thread_local!(static HANDLE: usize = NEXT.fetch_add(2, Ordering::Relaxed));
-        let mut queue = Queue::new(context.default_stream(), Context::share(context));
-        queue.handle = HANDLE.with(|handle| *handle);
-        Self::new(queue)
+        Self::new(Queue::of_this_thread(context))
     }
 
     /// Waits for the stream, and has every pool, arena and cache forget it, so that its owner can
@@ -160,30 +164,71 @@ impl Stream {
     }
 }
 
-fn refuse_per_thread(stream: &CudaStream) -> Result<()> {
-    if stream.cu_stream().addr() == PER_THREAD {
-        return Err(error!(
-            InvalidInput,
-            "the per-thread default stream is another stream on each thread; \
-             use `new_stream`, or `Stream::per_thread_cuda`"
-        ));
-    }
-    Ok(())
+/// Whether `stream` is another stream on each thread.
+pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
+    stream.cu_stream().addr() == PER_THREAD
+}
+
+/// Stands for the calling thread's default stream. No later thread gets the same.
+fn handle_of_this_thread() -> usize {
+    // The driver's handles are aligned pointers, so odd numbers above `LEGACY` are free.
+    static NEXT: AtomicUsize = AtomicUsize::new(LEGACY + 2);
+    thread_local!(static HANDLE: usize = NEXT.fetch_add(2, Relaxed));
+    HANDLE.with(|handle| *handle)
 }
 
 impl Queue {
     pub(super) fn new(stream: Arc<CudaStream>, context: Context) -> Self {
-        let (handle, passed) = (stream.cu_stream().addr().max(LEGACY), Mutex::default());
-        let (stream, life) = (ManuallyDrop::new(stream), Arc::default());
-        Self { stream, handle, context, passed, transient: false, is_counted: false, life }
+        Self {
+            handle: stream.cu_stream().addr().max(LEGACY),
+            stream: ManuallyDrop::new(stream),
+            per_thread: None,
+            context,
+            passed: Mutex::default(),
+            transient: false,
+            is_counted: false,
+            life: Arc::default(),
+            destroy: OnceLock::new(),
+        }
+    }
+
+    fn of_this_thread(context: &Arc<CudaContext>) -> Self {
+        let mut queue = Self::new(context.default_stream(), Context::share(context));
+        queue.per_thread = Some(context.per_thread_stream());
+        queue.handle = handle_of_this_thread();
+        queue
     }
 
     /// One that a wait for the whole context asks about first.
-    fn known(stream: &Arc<CudaStream>) -> Result<Self> {
-        refuse_per_thread(stream)?;
+    fn known(stream: &Arc<CudaStream>) -> Self {
+        if is_per_thread(stream) {
+            return Self::of_this_thread(stream.context());
+        }
         let mut queue = Self::new(stream.clone(), Context::share(stream.context()));
         queue.life = queue.context.remember(stream);
-        Ok(queue)
+        queue
+    }
+
+    /// The stream, as nearly as the calling thread can name it. For another thread's default stream
+    /// that is the legacy one, which seems to be captured whenever any blocking stream is.
+    fn nearest(&self) -> &CudaStream {
+        match &self.per_thread {
+            Some(stream) if self.handle == handle_of_this_thread() => stream,
+            _ => &self.stream,
+        }
+    }
+
+    /// Takes a raw stream over from its owner: the drop of this handle calls `destroy`.
+    #[cfg(target_os = "linux")]
+    pub fn destroy_when_dropped(&self, destroy: fn(sys::CUstream)) {
+        self.destroy.get_or_init(|| destroy);
+    }
+
+    /// Runs `work` with the stream's context current.
+    #[cfg(target_os = "linux")]
+    pub fn in_context<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
+        let _entered = self.context.enter()?;
+        Ok(work())
     }
 
     /// The handle that [`Life::remembered`] names. `None` if the stream's users cannot be counted.
@@ -217,12 +262,18 @@ impl Queue {
 
     /// The driver's number for the capture that the stream is in, if it tells.
     pub fn capture_id(&self) -> Option<u64> {
+        self.capture().map(|capture| capture.id)
+    }
+
+    /// The capture that the stream is in, if the driver tells.
+    pub fn capture(&self) -> Option<Captured> {
         let (_alive, entered) = (self.life.hold()?, self.context.enter().ok()?);
-        if self.is_legacy() {
+        let stream = self.nearest().cu_stream();
+        if stream.addr() <= LEGACY {
             return None;
         }
         // SAFETY: the stream is alive, and of this context.
-        unsafe { nodes::capture_of(self.stream.cu_stream(), &entered) }
+        unsafe { nodes::capture_of(stream, &entered) }
     }
 
     pub fn pass(&self) -> Pass<'_> {
@@ -243,9 +294,13 @@ impl Queue {
 
     /// Enters the context for something that a graph cannot hold.
     pub(super) fn enter_uncaptured(&self, action: &str) -> Result<Entered> {
+        self.enter_unless_captured(&self.stream, action)
+    }
+
+    fn enter_unless_captured(&self, stream: &CudaStream, action: &str) -> Result<Entered> {
         self.refuse_retired()?;
         let entered = self.context.enter_relaxed()?;
-        if self.context.is_capturing(&self.stream, &entered)? {
+        if self.context.is_capturing(stream, &entered)? {
             return Err(error!(
                 Capturing,
                 "{}: cannot {action} while the stream is being captured into a graph; \
@@ -328,7 +383,7 @@ impl Queue {
 
     /// Makes later work on `waiting`, a stream of this context, wait for the work queued here.
     pub fn precede(&self, waiting: &CudaStream) -> Result<()> {
-        let Self { stream, context, .. } = self;
+        let (stream, context) = (self.nearest(), &self.context);
         let _pass = self.pass();
         let Some(_alive) = self.life.hold() else { return Ok(()) };
         let entered = context.enter()?;
@@ -336,7 +391,7 @@ impl Queue {
         // into a capture that knows nothing of it.
         // The legacy stream cannot be captured at all, only made unusable by a capture.
         let capturing = context.is_capturing(stream, &entered)?;
-        let legacy = self.is_legacy() || waiting.cu_stream().addr() <= LEGACY;
+        let legacy = stream.cu_stream().addr() <= LEGACY || waiting.cu_stream().addr() <= LEGACY;
         let refusal = || {
             let cause = "unless both or neither are being captured, into one graph";
             Err(error!(Capturing, "{}: cannot order two streams {cause}", context.id))
@@ -365,13 +420,13 @@ impl Queue {
         unsafe { call!(id, cuEventCreate(&mut event, flags))? };
         let marker = Marker { event, context: self.context.clone() };
         // SAFETY: the event and the stream are alive, and of one context.
-        unsafe { call!(id, cuEventRecord(event, self.stream.cu_stream()))? };
+        unsafe { call!(id, cuEventRecord(event, self.nearest().cu_stream()))? };
         Ok(marker)
     }
 }
 
 // SAFETY: a CUDA stream runs its work in order, and the one handle that names several streams is
-// refused or replaced. A context's handle is its own for as long as a stream keeps it alive.
+// replaced. A context's handle is its own for as long as a stream keeps it alive.
 unsafe impl RawStream for Queue {
     fn handle(&self) -> usize {
         // The driver may give a new stream a retired one's handle, but not an odd one.
@@ -393,11 +448,12 @@ unsafe impl RawStream for Queue {
     fn record_at_free(&self) -> Result<Box<dyn Event>> {
         let _pass = self.pass();
         let Some(_alive) = self.life.hold() else { return Ok(Box::new(Finished)) };
-        let marker = self.mark(&self.enter_uncaptured("wait for a stream")?)?;
+        let enter = || self.enter_unless_captured(self.nearest(), "wait for a stream");
+        let marker = self.mark(&enter()?)?;
         // The user may have joined the stream to a capture meanwhile. An event does no harm there
         // until the host asks about it.
         if expect_capture() {
-            self.refuse_capture("wait for a stream")?;
+            drop(enter()?);
         }
         Ok(Box::new(marker))
     }
@@ -406,19 +462,19 @@ unsafe impl RawStream for Queue {
         self.refuse_retired()?;
         match Self::of(other)? {
             other if other.transient => other.record()?.wait(),
-            other => other.precede(&self.stream),
+            other => other.precede(self.nearest()),
         }
     }
 
     /// A pool asks at every free, so the usual answer takes one driver call.
     fn is_capturing(&self) -> bool {
         let Some(_alive) = self.life.hold().filter(|_| !self.transient) else { return false };
-        let Self { stream, context, .. } = self;
+        let (stream, context) = (self.nearest(), &self.context);
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive, and the driver writes one status.
         let mut ask_at_once =
             || unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) };
-        // Only the legacy stream's handle depends on the current context.
+        // Only a default stream's handle depends on the current context.
         if !self.is_legacy() && ask_at_once() == CUresult::CUDA_SUCCESS {
             return status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         }
@@ -429,12 +485,13 @@ unsafe impl RawStream for Queue {
     }
 
     fn capture_point(&self) -> Option<CapturePoint> {
-        if self.is_legacy() || (self.transient && !expect_capture()) {
+        let stream = self.nearest().cu_stream();
+        if stream.addr() <= LEGACY || (self.transient && !expect_capture()) {
             return None;
         }
         let (_alive, entered) = (self.life.hold()?, self.context.enter().ok()?);
         // SAFETY: the stream is alive, and of this context.
-        unsafe { nodes::ends(self.stream.cu_stream(), &entered) }
+        unsafe { nodes::ends(stream, &entered) }
     }
 
     fn has_passed(&self, point: &CapturePoint) -> bool {
@@ -445,6 +502,11 @@ unsafe impl RawStream for Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
+        if let Some(destroy) = self.destroy.get() {
+            self.life.retire();
+            let _entered = self.context.enter();
+            destroy(self.stream.cu_stream());
+        }
         // SAFETY: the field is not used again.
         let stream = unsafe { ManuallyDrop::take(&mut self.stream) };
         if let Some(last) = Arc::into_inner(stream) {

@@ -59,6 +59,8 @@ impl Pool {
         pool.sleep.check()?;
         pool.replays.streams.get_or_init(|| Streams::new(stream).into());
         memory.prepare_for_capture();
+        #[cfg(target_os = "linux")]
+        let _chosen = super::cuda_allocator::Choice::new(&memory);
         let work = || work(memory.request().stream(stream));
         let (executable, output) = Executable::capture(stream, pool.allocator(), work)?;
         // A stream that has joined the capture may have earlier work on the pages that it was lent.

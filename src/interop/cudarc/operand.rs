@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, SyncOnDrop};
 
 use crate::block::{BlockOf, BlockView, Owner, Writable};
-use crate::device::cuda::{Queue, current};
+use crate::device::cuda::{Queue, current, is_per_thread};
 use crate::device::{Data, DeviceId, Stream, Streams};
 use crate::error::{ErrorKind, Result, error};
 use crate::tensor::{Element, TensorOf};
@@ -67,7 +67,7 @@ impl<O: Owner> BlockOf<O> {
     ///
     /// # Errors
     /// `InvalidInput` unless the block is GPU memory of the stream's context; otherwise as
-    /// [`Stream::from_cuda`] and `use_on`.
+    /// `use_on`.
     pub fn cuda_operand(&self, stream: &Arc<CudaStream>) -> Result<CudaOperand<'_, u8>> {
         CudaOperand::new(self.view(), stream)
     }
@@ -130,13 +130,16 @@ impl<'a, T: Element> CudaOperand<'a, T> {
         if stream.context().cu_ctx() != own || !(running == own || running.is_null()) {
             return Err(error!(InvalidInput, "{}: the operand is of another context", self.id));
         }
+        // The operand may have come from another thread, and so from another default stream.
+        let here = is_per_thread(&self.stream).then(|| Stream::per_thread_cuda(stream.context()));
+        let queue = here.as_ref().unwrap_or(&self.queue);
         if let Some(streams) = self.streams {
-            streams.admit_again(&self.queue)?;
+            streams.admit_again(queue)?;
         }
         if stream.cu_stream() == self.stream.cu_stream() {
             return Ok(false);
         }
-        let queue = Queue::of(&self.queue)?;
+        let queue = Queue::of(queue)?;
         queue.refuse_capture("give an operand to a second stream")?;
         queue.precede(stream).map(|()| true)
     }

@@ -79,7 +79,7 @@ impl Pool {
     }
 
     /// Frees every raw block that this pool or one of its descendants has served. Those of a
-    /// registered ONNX Runtime stay.
+    /// registered ONNX Runtime, or of the CUDA allocator, stay.
     ///
     /// # Safety
     /// As [`free_raw`](Self::free_raw), for each of them. A collection that has one of these pools
@@ -166,6 +166,27 @@ impl Pool {
     pub(crate) unsafe fn free_for_bridge(&self, pointer: NonNull<u8>) -> Result<()> {
         let block = self.core.family.raw.take(bridge_key(pointer));
         block.map(drop).ok_or_else(|| unknown(pointer))
+    }
+
+    /// # Safety
+    /// As [`free_raw`](Self::free_raw), once the result is dropped.
+    #[inline]
+    pub(crate) unsafe fn take_for_bridge(&self, pointer: NonNull<u8>) -> Option<PoolBlock> {
+        match self.core.family.raw.take(bridge_key(pointer))? {
+            RawBlock(Kind::Fixed(block)) => Some(block),
+            RawBlock(Kind::Growable(_)) => unreachable!("a bridge keeps no growable block"),
+        }
+    }
+
+    /// The pool itself, and then its ancestors.
+    pub(crate) fn lineage(&self) -> impl Iterator<Item = Self> {
+        let cores = std::iter::successors(Some(self.core.clone()), |core| core.parent.clone());
+        cores.map(|core| Self { core })
+    }
+
+    /// Frees what a capture has kept from being freed, which takes a wait for the device.
+    pub(crate) fn free_parked(&self) -> Result<()> {
+        self.core.family.parking.clear(self.device())
     }
 }
 

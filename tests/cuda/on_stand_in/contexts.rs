@@ -87,7 +87,7 @@ fn a_device_gives_back_the_context_and_stream_that_it_was_given() {
 }
 
 #[test]
-fn the_per_thread_stream_is_refused() {
+fn the_per_thread_stream_is_refused_as_a_devices_own() {
     let _driver = StandIn::start();
     let stream = CudaContext::new(0).unwrap().per_thread_stream();
     let error = CudaDevice::builder().stream(&stream).build().unwrap_err();

@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, DevicePtr, DeviceSlice};
-use device_arena::{Arena, CpuDevice, CudaDevice, ErrorKind};
+use device_arena::{Arena, CpuDevice, CudaDevice, ErrorKind, Pool, Stream};
 
 use crate::support::StandIn;
 use crate::support::kernels::{Kernels, capture};
@@ -21,11 +21,24 @@ fn host_strided_and_foreign_memory_make_no_operand() {
         pinned.alloc(8).unwrap().cuda_operand_mut(stream).map(drop),
         foreign.alloc(8).unwrap().cuda_operand(stream).map(drop),
         x.view().narrow(1, 0..1).unwrap().cuda_operand(stream).map(drop),
-        x.cuda_operand(&stream.context().per_thread_stream()).map(drop),
     ] {
         assert_eq!(result.unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     assert_eq!(x.cuda_operand(stream).unwrap().len(), 4);
+}
+
+#[test]
+fn an_operand_for_the_per_thread_stream_follows_its_thread() {
+    let _driver = StandIn::start();
+    let device = CudaDevice::new(0).unwrap();
+    let default = device.context().per_thread_stream();
+    let (pool, own) = (Pool::new(device).unwrap(), Stream::from_cuda(&default).unwrap());
+    let mut x = pool.request().stream(&own).empty::<u8>(&[2]).unwrap();
+    let mut operand = x.cuda_operand_mut(&default).unwrap();
+    default.memcpy_htod(&[1, 1], &mut operand).unwrap();
+    std::thread::scope(|it| _ = it.spawn(|| default.memcpy_htod(&[2, 2], &mut operand).unwrap()));
+    drop(operand);
+    assert_eq!(x.to_vec().unwrap(), [2, 2]);
 }
 
 #[test]

@@ -60,8 +60,8 @@ fn each_handle_names_one_stream() {
     // SAFETY: the default streams are never destroyed.
     unsafe {
         assert_eq!(Stream::from_raw_cuda(context, std::ptr::null_mut()).unwrap(), legacy);
-        assert!(Stream::from_raw_cuda(context, per_thread).is_err());
-        assert!(Stream::transient_cuda(context, per_thread).is_err());
+        assert_eq!(Stream::from_raw_cuda(context, per_thread).unwrap(), own);
+        assert_eq!(Stream::transient_cuda(context, per_thread).unwrap(), own);
     }
     assert_eq!(Stream::legacy_cuda(99).unwrap_err().kind(), ErrorKind::Unavailable);
 }

@@ -1,4 +1,4 @@
-// The functions of cuBLAS that PyTorch calls to multiply matrices. They succeed and compute
+// The functions of cuBLAS that PyTorch and candle call to multiply matrices. They succeed and compute
 // nothing, so that a model can be run for the memory that it takes.
 
 #define SUCCEED(function) \
@@ -20,6 +20,7 @@ SUCCEED(cublasSetPointerMode_v2)
 SUCCEED(cublasSetSmCountTarget)
 SUCCEED(cublasSetStream_v2)
 SUCCEED(cublasSetWorkspace_v2)
+SUCCEED(cublasDgemmStridedBatched)
 SUCCEED(cublasGemmEx)
 SUCCEED(cublasGemmStridedBatchedEx)
 SUCCEED(cublasLtMatmul)

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use crate::driver::*;
 use crate::graph::{Graph, Nodes};
 use crate::streams::Kind;
+use crate::user_objects::UserObject;
 use crate::work::Work;
 
 const GLOBAL: u32 = 0;
@@ -63,6 +64,7 @@ pub struct Capture {
     /// The streams that no other has waited for since their last work.
     loose: BTreeSet<usize>,
     pub invalidated: bool,
+    pub user_objects: Vec<UserObject>,
 }
 
 impl Capture {
@@ -130,8 +132,9 @@ export! {
         let stream = driver.streams.get_mut(&origin).unwrap();
         require(stream.kind != Kind::Legacy && stream.capture.is_none(), CAPTURE_UNSUPPORTED)?;
         stream.capture = Some(id);
-        let (gpu, thread, (nodes, loose)) = (stream.gpu, this_thread(), Default::default());
-        let capture = Capture { gpu, origin, mode, thread, nodes, loose, invalidated: false };
+        let (gpu, thread) = (stream.gpu, this_thread());
+        let (nodes, loose, invalidated, user_objects) = Default::default();
+        let capture = Capture { gpu, origin, mode, thread, nodes, loose, invalidated, user_objects };
         driver.captures.insert(id, capture);
     }
 
@@ -145,7 +148,9 @@ export! {
         }
         require(!capture.invalidated, CAPTURE_INVALIDATED)?;
         require(capture.loose.iter().all(|&stream| stream == key), CAPTURE_UNJOINED)?;
-        *graph = driver.add_graph(capture.nodes.in_order().into());
+        let mut captured = capture.nodes.in_order();
+        captured.user_objects = capture.user_objects;
+        *graph = driver.add_graph(captured.into());
     }
 
     fn cuGraphInstantiateWithFlags(driver, executable: *mut usize, graph: usize, _flags: u64) {

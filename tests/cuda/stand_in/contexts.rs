@@ -96,6 +96,11 @@ export! {
         *active = driver.retained.get(&driver.gpu(device)?).is_some_and(|&count| count > 0).into();
     }
 
+    // There are only primary contexts, but a program that links cudarc needs the name.
+    fn cuCtxDestroy_v2(_, _context: usize) {
+        require(false, INVALID_CONTEXT)?;
+    }
+
     fn cuCtxEnablePeerAccess(driver, context: usize, flags: u32) {
         let (gpu, owner) = (driver.current()?, context.wrapping_sub(driver.first_context()));
         require(flags == 0 && gpu != owner && driver.retained.contains_key(&owner), INVALID_VALUE)?;
@@ -105,6 +110,12 @@ export! {
 
     fn cuCtxGetCurrent(_, context: *mut usize) {
         *context = CURRENT.get();
+    }
+
+    fn cuStreamGetCtx(driver, handle: usize, context: *mut usize) {
+        let made = driver.streams.get(&handle).is_some_and(|stream| stream.live);
+        let key = if made { handle } else { driver.stream(handle)? };
+        *context = driver.first_context() + driver.streams[&key].gpu;
     }
 
     fn cuCtxSetCurrent(driver, context: usize) {

@@ -20,6 +20,7 @@ fn leaks(driver: &mut Driver) -> String {
         ("events", driver.events.len()),
         ("captures", driver.captures.len()),
         ("graphs", driver.graphs.len()),
+        ("user objects", driver.user_objects.len()),
         ("modules", driver.modules.len()),
     ];
     let left = counts.iter().filter(|(_, count)| *count > 0);
@@ -73,6 +74,7 @@ unsafe extern "C" fn stand_in_count(what: *const c_char) -> usize {
         Some("peak bytes") => driver.memory.peak,
         Some("exportable bytes") => driver.memory.bytes_where(|memory| memory.exportable),
         Some("rdma bytes") => driver.memory.bytes_where(|memory| memory.rdma),
+        Some("streams") => driver.streams.values().filter(|stream| stream.live).count(),
         Some("queued") => driver.streams.values().map(|stream| stream.queue.len()).sum(),
         Some(name) if name.starts_with("cu") => driver.calls.get(name).map_or(0, |&n| n as usize),
         other => panic!("the stand-in does not count {other:?}"),

@@ -6,10 +6,12 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::capture::Capture;
+use crate::foreign::Module;
 use crate::graph::Graph;
 use crate::memory::Memory;
 use crate::races::Detector;
 use crate::streams::{Event, Stream};
+use crate::user_objects::UserObject;
 
 pub type Code = u32;
 pub const INVALID_VALUE: Code = 1;
@@ -103,7 +105,11 @@ pub struct Driver {
     /// Graphs and executable graphs.
     pub graphs: BTreeMap<usize, Arc<Graph>>,
     pub races: Detector,
-    pub modules: BTreeMap<usize, String>,
+    pub modules: BTreeMap<usize, Module>,
+    /// For each kernel that is not the stand-in's own, which of its arguments have 64 bits.
+    pub foreign_kernels: BTreeMap<usize, Vec<usize>>,
+    /// The user objects that no graph has yet.
+    pub user_objects: BTreeMap<usize, UserObject>,
     pub resets: usize,
     pub handles: usize,
 }

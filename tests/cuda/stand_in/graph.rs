@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::driver::*;
+use crate::user_objects::UserObject;
 use crate::work::Work;
 
 /// A node's handle is its capture's, shifted by this, plus its index.
@@ -64,6 +65,7 @@ pub struct Graph {
     pub work: Vec<Work>,
     /// For each piece, a bit for each earlier one that a path of edges leads from.
     ancestors: Vec<Vec<u64>>,
+    pub user_objects: Vec<UserObject>,
 }
 
 impl Graph {

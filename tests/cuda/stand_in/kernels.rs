@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 
 use crate::driver::*;
+use crate::foreign::{self, Module};
 use crate::memory::Memory;
 use crate::strided::Strided;
 use crate::work::Work;
@@ -81,12 +82,24 @@ fn paged(
     Ok(bytes)
 }
 
+impl Driver {
+    fn load(&mut self, ptx: &str) -> Outcome<usize> {
+        self.current()?;
+        self.unsafe_during_capture()?;
+        let module = self.new_handle();
+        self.modules.insert(module, Module::read(ptx));
+        Ok(module)
+    }
+}
+
 export! {
     fn cuModuleLoadData(driver, module: *mut usize, image: *const c_char) {
-        driver.current()?;
-        driver.unsafe_during_capture()?;
-        *module = driver.new_handle();
-        driver.modules.insert(*module, CStr::from_ptr(image).to_string_lossy().into_owned());
+        *module = driver.load(&CStr::from_ptr(image).to_string_lossy())?;
+    }
+
+    fn cuModuleLoad(driver, module: *mut usize, path: *const c_char) {
+        let ptx = std::fs::read_to_string(&*CStr::from_ptr(path).to_string_lossy());
+        *module = driver.load(&ptx.map_err(|_| NOT_FOUND)?)?;
     }
 
     fn cuModuleUnload(driver, module: usize) {
@@ -95,9 +108,12 @@ export! {
 
     fn cuModuleGetFunction(driver, function: *mut usize, module: usize, name: *const c_char) {
         let name = CStr::from_ptr(name).to_string_lossy();
-        let text = driver.modules.get(&module).ok_or(INVALID_HANDLE)?;
-        require(text.contains(&format!(".entry {name}(")), NOT_FOUND)?;
-        *function = 1 + NAMES.iter().position(|known| *known == name).ok_or(NOT_FOUND)?;
+        let kernels = &driver.modules.get(&module).ok_or(INVALID_HANDLE)?.kernels;
+        let wide = kernels.get(&*name).ok_or(NOT_FOUND)?.clone();
+        *function = match NAMES.iter().position(|known| *known == name) {
+            Some(index) => 1 + index,
+            None => driver.foreign_kernel(wide),
+        };
     }
 
     fn cuLaunchKernel(
@@ -106,6 +122,9 @@ export! {
         _shared: u32, stream: usize, arguments: *const *const usize, _extra: usize,
     ) {
         require(![grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0), INVALID_VALUE)?;
+        if let Some(wide) = driver.foreign_kernels.get(&function) {
+            return driver.queue(stream, foreign::launch(wide, arguments, &driver.memory));
+        }
         let name = NAMES.get(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
         require(!driver.modules.is_empty(), INVALID_HANDLE)?;
         let work = match *name {

@@ -19,6 +19,7 @@ const FILE_DESCRIPTOR: c_int = 1;
 const READ_WRITE: c_int = 3;
 const MEMORY_TYPE: c_int = 2;
 const ORDINAL: c_int = 9;
+const RESERVED_PEAK: c_int = 6;
 
 #[repr(C)]
 pub struct Properties {
@@ -86,6 +87,11 @@ impl Memory {
         let address = (FIRST_ADDRESS + self.claimed).next_multiple_of(alignment);
         self.claimed = address + len + 1 - FIRST_ADDRESS;
         address
+    }
+
+    /// Whether `value` is, or has been, a GPU's address.
+    pub fn is_address(&self, value: usize) -> bool {
+        (FIRST_ADDRESS..FIRST_ADDRESS + self.claimed).contains(&value)
     }
 
     fn let_go(&mut self, handle: usize) {
@@ -399,12 +405,23 @@ export! {
 
     fn cuMemAllocAsync(driver, address: *mut usize, len: usize, stream: usize) {
         driver.stream(stream)?;
-        *address = driver.allocate(len)?;
+        *address = if len == 0 { 0 } else { driver.allocate(len)? };
     }
 
     fn cuMemFreeAsync(driver, address: usize, stream: usize) {
         driver.plain(address)?;
         driver.queue(stream, Work::Free(address))?;
+    }
+
+    fn cuDeviceGetDefaultMemPool(driver, pool: *mut usize, device: c_int) {
+        *pool = 1 + driver.gpu(device)?;
+    }
+
+    // Only the peak, which here is that of all GPU memory. It is far above a real driver's, since a free
+    // waits with the rest of its stream's work.
+    fn cuMemPoolGetAttribute(driver, _pool: usize, attribute: c_int, value: *mut usize) {
+        require(attribute == RESERVED_PEAK, NOT_SUPPORTED)?;
+        *value = driver.memory.peak;
     }
 
     fn cuMemHostAlloc(driver, pointer: *mut *mut u8, len: usize, _flags: u32) {

@@ -26,8 +26,8 @@ void stand_in_set(const char *option, size_t value);
 void stand_in_fail(const char *function, uint64_t nth, uint32_t code);
 
 /* "calls", the calls of one function such as "cuMemMap", the GPU memory in use ("bytes",
- * "peak bytes", "exportable bytes" and "rdma bytes"), or the pieces of work that have not run
- * ("queued"). */
+ * "peak bytes", "exportable bytes" and "rdma bytes"), the "streams" that have been made and not
+ * destroyed, or the pieces of work that have not run ("queued"). */
 size_t stand_in_count(const char *what);
 
 /* Text that is empty if there is nothing to tell, and valid until the next report:

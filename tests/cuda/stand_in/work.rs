@@ -46,6 +46,8 @@ pub enum Work {
     },
     Kernel(Launch),
     Strided(Strided),
+    /// Another program's kernel, with the addresses among its arguments.
+    Foreign(Vec<usize>),
     Free(usize),
 }
 
@@ -62,6 +64,9 @@ impl Work {
             | Self::Download { host: one, source: other, len } => vec![(one, len), (other, len)],
             Self::Kernel(ref launch) => launch.spans(),
             Self::Strided(ref copy) => copy.spans(),
+            Self::Foreign(ref addresses) => {
+                [(0, 0)].into_iter().chain(addresses.iter().map(|&address| (address, 1))).collect()
+            }
         };
         spans.into_iter().map(|(start, len)| start..start + len).collect()
     }
@@ -97,6 +102,9 @@ impl Driver {
             }
             Work::Kernel(ref launch) => launch.run(gpu, memory)?,
             Work::Strided(ref copy) => copy.run(gpu, memory)?,
+            Work::Foreign(ref addresses) => {
+                addresses.iter().try_for_each(|&address| memory.read(gpu, address, 1).map(drop))?;
+            }
             Work::Free(address) => memory.unmap(address),
         }
         Ok(())

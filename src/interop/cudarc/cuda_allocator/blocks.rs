@@ -1,0 +1,77 @@
+//! Allocating and freeing, in the order that the driver's own functions promise.
+
+use std::ptr::{self, NonNull};
+
+use super::entry::Handle;
+use super::pools::Served;
+use super::{captures, streams};
+use crate::device::Stream;
+use crate::device::cuda::call;
+use crate::error::{ErrorKind, Result};
+use crate::pool::PoolBlock;
+
+/// A block that any stream can use at once.
+pub fn alloc(served: &Served, len: usize) -> Result<u64> {
+    captures::free_destroyed();
+    let block = served.pool().alloc(len)?;
+    // The memory's last user may still be running, and only the block's own stream follows that.
+    block.stream().map_or(Ok(()), Stream::synchronize)?;
+    keep(served, block)
+}
+
+/// A block for the later work of `stream`.
+pub fn alloc_on(served: &Served, len: usize, stream: &Stream) -> Result<u64> {
+    captures::free_destroyed();
+    let pool = captures::memory_of(served, stream)?.unwrap_or_else(|| served.pool());
+    keep(served, pool.request().stream(stream).alloc(len)?)
+}
+
+fn keep(served: &Served, block: PoolBlock) -> Result<u64> {
+    served.installed.keep_for_bridge(block).map(|pointer| pointer.addr().get() as u64)
+}
+
+/// The block at `address`, unless the driver has allocated that.
+///
+/// # Safety
+/// The program has given the memory up.
+pub unsafe fn take(address: u64) -> Option<(&'static Served, PoolBlock)> {
+    let pointer = NonNull::new(ptr::without_provenance_mut(address as usize))?;
+    // SAFETY: the caller's promise.
+    Served::all().find_map(|it| Some((it, unsafe { it.installed.take_for_bridge(pointer) }?)))
+}
+
+/// Frees a block that any stream may still have work on.
+pub fn free(served: &Served, mut block: PoolBlock) -> Result<()> {
+    let Err(error) = served.installed.device().synchronize() else { return Ok(()) };
+    block.park_when_dropped();
+    if error.kind() == ErrorKind::Capturing { Ok(()) } else { Err(error) }
+}
+
+/// Frees a block behind the work of the stream `handle`.
+///
+/// # Safety
+/// As [`streams::find`].
+pub unsafe fn free_on(served: &Served, mut block: PoolBlock, handle: Handle) -> Result<()> {
+    // SAFETY: the caller's promise.
+    match unsafe { streams::find_in(served, handle) } {
+        Some(stream) if block.stream() == Some(&stream) => Ok(()),
+        Some(stream) => block.record_stream(&stream),
+        // A pool cannot follow a stream of another context, so the host does.
+        None => {
+            // SAFETY: the caller's promise.
+            let waited = unsafe { call!(block.device_id(), cuStreamSynchronize(handle.cast())) };
+            if waited.is_err() {
+                block.park_when_dropped();
+            }
+            waited
+        }
+    }
+}
+
+/// What the calling thread could allocate, on a GPU that has `free` bytes besides the pool's.
+pub fn room(served: &Served, free: usize) -> usize {
+    captures::free_destroyed();
+    let pool = served.pool();
+    let stats = pool.lineage().last().expect("a pool is in its own lineage").stats();
+    pool.available().min(free + stats.held_bytes().saturating_sub(stats.live_bytes()))
+}

@@ -1,0 +1,210 @@
+//! Graphs that the program captures, and who keeps their memory.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstream, CUstreamCaptureMode};
+use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, result};
+use device_arena::interop::cuda_allocator::with_pool;
+use device_arena::{Error, ErrorKind, Pool, Stream};
+
+use crate::support::kernels::capture;
+use crate::{MIB, OUT_OF_MEMORY, filled, holds, on_another_thread, serve};
+
+const THREAD_LOCAL: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+
+/// A copy of `input`, by way of eight others of which two are live at a time.
+fn forward(input: &CudaSlice<u8>) -> CudaSlice<u8> {
+    (0..8).fold(input.clone(), |last, _| last.clone())
+}
+
+/// A stream as from candle's `new_cuda_with_stream`, without the events that a capture cannot wait for.
+fn own_stream() -> Arc<CudaStream> {
+    let context = CudaContext::new(0).unwrap();
+    // SAFETY: each test orders its streams itself.
+    unsafe { context.disable_event_tracking() };
+    context.new_stream().unwrap()
+}
+
+/// Replays `graph` while other slices take all the room that is left, and checks those.
+fn replay_in_a_full_pool(graph: &CudaGraph, pool: &Pool, stream: &Arc<CudaStream>) {
+    pool.trim().unwrap();
+    let others = filled(stream, pool.available(), 99);
+    graph.launch().unwrap();
+    assert!(holds(&others, 99));
+}
+
+/// Nothing asks the allocator here, so only its own thread can free a graph's memory.
+fn trim_until_empty(pool: &Pool) {
+    let start = Instant::now();
+    while pool.stats().held_bytes() > 0 {
+        assert!(start.elapsed() < Duration::from_secs(60), "{pool:?}");
+        pool.trim().unwrap();
+        std::thread::yield_now();
+    }
+}
+
+linked! {
+    fn a_graph_keeps_its_scratch_and_its_output_until_it_is_dropped(_) {
+        let (pool, default) = serve(0, 16 * MIB);
+        for stream in [default, own_stream()] {
+            let mut input = filled(&stream, 2 * MIB, 1);
+            let (graph, output) = capture(&stream, || forward(&input));
+            assert_eq!(pool.available(), 10 * MIB);
+            stream.memcpy_htod(&vec![2; 2 * MIB], &mut input).unwrap();
+            replay_in_a_full_pool(&graph, &pool, &stream);
+            assert!(holds(&output, 2));
+            drop(output);
+            replay_in_a_full_pool(&graph, &pool, &stream);
+
+            graph.launch().unwrap();
+            drop(graph);
+            assert!(holds(&filled(&stream, 14 * MIB, 3), 3));
+        }
+    }
+
+    fn an_output_outlives_its_graph_and_then_all_memory_goes_back(_) {
+        let (pool, stream) = serve(0, 16 * MIB);
+        let input = filled(&stream, MIB, 1);
+        let (graph, output) = capture(&stream, || forward(&input));
+        graph.launch().unwrap();
+        drop(graph);
+        pool.trim().unwrap();
+        assert!(holds(&output, 1));
+        drop((input, output));
+        trim_until_empty(&pool);
+    }
+
+    fn an_input_that_is_dropped_in_the_capture_stays_with_the_graph(_) {
+        let (pool, default) = serve(0, 16 * MIB);
+        for stream in [default, own_stream()] {
+            let input = filled(&stream, 2 * MIB, 1);
+            let (graph, output) = capture(&stream, move || forward(&{ input }));
+            replay_in_a_full_pool(&graph, &pool, &stream);
+            assert!(holds(&output, 1));
+            drop((graph, output));
+            trim_until_empty(&pool);
+        }
+    }
+
+    fn graphs_share_the_child_for_graphs_that_the_thread_has_chosen(_) {
+        let (pool, stream) = serve(0, 64 * MIB);
+        let shared = pool.child().for_graphs().build().unwrap();
+        let record = |len| {
+            let input = filled(&stream, len, 1);
+            (capture(&stream, || drop(forward(&input))).0, input)
+        };
+        let graphs = with_pool(&shared, || [4 * MIB, 2 * MIB, MIB].map(record)).unwrap();
+        assert_eq!((shared.stats().held_bytes(), shared.stats().live_bytes()), (8 * MIB, 0));
+        for (graph, input) in &graphs {
+            graph.launch().unwrap();
+            assert!(holds(input, 1));
+        }
+    }
+
+    fn a_capture_counts_against_the_threads_child_and_survives_a_refusal(_) {
+        let (pool, stream) = serve(0, 64 * MIB);
+        let (child, input) = (pool.child().limit(4 * MIB).build().unwrap(), filled(&stream, MIB, 1));
+        let work = || {
+            assert_eq!(stream.alloc_zeros::<u8>(5 * MIB).unwrap_err(), OUT_OF_MEMORY);
+            forward(&input)
+        };
+        let (graph, output) = with_pool(&child, || capture(&stream, work)).unwrap();
+        graph.launch().unwrap();
+        assert!(holds(&output, 1) && child.stats().live_bytes() == MIB);
+    }
+
+    fn other_threads_go_on_during_a_capture_and_leave_it_nothing(_) {
+        let (pool, stream) = serve(0, 16 * MIB);
+        let input = filled(&stream, MIB, 1);
+        stream.begin_capture(THREAD_LOCAL).unwrap();
+        let output = forward(&input);
+        on_another_thread(|| {
+            for value in 0..20 {
+                assert!(holds(&filled(&stream, 4 * MIB, value), value));
+            }
+            assert_eq!(pool.trim().unwrap_err().kind(), ErrorKind::Capturing);
+            let input = filled(&stream, MIB, 2);
+            stream.begin_capture(THREAD_LOCAL).unwrap();
+            let output = forward(&input);
+            stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap().launch().unwrap();
+            assert!(holds(&output, 2));
+        });
+        let graph = stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap();
+        assert_eq!(pool.stats().live_bytes(), 2 * MIB);
+        replay_in_a_full_pool(&graph, &pool, &stream);
+        assert!(holds(&output, 1));
+    }
+
+    fn a_forked_stream_can_allocate_and_end_within_the_capture(_) {
+        let ((pool, _), stream) = (serve(0, 32 * MIB), own_stream());
+        let input = filled(&stream, 2 * MIB, 1);
+        let (graph, outputs) = capture(&stream, || {
+            let (side, mut joined) = (stream.fork().unwrap(), stream.alloc_zeros(2 * MIB).unwrap());
+            side.join(&stream).unwrap();
+            side.memcpy_dtod(&forward(&side.clone_dtod(&input).unwrap()), &mut joined).unwrap();
+            let beside = forward(&input);
+            stream.join(&side).unwrap();
+            drop(side);
+            [forward(&joined), beside]
+        });
+        replay_in_a_full_pool(&graph, &pool, &stream);
+        assert!(outputs.iter().all(|output| holds(output, 1)));
+    }
+
+    fn a_capture_that_fails_or_is_abandoned_keeps_nothing(driver) {
+        let (pool, default) = serve(0, 16 * MIB);
+        let begin = |stream: &Arc<CudaStream>| {
+            stream.begin_capture(THREAD_LOCAL).unwrap();
+            drop(stream.alloc_zeros::<u8>(MIB).unwrap());
+        };
+        begin(&default);
+        assert!(default.synchronize().is_err() && default.alloc_zeros::<u8>(1).is_err());
+        assert!(default.end_capture(CUgraphInstantiate_flags(0)).is_err());
+        assert!(default.context().default_stream().begin_capture(THREAD_LOCAL).is_err());
+        assert_ne!(driver.misuse(), "");
+        trim_until_empty(&pool);
+
+        begin(&own_stream());
+        trim_until_empty(&pool);
+        on_another_thread(|| begin(&default));
+        trim_until_empty(&pool);
+    }
+
+    fn plain_memory_can_be_freed_during_a_capture(_) {
+        let (pool, stream) = serve(0, 16 * MIB);
+        // SAFETY: the memory is not read.
+        let plain = unsafe { result::malloc_sync(MIB) }.unwrap();
+        // SAFETY: it is freed once.
+        capture(&stream, || unsafe { result::free_sync(plain) }).1.unwrap();
+        assert_eq!(pool.stats().live_bytes(), 0);
+    }
+
+    fn a_capture_that_began_unseen_gets_memory_of_its_own(_) {
+        let ((pool, _), stream) = (serve(0, 16 * MIB), own_stream());
+        let input = filled(&stream, 2 * MIB, 1);
+        // SAFETY: the library is loaded already, and the type is that of `cuda.h`.
+        unsafe {
+            // CUDA's runtime finds the driver's functions in this way.
+            let driver = libloading::Library::new("libcuda.so").unwrap();
+            let begin = driver.get::<extern "C" fn(CUstream, u32) -> CUresult>("cuStreamBeginCapture_v2");
+            begin.unwrap()(stream.cu_stream(), 0).result().unwrap();
+        }
+        let output = forward(&input);
+        let graph = stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap();
+        replay_in_a_full_pool(&graph, &pool, &stream);
+        assert!(holds(&output, 1));
+    }
+
+    fn the_pools_own_capture_gives_slices_its_memory(_) {
+        let ((pool, _), stream) = (serve(0, 16 * MIB), own_stream());
+        let input = filled(&stream, 2 * MIB, 1);
+        let work = |_: device_arena::pool::Request<'_>| Ok::<_, Error>(forward(&input));
+        let (graph, output) = pool.capture(&Stream::from_cuda(&stream).unwrap(), work).unwrap();
+        assert_eq!(graph.memory().stats().held_bytes(), 4 * MIB);
+        graph.launch().unwrap();
+        assert!(holds(&output, 1));
+        drop((graph, input, output));
+        trim_until_empty(&pool);
+    }
+}
