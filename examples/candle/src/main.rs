@@ -14,7 +14,7 @@ use candle_core::cuda::cudarc::driver::{CudaSlice, sys};
 use candle_core::op::BackpropOp;
 use candle_core::{CudaStorage, Device, Shape, Storage, Tensor};
 use device_arena::interop::cuda_allocator::{lend, lend_plane, take_error, with_pool};
-use device_arena::{CudaDevice, KvCache, Pool};
+use device_arena::{CpuDevice, CudaDevice, KvCache, Pool};
 
 use model::{Model, Reply, bits};
 
@@ -58,6 +58,14 @@ fn main() -> Result {
     let (eager, replayed) = eager_and_replayed(&pool, &model, &device)?;
     assert!(!computes || eager == replayed, "the graph gives other logits");
     lend_memory(&pool, &device)?;
+
+    let host = Pool::new(CpuDevice::new()?)?;
+    // SAFETY: the model does not run until its pool wakes.
+    let slept = unsafe { for_weights.sleep(&host)? };
+    let (saved, held) = (slept.saved_bytes() / MIB, pool.stats().held_bytes() / MIB);
+    println!("asleep, {saved} MiB are on the host, and the pool holds {held} MiB");
+    for_weights.wake()?;
+    check(model.generate(PROMPT, NEW_TOKENS)?, "after a sleep");
 
     drop(model);
     pool.trim()?;

@@ -31,6 +31,7 @@ macro_rules! linked {
 mod captures;
 mod loans;
 mod pools;
+mod sleep;
 mod streams;
 
 const MIB: usize = 1 << 20;

@@ -73,5 +73,6 @@ pub fn room(served: &Served, free: usize) -> usize {
     captures::free_destroyed();
     let pool = served.pool();
     let stats = pool.lineage().last().expect("a pool is in its own lineage").stats();
-    pool.available().min(free + stats.held_bytes().saturating_sub(stats.live_bytes()))
+    let unused = (stats.held_bytes() + stats.sleeping_bytes()).saturating_sub(stats.live_bytes());
+    pool.available().min(free + unused)
 }
