@@ -208,7 +208,7 @@ inline void close_pool(da_pool *pool) noexcept {
 class Device {
   public:
     Device() = default;
-    // Opens "cpu", "cuda:N" or "pinned:N".
+    // Opens "cpu", "cuda:N" or "pinned:N"; or "file:FOLDER", for a pool that others sleep in.
     explicit Device(const std::string &name, const DeviceOptions &options = {})
         : handle_(detail::call<da_device *>(da_device_open, name.c_str(), &options)) {}
 
@@ -370,6 +370,12 @@ class Block {
     std::size_t size_ = 0;
 };
 
+// What a pool has given up to sleep.
+struct Slept {
+    std::size_t freed_bytes = 0;
+    std::size_t saved_bytes = 0;
+};
+
 class Wait;
 
 // Serves blocks that are freed in any order, under a limit.
@@ -432,7 +438,7 @@ class Pool {
                 member_};
     }
     // The same for an event loop.
-    [[nodiscard]] Wait begin_child(const ChildOptions &options, std::function<void()> wake) const;
+    [[nodiscard]] Wait begin_child(const ChildOptions &options, std::function<void()> on_room) const;
 
     // Returns free pages to the system until at most `keep` bytes are held.
     void trim(std::size_t keep = 0) const { check(da_pool_trim(get(), keep)); }
@@ -441,6 +447,24 @@ class Pool {
     std::size_t limit() const { return detail::call<std::size_t>(da_pool_get_limit, get()); }
     // A size that alloc would serve now.
     std::size_t available() const { return detail::call<std::size_t>(da_pool_available, get()); }
+
+    // Saves the live blocks in `target`, and returns all of the pool's memory to the system. Every
+    // address stays, but until the pool wakes, its blocks and containers must not be read or written.
+    Slept sleep(const Pool &target) const {
+        Slept slept;
+        check(da_pool_sleep(get(), target.get(), &slept.freed_bytes, &slept.saved_bytes));
+        return slept;
+    }
+    // The same with nothing saved. The blocks wake as zeros.
+    Slept sleep_discarding() const {
+        return {detail::call<std::size_t>(da_pool_sleep_discarding, get()), 0};
+    }
+    // Takes the memory and the contents back, and waits so long for room. If it throws, the pool is
+    // still asleep, and whole.
+    void wake(std::uint64_t wait_ms = 0) const { check(da_pool_wake(get(), wait_ms)); }
+    // The same for an event loop. The Wait gives an empty result once the pool is awake.
+    [[nodiscard]] Wait begin_wake(std::function<void()> on_room) const;
+    bool is_asleep() const { return detail::call<int>(da_pool_is_asleep, get()) != 0; }
 
     da_pool_stats stats() const {
         Sized<da_pool_stats> stats;
@@ -647,8 +671,8 @@ struct Admitted {
 
 // A request's place in the line for room, for an event loop. Destroying it leaves the line.
 //
-// Call poll() once at first, and again after each call of the `wake` that it was made with. That runs
-// on the thread that has freed memory, so it only signals: it must not use this library, nor throw.
+// Call poll() once at first, and again after each call of the `on_room` that it was made with. That
+// runs on the thread that frees memory, so it only signals: it must not use this library, nor throw.
 class Wait {
   public:
     Wait() = default;
@@ -661,6 +685,7 @@ class Wait {
             return da_wait_poll(state.handle.get(), &pool, handles);
         });
         if (pool == nullptr) return std::nullopt;
+        if (!state.parent) return Admitted{};
         return Admitted{Pool(detail::PoolHandle(pool), state.parent), std::move(sequences)};
     }
 
@@ -671,29 +696,35 @@ class Wait {
     friend class Pool;
 
     struct State {
-        std::function<void()> wake;
+        std::function<void()> on_room;
+        // Null for a pool that wakes, where C gives no new handle.
         std::shared_ptr<detail::Member> parent;
         std::size_t caches = 0;
-        // Last, so that it is destroyed before `wake` is.
+        // Last, so that it is destroyed before `on_room` is.
         detail::Handle<da_wait, da_wait_destroy> handle;
     };
 
     // `begin` is the C function, and gets its last three arguments.
     template <class Begin>
-    Wait(std::function<void()> wake, std::shared_ptr<detail::Member> parent, std::size_t caches,
+    Wait(std::function<void()> on_room, std::shared_ptr<detail::Member> parent, std::size_t caches,
          Begin begin)
-        : state_(new State{std::move(wake), std::move(parent), caches, nullptr}) {
-        if (!state_->wake) throw Error(DA_INVALID_INPUT, "`wake` is empty");
-        const da_wake ring = [](void *state) noexcept { static_cast<State *>(state)->wake(); };
+        : state_(new State{std::move(on_room), std::move(parent), caches, nullptr}) {
+        if (!state_->on_room) throw Error(DA_INVALID_INPUT, "`on_room` is empty");
+        const da_wake ring = [](void *state) noexcept { static_cast<State *>(state)->on_room(); };
         state_->handle.reset(detail::call<da_wait *>(begin, ring, state_.get()));
     }
 
     std::unique_ptr<State> state_;
 };
 
-inline Wait Pool::begin_child(const ChildOptions &options, std::function<void()> wake) const {
-    return {std::move(wake), member(), 0,
+inline Wait Pool::begin_child(const ChildOptions &options, std::function<void()> on_room) const {
+    return {std::move(on_room), member(), 0,
             [&](auto... rest) { return da_pool_begin_child(get(), &options, rest...); }};
+}
+
+inline Wait Pool::begin_wake(std::function<void()> on_room) const {
+    return {std::move(on_room), nullptr, 0,
+            [&](auto... rest) { return da_pool_begin_wake(get(), rest...); }};
 }
 
 struct AdmitOptions {
@@ -740,10 +771,10 @@ class KvCache {
     }
     // The same for an event loop.
     [[nodiscard]] static Wait begin_admission(const Caches &caches, const Prompt &prompt,
-                                              std::size_t tokens, std::function<void()> wake,
+                                              std::size_t tokens, std::function<void()> on_room,
                                               const AdmitOptions &options = {}) {
         const Query query(caches, prompt, options);
-        return {std::move(wake), query.parent, caches.size(), [&](auto... rest) {
+        return {std::move(on_room), query.parent, caches.size(), [&](auto... rest) {
                     return query.ask(da_prompt_begin_admission, tokens, &query.admit, rest...);
                 }};
     }

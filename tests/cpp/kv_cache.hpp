@@ -111,6 +111,6 @@ inline void an_event_loop_is_woken_when_there_is_room() {
     admitted.sequences.at(0).grow(8192);
     EXPECT(admitted.request.stats().live_bytes >= 32 * MIB);
     MISUSE(next.poll(), "already");
-    MISUSE(pool.begin_child({}, nullptr), "`wake` is empty");
+    MISUSE(pool.begin_child({}, nullptr), "`on_room` is empty");
     EXPECT(pool.begin_child(reserving(MIB), [] {}).poll().value().request.alloc(MIB));
 }

@@ -21,6 +21,7 @@ int main() {
     a_block_is_labelled_and_grows_in_place();
     a_batch_is_freed_at_once_and_no_owner_loses_its_memory();
     freeing_all_never_takes_a_block_of_another_thread();
+    a_pool_sleeps_and_wakes_with_its_blocks();
     containers_use_an_arena_and_a_pool();
     containers_are_refused_memory_that_the_host_cannot_use();
     weights_are_viewed_in_their_file();

@@ -144,6 +144,40 @@ inline void freeing_all_never_takes_a_block_of_another_thread() {
     pool.free_all();
 }
 
+inline void a_pool_sleeps_and_wakes_with_its_blocks() {
+    const da::Pool pool = new_pool(8 * MIB);
+    const da::Pool model = pool.child();
+    const da::Block weights = model.alloc(4 * MIB);
+    da::Block freed_in_its_sleep = model.alloc(2 * MIB);
+    std::memset(weights.data(), 7, weights.size());
+    const da::Slept slept = model.sleep(da::Pool(da::Device("file:target/cpp")));
+    EXPECT(model.is_asleep() && slept.freed_bytes == 6 * MIB && slept.saved_bytes == 6 * MIB);
+    THROWS(model.alloc(1), DA_ASLEEP, "asleep");
+    freed_in_its_sleep.reset();
+
+    da::Block other = pool.alloc(8 * MIB);
+    EXPECT(THROWN(model.wake()).is_temporary());
+    bool has_room = false;
+    da::Wait waking = model.begin_wake([&] { has_room = true; });
+    EXPECT(!waking.poll());
+    other.reset();
+    EXPECT(has_room && !waking.poll().value().request && !model.is_asleep());
+    EXPECT(all_are(weights.data(), 4 * MIB, 7) && model.stats().live_bytes == 4 * MIB);
+
+    EXPECT(model.sleep_discarding().freed_bytes >= 4 * MIB);
+    model.wake();
+    EXPECT(all_are(weights.data(), 4 * MIB, 0));
+
+    // The owners may go while the pool sleeps, and before the Wait.
+    da::Pool root = new_pool();
+    da::Block block = root.alloc(MIB);
+    root.sleep(pool);
+    waking = root.begin_wake([] {});
+    root = {};
+    block = {};
+    EXPECT(waking.poll());
+}
+
 inline void a_refusal_is_a_bad_alloc(std::pmr::memory_resource &memory) {
     std::pmr::vector<char> kept(1000, 7, &memory);
     std::size_t requested = 0;
