@@ -87,6 +87,12 @@ impl Error {
         self
     }
 
+    /// Puts `context` in front of the message.
+    pub(crate) fn prefixed(mut self, context: &str) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
     pub(crate) fn temporary(mut self, is_temporary: bool) -> Self {
         self.0.is_temporary = is_temporary;
         self

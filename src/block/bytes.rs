@@ -94,7 +94,7 @@ impl<O: Owner> BlockOf<O> {
     /// The bytes.
     ///
     /// # Errors
-    /// `NotHostMemory` where the host cannot read the device.
+    /// `NotHostMemory` where the host cannot read the device; `Asleep` while its pool is.
     #[inline]
     pub fn as_slice(&self) -> Result<&[u8]> {
         // SAFETY: held host memory is initialised, and `&self` keeps writers away.

@@ -112,8 +112,8 @@ impl KvCacheBuilder {
         self
     }
 
-    /// Whether idle prefixes are saved when the pool [sleeps](Pool::sleep). They wake with it if there is
-    /// room. By default they go to the lower tier, or are lost, since they can fill all of a limit.
+    /// Whether idle prefixes are saved when the pool [sleeps](Pool::sleep). As many as there is room for wake
+    /// with it. By default they go to the lower tier, or are lost, since they can fill all of a limit.
     pub fn save_prefixes(mut self, saved: bool) -> Self {
         self.saves_prefixes = saved;
         self

@@ -49,8 +49,8 @@ impl Live {
 struct Family {
     pools: Vec<Pool>,
     caches: Vec<KvCache>,
-    /// For each sleeping pool, the number of the call that put it to sleep.
-    naps: [Option<usize>; PARENTS.len()],
+    /// For each sleeping pool, the number of the call that put it to sleep, and whether that discarded.
+    naps: [Option<(usize, bool)>; PARENTS.len()],
     live: Vec<Live>,
     /// A roomy pool to sleep in, and one that is soon full.
     targets: [Pool; 2],
@@ -94,12 +94,15 @@ impl Family {
             return assert!(target == Some(1) && error.kind() == ErrorKind::OutOfMemory, "{error}");
         }
         assert_eq!(pool.stats().held_bytes(), 0);
-        for pool in within(top) {
-            if self.naps[pool].is_none() {
-                self.naps[pool] = Some(number);
-                let discarded =
-                    self.live.iter_mut().filter(|it| target.is_none() && it.pool == pool);
-                discarded.for_each(|live| live.mark = 0);
+        let nap = self.naps[top];
+        let has_effect = nap.is_some_and(|(_, has_discarded)| target.is_none() && !has_discarded)
+            || within(top).any(|pool| self.naps[pool].is_none());
+        for pool in within(top).filter(|_| has_effect) {
+            if self.naps[pool].is_none() || self.naps[pool] == nap {
+                self.naps[pool] = Some((number, target.is_none()));
+                for live in self.live.iter_mut().filter(|it| target.is_none() && it.pool == pool) {
+                    live.mark = 0;
+                }
             }
         }
     }

@@ -186,15 +186,17 @@ fn sleeping_or_waking_twice_changes_nothing() {
     let block = marked(&model, 8 * MIB, 1);
     model.wake().unwrap();
     sleep(&model, &host).unwrap();
-    assert_eq!(
-        [sleep(&model, &host), discard(&model)],
-        [Ok(Slept::default()), Ok(Slept::default())]
-    );
+    assert_eq!(sleep(&model, &host), Ok(Slept::default()));
     pool.trim().and_then(|()| model.trim()).unwrap();
     assert_eq!(held(&host), 8 * MIB);
     model.wake().and_then(|()| model.wake()).unwrap();
     has_mark(&block, 1);
     assert_eq!((held(&pool), held(&host)), (8 * MIB, 0));
+
+    sleep(&model, &host).and_then(|_| discard(&pool)).unwrap();
+    assert_eq!(held(&host), 8 * MIB);
+    pool.wake().and_then(|()| discard(&model)).and_then(|_| discard(&model)).unwrap();
+    assert_eq!((held(&host), model.wake(), block.as_slice().unwrap()[1]), (0, Ok(()), 0));
 }
 
 #[test]
@@ -210,6 +212,7 @@ fn pools_sleep_apart_and_wake_one_by_one() {
     assert_eq!(owners.map(Pool::is_asleep), [true, false, true, true]);
     has_mark(&blocks[1], 1);
     has_mark(&marked(&weights, MIB, 1), 1);
+    sleep(&model, &host).unwrap();
     model.wake().unwrap();
     assert_eq!(owners.map(Pool::is_asleep), [false, false, false, true]);
     early.wake().unwrap();
@@ -277,7 +280,7 @@ fn a_hook_can_put_one_model_to_sleep_to_wake_another() {
     let (other, waking) = (second.clone(), first.clone());
     first.on_out_of_memory(move |_| {
         refused(waking.wake(), ErrorKind::InvalidInput, &["in the middle"]);
-        sleep(&other, &host).is_ok()
+        sleep(&waking, &host).and_then(|_| sleep(&other, &host)).is_ok()
     });
     first.wake().unwrap();
     first.on_out_of_memory(|_| false);
@@ -400,7 +403,7 @@ fn a_pool_that_another_sleeps_in_can_sleep_but_not_discard() {
 fn a_full_target_leaves_the_pool_awake_and_whole() {
     let (pool, model, _) = pools();
     let (block, small) = (marked(&model, 48 * MIB, 1), cpu_pool(30 * MIB));
-    refused(sleep(&model, &small), ErrorKind::OutOfMemory, &["30.0 MiB"]);
+    refused(sleep(&model, &small), ErrorKind::OutOfMemory, &["pool to sleep in", "30.0 MiB"]);
     has_mark(&block, 1);
     assert_eq!((held(&pool), held(&small), pool.available()), (48 * MIB, 0, 16 * MIB));
 }

@@ -57,6 +57,7 @@ fn live_sequences_are_saved_and_idle_prefixes_go_to_the_lower_tier() {
         let cache = cache.build().unwrap();
         let mut live = serve(&cache, 1);
         (2..9).for_each(|mark| drop(serve(&cache, mark)));
+        assert!(sleep(&model, &cpu_pool(MIB)).is_err() && found(&cache, 5) == 256);
         assert_eq!(sleep(&model, &host).unwrap().saved_bytes(), 17 << 16);
         assert_eq!((pool.stats().held_bytes(), cache.stats().idle_blocks()), (0, 0));
         pool.check();
@@ -93,10 +94,16 @@ fn saved_prefixes_wake_if_there_is_room_and_give_way_if_not() {
     assert!((1..9).all(|mark| found(&cache, mark) == 256));
 
     sleep(&model, &host).unwrap();
-    let _most = pool.alloc(14 * MIB).unwrap();
+    let some = pool.alloc(10 * MIB).unwrap();
+    model.wake().unwrap();
+    assert_eq!((found(&cache, 2), found(&cache, 7), found(&cache, 8)), (0, 256, 256));
+    drop(some);
+
+    sleep(&model, &host).unwrap();
+    let _most = pool.alloc(pool.available() - (17 << 16)).unwrap();
     model.wake().unwrap();
     has_mark(&live, 1);
-    assert_eq!((found(&cache, 5), host.stats().held_bytes()), (0, 0));
+    assert_eq!((found(&cache, 8), host.stats().held_bytes()), (0, 0));
     pool.check();
 }
 

@@ -84,6 +84,13 @@ impl Locked<'_> {
         Ok(())
     }
 
+    /// Evicts so many idle blocks, and spills none.
+    pub fn drop_oldest(&mut self, count: usize) {
+        for victim in Vec::from_iter(self.victims(Victims::Any).take(count)) {
+            self.evict(victim);
+        }
+    }
+
     fn batch_len(&self) -> usize {
         (BATCH_BYTES / self.geometry.stride).clamp(1, BATCH_BLOCKS)
     }

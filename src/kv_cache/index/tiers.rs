@@ -271,17 +271,6 @@ impl Locked<'_> {
         self.tier > 0 && !self[block].offered && self.below(block).is_none()
     }
 
-    /// Evicts every idle block, and spills none.
-    pub fn evict_idle(&mut self) {
-        for block in 0..self.high_water() as u32 {
-            if self.idle.len == 0 {
-                return;
-            } else if self[block].is_idle() {
-                self.evict(block);
-            }
-        }
-    }
-
     /// No block of this tier can be found by its contents any more, live or not.
     pub fn forget_contents(&mut self) {
         for block in 0..self.high_water() as u32 {

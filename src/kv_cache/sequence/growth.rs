@@ -27,7 +27,7 @@ impl Sequence {
     /// what has slid out of that, even if it is then refused.
     ///
     /// # Errors
-    /// `OutOfMemory` only if that is more than [`room`](Self::room); `Capturing` or `System`.
+    /// `OutOfMemory` only if that is more than [`room`](Self::room); `Asleep`, `Capturing` or `System`.
     #[inline]
     pub fn grow(&mut self, tokens: usize) -> Result<()> {
         // The subtraction cannot overflow: the table falls short of `len` only after a cut or a skip

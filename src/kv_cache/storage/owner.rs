@@ -106,10 +106,8 @@ impl Borrower for Door {
         (blocks, blocks * store.stride())
     }
 
-    fn shed(&self, how: Shedding) {
-        if let Some(store) = self.enter() {
-            store.shed(how);
-        }
+    fn shed(&self, how: Shedding) -> bool {
+        self.enter().is_some_and(|store| store.shed(how))
     }
 
     fn follow_sleep(&self) {

@@ -29,23 +29,22 @@ impl Store {
         self.discards.load(SeqCst)
     }
 
-    pub(super) fn shed(&self, how: Shedding) {
-        if how == Shedding::Spill && !self.saves_prefixes {
-            self.spill_all();
-        }
-        self.change(|own| {
-            if how == Shedding::Discard {
+    pub(super) fn shed(&self, how: Shedding) -> bool {
+        let had_any = self.blocks.lock().idle.len > 0;
+        match how {
+            Shedding::Spill if self.saves_prefixes => {}
+            Shedding::Spill => self.spill_all(),
+            Shedding::Oldest => self.change(|own| own.drop_oldest(own.idle.len.div_ceil(4))),
+            Shedding::Discard => {
                 self.discards.fetch_add(1, SeqCst);
-                own.forget_contents();
-            } else if how == Shedding::Drop {
-                own.evict_idle();
+                // The lower tiers' too: the weights that computed them are likely to be replaced.
+                for tier in self.tiers() {
+                    tier.change(|own| own.forget_contents());
+                }
             }
-            self.give_back_spare(own);
-        });
-        // The weights that computed its prefixes are likely to be replaced.
-        for lower in self.tiers().skip(1).filter(|_| how == Shedding::Discard) {
-            lower.change(|own| own.forget_contents());
         }
+        self.change(|own| self.give_back_spare(own));
+        had_any
     }
 
     /// Evicts as many blocks as are idle now, through the lower tier.
@@ -67,7 +66,7 @@ impl Store {
     /// Gives back what a sleeping cache's sequences have let go of, so that its saved copy goes too.
     pub(super) fn drop_unused(&self, own: &mut Locked<'_>) {
         if !self.saves_prefixes {
-            own.evict_idle();
+            own.drop_oldest(own.idle.len);
         }
         self.give_back_spare(own);
     }

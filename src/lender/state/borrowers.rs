@@ -30,8 +30,10 @@ pub(crate) trait Borrower: Send + Sync {
         (0, 0)
     }
 
-    /// Gives up cached contents, for its pool's sleep.
-    fn shed(&self, _how: Shedding) {}
+    /// Gives up cached contents, for its pool's sleep. False if it had none.
+    fn shed(&self, _how: Shedding) -> bool {
+        false
+    }
 
     /// Its pool has just fallen asleep or woken. Once this returns, no copy of the borrower's own is
     /// under way on sleeping memory.
@@ -70,9 +72,9 @@ pub(crate) enum Urge {
 pub(crate) enum Shedding {
     /// They go to a lower tier if there is one, unless they are to be saved.
     Spill,
-    /// They are lost.
-    Drop,
-    /// So is all that the borrower knew of its live contents, which become zeros.
+    /// The oldest quarter of them is lost.
+    Oldest,
+    /// They are all lost, and so is all that the borrower knew of its live contents, which become zeros.
     Discard,
 }
 

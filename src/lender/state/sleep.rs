@@ -101,7 +101,7 @@ impl Sleep {
         self.naps.contains_key(&pool)
     }
 
-    pub(in crate::lender) fn nap(&self, pool: PoolId) -> Option<&Token> {
+    pub fn nap(&self, pool: PoolId) -> Option<&Token> {
         self.naps.get(&pool)
     }
 
@@ -175,7 +175,7 @@ impl Sleep {
 
 impl State {
     /// The pools within `top` that have their room, or some memory.
-    pub(in crate::lender) fn not_fully_asleep(&self, top: PoolId) -> Vec<PoolId> {
+    pub fn not_fully_asleep(&self, top: PoolId) -> Vec<PoolId> {
         let Sleep { owners, absent, .. } = &self.sleep;
         let present = owners.iter().filter(|(run, _)| absent.count((*run).clone()) < run.len());
         let with_memory: BTreeSet<_> = present.map(|(_, &pool)| pool).collect();

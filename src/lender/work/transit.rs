@@ -78,13 +78,11 @@ impl<'a> Transit<'a> {
         self.pools.binary_search(&pool).is_ok()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.pools.is_empty()
-    }
-
-    /// Whether one of them has the saved copy of another pool, or a block that is another's device.
+    /// Whether a pool within the top one has another's saved copy, or a block that is another's device.
     pub fn has_other_pools_memory(&self) -> bool {
-        self.lender.with(|state| self.pools.iter().any(|&pool| state.sleep.hosts_another(pool)))
+        self.lender.with(|state| {
+            state.sleep.within(self.top, &state.budget).any(|pool| state.sleep.hosts_another(pool))
+        })
     }
 
     /// Visits their borrowers, the newest first. A KV cache thus comes before its lower tier.
@@ -114,6 +112,17 @@ impl<'a> Transit<'a> {
         });
         drop(turn);
         self.each_borrower(|borrower| borrower.follow_sleep());
+    }
+
+    /// Has the pools that fell asleep in the `earlier` nap belong to this one, and concerns them too.
+    pub fn merge(&mut self, earlier: &Token, nap: &Token) {
+        self.lender.with(|state| {
+            let within = state.sleep.within(self.top, &state.budget);
+            let is_wanted =
+                |pool: &PoolId| self.has(*pool) || state.sleep.nap(*pool) == Some(earlier);
+            self.pools = within.filter(is_wanted).collect();
+            self.pools.iter().for_each(|&pool| state.sleep.set_nap(pool, Some(nap)));
+        });
     }
 
     pub fn mark_awake(&self) {

@@ -64,7 +64,7 @@ impl PoolStats {
         self.held_peak
     }
 
-    /// The pages that have given up their memory to [sleep](crate::Pool::sleep). They are not held.
+    /// The bytes of the pages that have given up their memory to [sleep](crate::Pool::sleep). They are not held.
     pub fn sleeping_bytes(&self) -> usize {
         self.sleeping_bytes
     }

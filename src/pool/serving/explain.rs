@@ -22,7 +22,7 @@ impl PoolState {
         let (live, blocks) = (stats.live_bytes(), stats.live_blocks());
         let noun = if blocks == 1 { "block" } else { "blocks" };
         let mut text = format!("{} is live in {blocks} {noun}", Size(live));
-        if let Some(absent @ 1..) = self.lender.absent(self.id) {
+        if let Some(absent @ 1..) = self.lender.absent(self.id).filter(|_| !self.sleep.is_set()) {
             text += &format!(" ({} of their pages sleep, and take no room)", Size(absent));
         }
         if let reserved @ 1.. = self.lender.unused_reservations(self.id) {

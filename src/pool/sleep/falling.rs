@@ -28,6 +28,7 @@ pub unsafe fn put_away(pool: &PoolState, transit: &Transit<'_>, nap: &Nap) -> Re
             state.sleep.set_contents(run, Some(Contents::Zeros));
         }
     });
+    lender.release_free_pages()?;
     // The room is kept until the end, so that a failure can be undone, unless the copies need it.
     if nap.shelf_beside(pool).is_some() {
         transit.park();

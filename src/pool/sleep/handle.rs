@@ -36,8 +36,8 @@ impl Pool {
     /// reservation is free. Every address stays as it is, for when it [wakes](Self::wake).
     ///
     /// It first waits for all work that is queued on the device. Until it wakes, its blocks can be
-    /// dropped, and any other use of it or them fails with `Asleep`. A pool that is asleep already
-    /// stays as it is.
+    /// dropped, and any other use of it or them fails with `Asleep`. Pools that are asleep already
+    /// stay as they are.
     ///
     /// ```
     /// use device_arena::{CpuDevice, Pool};
@@ -55,31 +55,31 @@ impl Pool {
     ///
     /// # Errors
     /// `Unavailable` on a device without pages. `InvalidInput` if `target` is this pool or within it,
-    /// or if this pool has sequences in a KV cache of a pool above it. `OutOfMemory` if `target` has no
-    /// room; `Capturing` or `System`.
+    /// if this pool has sequences in a KV cache of a pool above it, or in a hook while the pool is half
+    /// awake. `OutOfMemory` if `target` has no room, and `Asleep` if it is; `Capturing` or `System`.
     ///
     /// No block loses a byte. The pool is awake again, unless that fails too: it is then
     /// [asleep](Self::is_asleep) with part of its memory, until another call of this or of `wake`.
     ///
     /// # Safety
     /// From this call until the pool wakes, nothing uses a slice, pointer, operand, collection or
-    /// `HostBlock` that was made from its blocks. During this call other threads may drop its blocks and sequences, or wait for
-    /// its room, but do not use the blocks or ask for new ones.
+    /// `HostBlock` that was made from its blocks. During this call other threads may drop its blocks
+    /// and sequences, or wait for its room, but do not use the blocks or ask for new ones.
     pub unsafe fn sleep(&self, target: &Pool) -> Result<Slept> {
-        if target.state().is_within(self.state()) {
-            return Err(error!(
-                InvalidInput,
-                "a pool cannot sleep in itself, or in one of its own"
-            ));
+        if self.is_fully_asleep(|_| true)? {
+            return Ok(Slept::default());
         }
-        let shelf = target.child().build()?;
-        shelf.state().lender.with(|state| state.sleep.shelves.insert(shelf.state().id));
+        let nap = Nap::saving(self.state(), target)?;
+        let shelf = nap.shelf.clone();
         // SAFETY: the caller's promise.
-        unsafe { self.fall_asleep(Nap { shelf: Some(shelf) }) }
+        let slept = unsafe { self.fall_asleep(nap) };
+        shelf.iter().for_each(Pool::release_reservation);
+        slept
     }
 
     /// As [`sleep`](Self::sleep), but saves nothing. Its blocks wake as zeros. Its KV caches lose their
-    /// prefixes, and the sequences that they have now publish no more.
+    /// prefixes, and the sequences that they have now publish no more. If it is asleep already, its
+    /// saved copy goes. A descendant that was put to sleep by itself keeps its own.
     ///
     /// # Errors
     /// As `sleep`, and `InvalidInput` while another pool sleeps in this one, or has one of its blocks as
@@ -88,6 +88,9 @@ impl Pool {
     /// # Safety
     /// As `sleep`. No slice from before is used after waking either.
     pub unsafe fn sleep_discarding(&self) -> Result<Slept> {
+        if self.is_fully_asleep(|nap| nap.shelf.is_none())? {
+            return Ok(Slept::default());
+        }
         // SAFETY: the caller's promise.
         unsafe { self.fall_asleep(Nap { shelf: None }) }
     }
@@ -127,19 +130,27 @@ impl Pool {
         Waiting::new(self.state(), move |arrival, hooks| pool.try_wake(arrival, hooks))
     }
 
+    /// Whether it sleeps in a way that is `wanted`, with all of its descendants. An error if it cannot.
+    fn is_fully_asleep(&self, wanted: impl Fn(&Nap) -> bool) -> Result<bool> {
+        let (top, lender) = (self.state().id, &self.state().lender);
+        if !lender.paging.can_release() {
+            let id = lender.device().id();
+            return Err(error!(Unavailable, "{id}: a pool cannot sleep on a device without pages"));
+        }
+        Ok(lender.with(|state| {
+            state.sleep.nap(top).is_some_and(|token| wanted(Nap::of(token)))
+                && state.not_fully_asleep(top).is_empty()
+        }))
+    }
+
     /// # Safety
     /// As [`sleep`](Self::sleep).
     unsafe fn fall_asleep(&self, nap: Nap) -> Result<Slept> {
         let (pool, lender) = (&**self.state(), &*self.state().lender);
         let (device, id) = (lender.device(), lender.device().id());
-        if !lender.paging.can_release() {
-            return Err(error!(Unavailable, "{id}: a pool cannot sleep on a device without pages"));
-        }
         let token = Token(Arc::new(nap));
         let (nap, mut transit) = (Nap::of(&token), Transit::to_sleep(lender, pool.id)?);
-        if transit.is_empty() {
-            return Ok(Slept::default());
-        } else if nap.shelf.is_none() && transit.has_other_pools_memory() {
+        if nap.shelf.is_none() && transit.has_other_pools_memory() {
             return Err(error!(
                 InvalidInput,
                 "{id}: cannot discard a pool that another sleeps in, or is built on"
@@ -149,30 +160,34 @@ impl Pool {
         let (held, _) = lender.held(pool.id);
         drop(outside_captures(device)?);
         device.synchronize()?;
-        let how = if nap.shelf.is_some() { Shedding::Spill } else { Shedding::Drop };
-        transit.each_borrower(|borrower| borrower.shed(how));
+        if nap.shelf.is_some() {
+            transit.each_borrower(|borrower| _ = borrower.shed(Shedding::Spill));
+        }
         self.trim()?;
-        lender.release_free_pages()?;
 
+        let (earlier, mut can_undo) =
+            (lender.with(|state| state.sleep.nap(pool.id).cloned()), true);
         transit.mark_asleep(&token);
-        let mut is_discarded = false;
         // Meanwhile a waiter may have been admitted, or a spill queued to one of the caches.
         let saved = transit.check_bills().and_then(|()| device.synchronize()).and_then(|()| {
-            is_discarded = nap.shelf.is_none();
-            if is_discarded {
-                transit.each_borrower(|borrower| borrower.shed(Shedding::Discard));
+            if nap.shelf.is_none() {
+                can_undo = false;
+                earlier.iter().for_each(|earlier| transit.merge(earlier, &token));
+                transit.each_borrower(|borrower| _ = borrower.shed(Shedding::Discard));
             }
             // SAFETY: the caller's promise, and the device has just finished its work.
             unsafe { put_away(pool, &transit, nap) }
         });
         if saved.is_err()
-            && !is_discarded
+            && can_undo
             && let Ok(_room) = take_room(pool, &transit, nap, (Arrival::RUNNING, Hooks::none()))
         {
             // The first error is the one to give.
-            let _ = bring_back(pool, &transit, nap);
+            let _ = bring_back(pool, &transit);
         }
         let (saved_bytes, freed_bytes) = (saved?, held.saturating_sub(lender.held(pool.id).0));
+        // Descendants that had woken first are to wake with this pool again.
+        earlier.iter().for_each(|earlier| transit.merge(earlier, &token));
         defer(move || tracing::debug!(device = %id, freed_bytes, saved_bytes, "pool fell asleep"));
         Ok(Slept { freed_bytes, saved_bytes })
     }
@@ -185,7 +200,7 @@ impl Pool {
         nap.shelf.iter().try_for_each(|shelf| shelf.state().sleep.check())?;
         drop(outside_captures(lender.device())?);
         let _room = take_room(pool, &transit, nap, (arrival, hooks))?;
-        if let Err(error) = bring_back(pool, &transit, nap) {
+        if let Err(error) = bring_back(pool, &transit) {
             // SAFETY: the pool has been asleep all along. The first error is the one to give.
             let _ = unsafe { put_away(pool, &transit, nap) };
             return Err(error.into());

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::block::BlockView;
 use crate::device::pages::HUGE_PAGE;
 use crate::device::{Device, GraphRecord, Steady, poison};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::lender::{Contents, Token};
 use crate::pool::{Pool, PoolBlock, PoolState};
 
@@ -18,6 +18,24 @@ pub struct Nap {
 }
 
 impl Nap {
+    /// For `pool` to sleep in `target`. The shelf has room reserved for the live bytes, so that a target
+    /// that is too small refuses before anything has changed.
+    pub fn saving(pool: &PoolState, target: &Pool) -> Result<Self> {
+        if target.state().is_within(pool) {
+            return Err(error!(
+                InvalidInput,
+                "a pool cannot sleep in itself, or in one of its own"
+            ));
+        }
+        // Under the same limits, the room is made as the copy proceeds.
+        let is_apart = !Arc::ptr_eq(&target.state().lender, &pool.lender);
+        let shelf =
+            target.child().reserve(if is_apart { pool.live_bytes_awake() } else { 0 }).build();
+        let shelf = shelf.map_err(refused_by_target)?;
+        shelf.state().lender.with(|state| state.sleep.shelves.insert(shelf.state().id));
+        Ok(Self { shelf: Some(shelf) })
+    }
+
     pub fn of(token: &Token) -> &Self {
         token.0.downcast_ref().expect("a sleeping pool's token is a nap")
     }
@@ -26,6 +44,10 @@ impl Nap {
     pub fn shelf_beside(&self, pool: &PoolState) -> Option<&Pool> {
         self.shelf.as_ref().filter(|shelf| Arc::ptr_eq(&shelf.state().lender, &pool.lender))
     }
+}
+
+fn refused_by_target(error: Error) -> Error {
+    error.prefixed("the pool to sleep in has refused")
 }
 
 /// A block for the pages from `start` on, which are 2 MiB at most. It goes with the last of them.
@@ -52,7 +74,11 @@ impl Saved {
             request = request.alignment(HUGE_PAGE);
         }
         let _trim = TrimOnDrop(shelf.clone());
-        Ok(Self { start: pages.start, block: request.alloc(pages.len())?, _trim })
+        Ok(Self {
+            start: pages.start,
+            block: request.alloc(pages.len()).map_err(refused_by_target)?,
+            _trim,
+        })
     }
 
     pub fn pages(&self) -> Range<usize> {

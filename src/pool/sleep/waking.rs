@@ -8,7 +8,7 @@ use crate::pool::{Hooks, PoolState, Refused};
 use crate::range_set::RangeSet;
 
 /// Takes the room of the pools of `transit`, of which `pool` is the top. The result keeps room for
-/// their saved idle prefixes too. If there is none, those are dropped.
+/// their saved idle prefixes too. The oldest of those are dropped until they fit.
 pub fn take_room<'a>(
     pool: &'a PoolState,
     transit: &Transit<'_>,
@@ -27,13 +27,17 @@ pub fn take_room<'a>(
         let mut taker = transit.room_taker(Claim::used(pool.id, more as isize), credit);
         pool.try_serve("wake a pool of", &need, &mut taker, hooks)
     };
-    if cached == 0 {
+    if nap.shelf_beside(pool).is_some() {
+        // The prefixes' saved copies have that room already.
+        ask(cached, hooks)?;
+    } else {
         ask(0, hooks)?;
-    } else if ask(cached, Hooks::none()).is_err() {
-        ask(0, hooks)?;
-        transit.each_borrower(|borrower| borrower.shed(Shedding::Drop));
-        transit.collect();
-        cached = 0;
+        while cached > 0 && ask(cached, Hooks::none()).is_err() {
+            let mut has_shed = false;
+            transit.each_borrower(|borrower| has_shed |= borrower.shed(Shedding::Oldest));
+            transit.collect();
+            cached = if has_shed { transit.room_needed().1 } else { 0 };
+        }
     }
     let kept = Claim::used(pool.id, -(cached as isize));
     Ok(scopeguard::guard((), move |()| pool.lender.with(|state| state.claim(&[kept]))))
@@ -47,12 +51,13 @@ fn credit(pool: &PoolState, transit: &Transit<'_>, nap: &Nap) -> Claim {
     let contents = |run| pool.lender.with(|state| state.sleep.contents(&run));
     let runs = pages.values().flat_map(RangeSet::iter).flat_map(contents);
     let saved: usize = runs.filter(|it| it.1 != Contents::Zeros).map(|it| it.0.len()).sum();
-    Claim::used(shelf.state().id, -(saved.saturating_sub(2 * batch_len(&pages)) as isize))
+    let credit = saved.min(shelf.stats().live_bytes()).saturating_sub(2 * batch_len(&pages));
+    Claim::used(shelf.state().id, -(credit as isize))
 }
 
 /// Wakes the pools of `transit`, which have their room. After an error they are asleep, and each page
 /// has its contents, in place or elsewhere.
-pub fn bring_back(pool: &PoolState, transit: &Transit<'_>, nap: &Nap) -> Result<()> {
+pub fn bring_back(pool: &PoolState, transit: &Transit<'_>) -> Result<()> {
     let (lender, pages) = (&*pool.lender, transit.pages());
     let prepare = |batch: Batch| {
         let absent: Vec<_> = lender.with(|state| {
@@ -77,14 +82,12 @@ pub fn bring_back(pool: &PoolState, transit: &Transit<'_>, nap: &Nap) -> Result<
         Ok(())
     };
     overlap(batches(&pages, lender.page()), prepare, copy, finish)?;
-    if nap.shelf.is_none() {
-        write_constants(pool, &pages.values().flat_map(RangeSet::iter).collect())?;
-    }
+    write_constants(pool, &pages.values().flat_map(RangeSet::iter).collect())?;
     transit.mark_awake();
     Ok(())
 }
 
-/// Writes again what the crate itself had in the discarded `pages`.
+/// Writes again what the crate itself had in `pages`, which may have been discarded.
 fn write_constants(pool: &PoolState, pages: &RangeSet) -> Result<()> {
     let constants: Vec<_> = pool.lender.with(|state| {
         let within = pages.iter().flat_map(|run| state.sleep.constants.range(run));
