@@ -4,7 +4,7 @@ use arbitrary::{Result, Unstructured};
 use device_arena::{Alignment, CpuDevice, Device, Pool, WrappedDevice};
 
 #[path = "device.rs"]
-mod model;
+mod any_device;
 
 pub fn check(input: &mut Unstructured) -> Result<()> {
     let alignment = Alignment::new(1 << input.int_in_range(0..=14)?).unwrap();
@@ -15,5 +15,5 @@ pub fn check(input: &mut Unstructured) -> Result<()> {
         2 => Box::new(WrappedDevice::from_vec(vec![0; size]).with_alignment(alignment)),
         _ => Box::new(Pool::new(cpu()).unwrap().alloc(size / 2).unwrap().into_device().unwrap()),
     };
-    model::check(device, input)
+    any_device::check(device, input)
 }
