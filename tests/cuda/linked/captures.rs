@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstream, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, result};
-use device_arena::interop::cuda_allocator::with_pool;
+use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DriverError, result};
+use device_arena::interop::cuda_allocator::{take_error, with_pool};
 use device_arena::{Error, ErrorKind, Pool, Stream};
 
 use crate::support::kernels::capture;
@@ -42,6 +42,39 @@ fn trim_until_empty(pool: &Pool) {
         pool.trim().unwrap();
         std::thread::yield_now();
     }
+}
+
+/// Three threads capture, replay, work eagerly and trim. Only a limit may refuse them anything.
+fn capture_on_three_threads(limit: usize) {
+    let (pool, stream) = serve(0, limit);
+    let request = |len, value: u8, is_captured: bool| -> Result<(), DriverError> {
+        let input = stream.clone_htod(&vec![value; len])?;
+        if !is_captured {
+            return stream.clone_dtod(&input).map(|output| assert!(holds(&output, value)));
+        }
+        stream.begin_capture(THREAD_LOCAL).unwrap();
+        let output = stream.clone_dtod(&input).and_then(|it| stream.clone_dtod(&it));
+        let graph = stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap();
+        graph.launch().unwrap();
+        output.map(|output| assert!(holds(&output, value)))
+    };
+    let requests = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..60 {
+            if request(1 + random.usize(..MIB), random.u8(..), random.u8(..3) == 0).is_err() {
+                let kind = take_error().unwrap().kind();
+                assert!(matches!(kind, ErrorKind::OutOfMemory | ErrorKind::Capturing), "{kind:?}");
+                assert!(pool.limit().is_some(), "{kind:?} without a limit");
+            }
+            if random.u8(..8) == 0
+                && let Err(error) = pool.trim()
+            {
+                assert_eq!(error.kind(), ErrorKind::Capturing);
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..3).for_each(|seed| _ = scope.spawn(move || requests(seed))));
+    trim_until_empty(&pool);
 }
 
 linked! {
@@ -134,6 +167,14 @@ linked! {
         assert_eq!(pool.stats().live_bytes(), 2 * MIB);
         replay_in_a_full_pool(&graph, &pool, &stream);
         assert!(holds(&output, 1));
+    }
+
+    fn threads_ruin_no_capture(_) {
+        capture_on_three_threads(usize::MAX);
+    }
+
+    fn threads_at_the_limit_ruin_no_capture(_) {
+        capture_on_three_threads(12 * MIB);
     }
 
     fn a_forked_stream_can_allocate_and_end_within_the_capture(_) {
