@@ -63,10 +63,10 @@ impl KvCacheBuilder {
     /// The most blocks that the cache may have, cached prefixes included. With neither this nor a
     /// limit, idle prefixes keep to a quarter of the device's memory.
     ///
-    /// On a device with pages the cache sets addresses aside for this many. By default that is
-    /// twice the limit for a device's first cache and in a child pool, and the limit for others. In
-    /// a root pool it is an eighth of the capacity if that is more. It is less where addresses are
-    /// short, as they are after the first few caches, and stays as it is when the limit moves.
+    /// On a device with pages the cache reserves addresses for this many when it is built. By
+    /// default a device's first cache gets enough for twice the pool's limit, up to half of the
+    /// capacity, and later caches get fewer. So set this if you will raise the limit, or build more
+    /// than a few caches on one device.
     pub fn max_blocks(mut self, blocks: usize) -> Self {
         self.max_blocks = Some(blocks);
         self
