@@ -12,7 +12,7 @@ use super::driver::{self, call, failure};
 use super::life::Life;
 use super::waits::{Waits, expect_capture};
 use crate::device::{DeviceId, DeviceKind};
-use crate::error::{Result, error};
+use crate::error::{ErrorKind, Result, error};
 use crate::sync::{Mutex, Rank};
 
 /// Every stream that this crate has been shown, by context. Waiting for a context ruins the
@@ -26,8 +26,15 @@ struct Known {
     life: Arc<Life>,
 }
 
-/// Memory that was dropped when its context could not be waited for, and that context.
-static RETIRED: Mutex<Vec<(Box<dyn Send>, Context)>> = Mutex::new(Rank::Leaf, Vec::new());
+static RETIRED: Mutex<Vec<Retired>> = Mutex::new(Rank::Leaf, Vec::new());
+
+/// Memory that was dropped when its context could not be waited for.
+struct Retired {
+    _memory: Box<dyn Send>,
+    context: Context,
+    /// Whether the driver failed the last wait, so that the end of a capture will not help.
+    has_failed: bool,
+}
 
 /// A share of cudarc's context. cudarc makes a context current whenever it drops something, and
 /// leaves it so; this does not.
@@ -165,10 +172,13 @@ impl Context {
     /// lock.
     pub fn synchronize(&self) -> Result<()> {
         let entered = self.enter_relaxed()?;
-        let retired: Vec<_> =
-            RETIRED.lock().extract_if(.., |(_, it)| it.handle() == self.handle()).collect();
+        let mut retired: Vec<_> =
+            RETIRED.lock().extract_if(.., |it| it.context.handle() == self.handle()).collect();
         let waited = self.wait(&entered);
-        if waited.is_err() {
+        if let Err(error) = &waited {
+            for it in &mut retired {
+                it.has_failed = error.kind() != ErrorKind::Capturing;
+            }
             RETIRED.lock().extend(retired);
         }
         waited
@@ -177,7 +187,7 @@ impl Context {
     /// Drops `memory`, with the context current, once no queued work can use it: now or, if the
     /// context cannot be waited for, when it next is.
     pub fn retire(&self, memory: Box<dyn Send>) {
-        RETIRED.lock().push((memory, self.clone()));
+        RETIRED.lock().push(Retired { _memory: memory, context: self.clone(), has_failed: false });
         if let Err(error) = self.synchronize() {
             tracing::warn!(%error, "a dropped device keeps its memory until its context is next idle");
         }
@@ -185,7 +195,12 @@ impl Context {
 
     /// Frees what was retired during captures. What cannot be waited for stays.
     pub fn free_all_retired() {
-        let contexts: Vec<_> = RETIRED.lock().iter().map(|(_, it)| it.clone()).collect();
+        let contexts: Vec<_> = RETIRED
+            .lock()
+            .iter()
+            .filter(|it| !it.has_failed)
+            .map(|it| it.context.clone())
+            .collect();
         for context in contexts {
             let _ = context.synchronize();
         }

@@ -95,4 +95,7 @@ fn a_fault_in_a_kernel_is_reported_as_what_it_is() {
     drop((pool, kernels, own, second));
     assert!(driver.misuse().contains("faulted"));
     driver.reset();
+    // Nor does the end of a capture elsewhere ask the lost context again.
+    let memory = open().0.child().for_graphs().build().unwrap();
+    drop(memory.begin_capture().unwrap());
 }
