@@ -23,6 +23,8 @@ use crate::sync::{Mutex, Rank};
 
 /// The record of each context, by its handle.
 static ALL: Mutex<Vec<(usize, Weak<Waits>)>> = Mutex::new(Rank::Leaf, Vec::new());
+/// How many announcements have been dropped.
+static ENDED: AtomicU64 = AtomicU64::new(0);
 /// The announcements that are alive.
 static ANNOUNCED: AtomicUsize = AtomicUsize::new(0);
 
@@ -95,10 +97,17 @@ impl Announcement {
             drop(waits.gate.close());
         }
     }
+
+    /// How many have ended, or `None` while there is one. If this gives the same number twice, there
+    /// was none in between.
+    pub fn lull() -> Option<u64> {
+        (!expect_capture()).then(|| ENDED.load(SeqCst))
+    }
 }
 
 impl Drop for Announcement {
     fn drop(&mut self) {
+        ENDED.fetch_add(1, SeqCst);
         if ANNOUNCED.fetch_sub(1, SeqCst) == 1 {
             Context::free_all_retired();
         }

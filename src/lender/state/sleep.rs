@@ -17,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use rangemap::RangeMap;
 
 use super::all::State;
@@ -57,7 +58,7 @@ struct Transit {
 #[derive(Default)]
 pub struct Sleep {
     /// That of every pool.
-    flags: BTreeMap<PoolId, SleepFlag>,
+    flags: HashMap<PoolId, SleepFlag>,
     /// The sleeping pools. Those that one call has put to sleep have the same token.
     naps: BTreeMap<PoolId, Token>,
     /// The pool of each page that a borrower has.
@@ -90,7 +91,8 @@ impl Sleep {
         top: PoolId,
         budget: &Budget,
     ) -> impl Iterator<Item = PoolId> {
-        self.flags.keys().copied().filter(move |&pool| budget.is_within(pool, top))
+        let within = self.flags.keys().copied().filter(|&pool| budget.is_within(pool, top));
+        BTreeSet::from_iter(within).into_iter()
     }
 
     pub(in crate::lender) fn hosts_another(&self, pool: PoolId) -> bool {

@@ -9,12 +9,17 @@ use crate::lender::{Contents, Token, Transit};
 use crate::pool::PoolState;
 use crate::range_set::RangeSet;
 
-/// Leaves the pools of `transit` with no memory and no room, and gives the bytes that it has saved.
+/// Leaves the pools of `transit` with no memory and no room, and counts the bytes that are `saved`.
 /// After an error each page has its memory, or its contents elsewhere.
 ///
 /// # Safety
 /// Nothing uses their blocks, and all queued work on those has finished.
-pub unsafe fn put_away(pool: &PoolState, transit: &Transit<'_>, nap: &Nap) -> Result<usize> {
+pub unsafe fn put_away(
+    pool: &PoolState,
+    transit: &Transit<'_>,
+    nap: &Nap,
+    saved: &mut usize,
+) -> Result<()> {
     let (lender, page) = (&*pool.lender, pool.lender.page());
     transit.collect();
     let pages = transit.pages();
@@ -48,12 +53,11 @@ pub unsafe fn put_away(pool: &PoolState, transit: &Transit<'_>, nap: &Nap) -> Re
     };
     // SAFETY: pages whose contents are in place have memory, which the transit keeps theirs.
     let copy = |(_, copies): &mut (Batch, Vec<Saved>)| unsafe { save(lender.device(), copies) };
-    let mut saved = 0;
     let finish = |(batch, copies): (Batch, Vec<Saved>)| {
         lender.with(|state| {
             for copy in copies {
                 let pages = copy.pages();
-                saved += pages.len();
+                *saved += pages.len();
                 state.sleep.set_contents(pages, Some(Contents::Saved(Token(Arc::new(copy)))));
             }
         });
@@ -62,5 +66,5 @@ pub unsafe fn put_away(pool: &PoolState, transit: &Transit<'_>, nap: &Nap) -> Re
     overlap(batches(&pages, page), prepare, copy, finish)?;
     transit.seal();
     transit.park();
-    Ok(saved)
+    Ok(())
 }

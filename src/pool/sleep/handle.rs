@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::captures::{between_captures, outside_captures};
 use super::falling::put_away;
-use super::saved::{Nap, outside_captures};
+use super::saved::Nap;
 use super::waking::{bring_back, take_room};
 use crate::error::{Result, error};
 use crate::lender::{Arrival, Shedding, Token, Transit};
@@ -148,6 +149,7 @@ impl Pool {
     unsafe fn fall_asleep(&self, nap: Nap) -> Result<Slept> {
         let (pool, lender) = (&**self.state(), &*self.state().lender);
         let (device, id) = (lender.device(), lender.device().id());
+        drop(outside_captures(device)?);
         let token = Token(Arc::new(nap));
         let (nap, mut transit) = (Nap::of(&token), Transit::to_sleep(lender, pool.id)?);
         if nap.shelf.is_none() && transit.has_other_pools_memory() {
@@ -158,7 +160,6 @@ impl Pool {
         }
         transit.check_bills()?;
         let (held, _) = lender.held(pool.id);
-        drop(outside_captures(device)?);
         device.synchronize()?;
         if nap.shelf.is_some() {
             transit.each_borrower(|borrower| _ = borrower.shed(Shedding::Spill));
@@ -169,23 +170,26 @@ impl Pool {
             (lender.with(|state| state.sleep.nap(pool.id).cloned()), true);
         transit.mark_asleep(&token);
         // Meanwhile a waiter may have been admitted, or a spill queued to one of the caches.
-        let saved = transit.check_bills().and_then(|()| device.synchronize()).and_then(|()| {
+        let idle = transit.check_bills().and_then(|()| between_captures(|| device.synchronize()));
+        let mut saved_bytes = 0;
+        let outcome = idle.and_then(|()| {
             if nap.shelf.is_none() {
                 can_undo = false;
                 earlier.iter().for_each(|earlier| transit.merge(earlier, &token));
                 transit.each_borrower(|borrower| _ = borrower.shed(Shedding::Discard));
             }
             // SAFETY: the caller's promise, and the device has just finished its work.
-            unsafe { put_away(pool, &transit, nap) }
+            between_captures(|| unsafe { put_away(pool, &transit, nap, &mut saved_bytes) })
         });
-        if saved.is_err()
+        if outcome.is_err()
             && can_undo
             && let Ok(_room) = take_room(pool, &transit, nap, (Arrival::RUNNING, Hooks::none()))
         {
             // The first error is the one to give.
-            let _ = bring_back(pool, &transit);
+            let _ = between_captures(|| bring_back(pool, &transit));
         }
-        let (saved_bytes, freed_bytes) = (saved?, held.saturating_sub(lender.held(pool.id).0));
+        outcome?;
+        let freed_bytes = held.saturating_sub(lender.held(pool.id).0);
         // Descendants that had woken first are to wake with this pool again.
         earlier.iter().for_each(|earlier| transit.merge(earlier, &token));
         defer(move || tracing::debug!(device = %id, freed_bytes, saved_bytes, "pool fell asleep"));
@@ -194,15 +198,17 @@ impl Pool {
 
     fn try_wake(&self, arrival: Arrival, hooks: Hooks) -> Result<(), Refused> {
         let (pool, lender) = (&**self.state(), &*self.state().lender);
+        if self.is_asleep() {
+            drop(outside_captures(lender.device())?);
+        }
         let Some((transit, token)) = Transit::to_wake(lender, pool.id)? else { return Ok(()) };
         let (nap, device) = (Nap::of(&token), lender.device().id());
         transit.check_bills()?;
         nap.shelf.iter().try_for_each(|shelf| shelf.state().sleep.check())?;
-        drop(outside_captures(lender.device())?);
         let _room = take_room(pool, &transit, nap, (arrival, hooks))?;
-        if let Err(error) = bring_back(pool, &transit) {
+        if let Err(error) = between_captures(|| bring_back(pool, &transit)) {
             // SAFETY: the pool has been asleep all along. The first error is the one to give.
-            let _ = unsafe { put_away(pool, &transit, nap) };
+            let _ = between_captures(|| unsafe { put_away(pool, &transit, nap, &mut 0) });
             return Err(error.into());
         }
         defer(move || tracing::debug!(%device, "pool woke"));

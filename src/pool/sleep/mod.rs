@@ -7,11 +7,13 @@
 //!        │
 //! batches     one thread copies a batch while the other maps and unmaps its neighbours
 //! saved       the copies, which are blocks of another pool
+//! captures    none of it goes into a graph
 //! ```
 //!
 //! The lender knows which pages sleep (`lender/state/sleep.rs`). Heaps and growable blocks take no part.
 
 mod batches;
+mod captures;
 mod falling;
 mod handle;
 mod saved;

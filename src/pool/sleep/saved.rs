@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::captures::outside_captures;
 use crate::block::BlockView;
 use crate::device::pages::HUGE_PAGE;
-use crate::device::{Device, GraphRecord, Steady, poison};
+use crate::device::{Device, poison};
 use crate::error::{Error, Result, error};
 use crate::lender::{Contents, Token};
 use crate::pool::{Pool, PoolBlock, PoolState};
@@ -166,15 +167,4 @@ fn on_host(device: &dyn Device, pages: &Range<usize>) -> Option<NonNull<[u8]>> {
     let start = device.data().offset_by(pages.start).host()?;
     poison::allow(device.data(), pages.clone());
     Some(NonNull::slice_from_raw_parts(start, pages.len()))
-}
-
-/// Keeps captures from beginning, and fails during one, which the device's stream could join.
-pub fn outside_captures(device: &dyn Device) -> Result<Option<Steady<'_>>> {
-    let Some(stream) = device.stream() else { return Ok(None) };
-    let steady = stream.hold_off_captures();
-    if GraphRecord::any_can_reach(stream) || stream.raw().is_capturing() {
-        let id = device.id();
-        return Err(error!(Capturing, "{id}: a pool cannot sleep or wake during graph capture"));
-    }
-    Ok(Some(steady))
 }

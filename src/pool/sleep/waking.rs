@@ -1,7 +1,8 @@
 //! Taking room for sleeping pools, and giving their pages memory and contents again.
 
 use super::batches::{Batch, batch_len, batches, overlap};
-use super::saved::{Nap, outside_captures, restore};
+use super::captures::outside_captures;
+use super::saved::{Nap, restore};
 use crate::error::Result;
 use crate::lender::{Arrival, Claim, Contents, Need, Shedding, Transit};
 use crate::pool::{Hooks, PoolState, Refused};

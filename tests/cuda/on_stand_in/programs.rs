@@ -246,11 +246,13 @@ impl Worker<'_> {
         self.shared.check(later.view(), 0)
     }
 
-    /// Puts `pool` to sleep, serves others meanwhile, and wakes it. Another thread's capture may
-    /// interrupt either step.
+    /// Puts `pool` to sleep, serves others meanwhile, and wakes it. Either step is refused
+    /// during another thread's capture.
     fn nap(&mut self, pool: &Pool) -> Result<()> {
         // SAFETY: the pool has only this thread's memory, of which no operand is left.
-        unless_capturing(unsafe { pool.sleep(&self.shared.far) }.map(drop))?;
+        let slept = unsafe { pool.sleep(&self.shared.far) }.map(drop);
+        assert_eq!(pool.is_asleep(), slept.is_ok(), "seed {}: {slept:?}", self.shared.seed);
+        unless_capturing(slept)?;
         for Copying { graph, .. } in self.graphs.iter().filter(|it| it.graph.memory().is_asleep()) {
             assert_eq!(graph.launch().unwrap_err().kind(), ErrorKind::Asleep);
         }
@@ -258,9 +260,9 @@ impl Worker<'_> {
             drop(self.blocks.swap_remove(at));
         }
         unless_capturing(self.shared.serve(self.random.u8(..100), &self.main))?;
-        while pool.is_asleep() {
-            unless_capturing(pool.wake())?;
-            std::thread::yield_now();
+        while let Err(error) = pool.wake() {
+            unless_capturing(Err(error))?;
+            std::thread::sleep(std::time::Duration::from_millis(1));
         }
         Ok(())
     }
