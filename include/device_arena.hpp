@@ -101,6 +101,14 @@ template <class Pointer> auto *filled(const Pointer &pointer, const char *owner)
     return pointer.get();
 }
 
+// The C string of `text`, which must not end early.
+inline const char *whole(const std::string &text, const char *what) {
+    if (text.find('\0') != std::string::npos) {
+        throw Error(DA_INVALID_INPUT, std::string(what) + " cannot have a zero byte");
+    }
+    return text.c_str();
+}
+
 // A shared_ptr that can only be moved, which makes its owner move-only.
 template <class T> struct Share : std::shared_ptr<T> {
     Share() = default;
@@ -196,11 +204,20 @@ class Ownership {
     std::shared_ptr<Member> member_;
 };
 
-// The end of a Pool. The root's handle may live on, but the contexts of its callbacks need not.
-inline void close_pool(da_pool *pool) noexcept {
-    da_pool_on_out_of_memory(pool, nullptr, nullptr);
-    da_pool_watch(pool, nullptr, nullptr);
-}
+// What ends with a Pool. Its handle may live on, in the family or a resource, but the contexts of its
+// callbacks need not.
+struct OpenPool {
+    OpenPool(std::shared_ptr<da_pool> pool, bool root) : handle(std::move(pool)), is_root(root) {}
+    OpenPool(const OpenPool &) = delete;
+    OpenPool &operator=(const OpenPool &) = delete;
+    ~OpenPool() {
+        da_pool_on_out_of_memory(handle.get(), nullptr, nullptr);
+        if (is_root) da_pool_watch(handle.get(), nullptr, nullptr);
+    }
+
+    std::shared_ptr<da_pool> handle;
+    bool is_root;
+};
 
 } // namespace detail
 
@@ -210,14 +227,15 @@ class Device {
     Device() = default;
     // Opens "cpu", "cuda:N" or "pinned:N"; or "file:FOLDER", for a pool that others sleep in.
     explicit Device(const std::string &name, const DeviceOptions &options = {})
-        : handle_(detail::call<da_device *>(da_device_open, name.c_str(), &options)) {}
+        : handle_(detail::call<da_device *>(da_device_open, detail::whole(name, "a device's name"),
+                                            &options)) {}
 
     // A device over `size` bytes of yours, from their first aligned address. It never frees them.
     static Device wrap(void *data, std::size_t size, const std::string &name = "cpu",
                        const DeviceOptions &options = {}) {
         Device device;
-        device.handle_.reset(
-            detail::call<da_device *>(da_device_wrap, name.c_str(), data, size, &options));
+        device.handle_.reset(detail::call<da_device *>(
+            da_device_wrap, detail::whole(name, "a device's name"), data, size, &options));
         return device;
     }
 
@@ -389,8 +407,7 @@ class Pool {
         member_->is_host = device.is_host();
         member_->root =
             detail::PoolHandle(detail::call<da_pool *>(da_pool_create_with, device.get(), &options));
-        handle_ = detail::Share(std::shared_ptr<da_pool>(
-            member_->root.get(), [root = member_->root](da_pool *it) { detail::close_pool(it); }));
+        open_ = detail::Share(std::make_shared<detail::OpenPool>(member_->root, true));
     }
 
     // A block at the device's alignment. Its contents are left-overs, unless it is `zeroed`.
@@ -477,8 +494,8 @@ class Pool {
         return text.get();
     }
 
-    da_pool *get() const { return detail::filled(handle_, "Pool"); }
-    explicit operator bool() const noexcept { return handle_ != nullptr; }
+    da_pool *get() const { return detail::filled(open_, "Pool")->handle.get(); }
+    explicit operator bool() const noexcept { return open_ != nullptr; }
 
   private:
     friend class KvCache;
@@ -486,7 +503,8 @@ class Pool {
     friend class Wait;
 
     Pool(detail::PoolHandle child, const std::shared_ptr<detail::Member> &parent)
-        : member_(detail::member_below(parent)), handle_(std::shared_ptr<da_pool>(std::move(child))) {}
+        : member_(detail::member_below(parent)),
+          open_(std::make_shared<detail::OpenPool>(std::move(child), false)) {}
 
     template <class Options> static Options with_limit(std::size_t limit) noexcept {
         Options options;
@@ -500,7 +518,7 @@ class Pool {
     }
 
     detail::Share<detail::Member> member_;
-    detail::Share<da_pool> handle_;
+    detail::Share<detail::OpenPool> open_;
 };
 
 // What a memory resource throws where its arena or pool has no room, as containers expect.
@@ -567,7 +585,7 @@ class ArenaResource final : public detail::Resource {
 class PoolResource final : public detail::Resource {
   public:
     explicit PoolResource(const Pool &pool)
-        : Resource(pool.member()->is_host), ownership_(pool.member_), pool_(pool.handle_) {}
+        : Resource(pool.member()->is_host), ownership_(pool.member_), pool_(pool.open_->handle) {}
 
   private:
     void *take(std::size_t size, std::size_t alignment) override {
@@ -626,7 +644,7 @@ class Sequence {
     void forget_before(std::size_t position) { check(da_sequence_forget_before(get(), position)); }
     // A second sequence with the same tokens. It shares every block until one of them writes it.
     [[nodiscard]] Sequence fork() const {
-        return Sequence(detail::call<da_sequence *>(da_sequence_fork, get()));
+        return {detail::call<da_sequence *>(da_sequence_fork, get()), member_};
     }
     // Lets later lookups find the whole blocks of these first tokens, which have been written.
     void publish(const std::vector<std::uint32_t> &tokens) {
@@ -649,17 +667,22 @@ class Sequence {
     friend class KvCache;
     friend class Wait;
 
-    explicit Sequence(da_sequence *handle) noexcept : handle_(handle) {}
+    Sequence(da_sequence *handle, std::shared_ptr<detail::Member> member) noexcept
+        : member_(std::move(member)), handle_(handle) {}
 
     // Owns the `count` sequences that `give` writes. Nothing can throw in between.
-    template <class Give> static std::vector<Sequence> from(std::size_t count, Give give) {
+    template <class Give>
+    static std::vector<Sequence> from(std::size_t count, const std::shared_ptr<detail::Member> &member,
+                                      Give give) {
         std::vector<da_sequence *> handles(count);
         std::vector<Sequence> sequences(count);
         check(give(handles.data()));
-        for (std::size_t at = 0; at < count; at++) sequences[at].handle_.reset(handles[at]);
+        for (std::size_t at = 0; at < count; at++) sequences[at] = {handles[at], member};
         return sequences;
     }
 
+    // Keeps the family's blocks from alloc_raw, as every other owner does.
+    std::shared_ptr<detail::Member> member_;
     detail::Handle<da_sequence, da_sequence_destroy> handle_;
 };
 
@@ -681,7 +704,7 @@ class Wait {
     [[nodiscard]] std::optional<Admitted> poll() {
         State &state = *detail::filled(state_, "Wait");
         da_pool *pool = nullptr;
-        auto sequences = Sequence::from(state.caches, [&](da_sequence **handles) {
+        auto sequences = Sequence::from(state.caches, state.parent, [&](da_sequence **handles) {
             return da_wait_poll(state.handle.get(), &pool, handles);
         });
         if (pool == nullptr) return std::nullopt;
@@ -764,7 +787,7 @@ class KvCache {
                                             std::size_t tokens, const AdmitOptions &options = {}) {
         const Query query(caches, prompt, options);
         da_pool *pool = nullptr;
-        auto sequences = Sequence::from(caches.size(), [&](da_sequence **handles) {
+        auto sequences = Sequence::from(caches.size(), query.parent, [&](da_sequence **handles) {
             return query.ask(da_prompt_admit, tokens, &query.admit, &pool, handles);
         });
         return {Pool(detail::PoolHandle(pool), query.parent), std::move(sequences)};
@@ -783,7 +806,7 @@ class KvCache {
     [[nodiscard]] Sequence lookup(const Prompt &prompt = {}) const {
         da_sequence *sequence = nullptr;
         check(Query({*this}, prompt, {}).ask(da_prompt_lookup, &sequence));
-        return Sequence(sequence);
+        return {sequence, member_};
     }
     // The length that lookup would find. It changes no figure, and no order of eviction.
     std::size_t peek(const Prompt &prompt) const {
@@ -840,9 +863,6 @@ class KvCache {
             for (const PromptKey &key : prompt.keys) {
                 keys.push_back({key.start, key.end, key.bytes.data(), key.bytes.size()});
             }
-            if (prompt.name_space.find('\0') != std::string::npos) {
-                throw Error(DA_INVALID_INPUT, "a name space cannot have a zero byte");
-            }
             admit.reserve = options.reserve;
             admit.wait_ms = options.wait_ms;
             if (options.under != nullptr) {
@@ -856,7 +876,7 @@ class KvCache {
             Sized<da_prompt> asked;
             asked.tokens = prompt.tokens.data();
             asked.len = prompt.tokens.size();
-            asked.name_space = prompt.name_space.c_str();
+            asked.name_space = detail::whole(prompt.name_space, "a name space");
             asked.keys = keys.data();
             asked.key_count = keys.size();
             asked.running = prompt.running ? 1 : 0;
@@ -891,7 +911,7 @@ class Weights {
   public:
     Weights() = default;
     explicit Weights(const std::string &path)
-        : handle_(detail::call<da_weights *>(da_weights_map, path.c_str())) {}
+        : handle_(detail::call<da_weights *>(da_weights_map, detail::whole(path, "a path"))) {}
 
     // The `count` elements that start `offset` bytes in. It throws if they run past the end of the
     // file, or are not aligned for T.

@@ -145,6 +145,61 @@ inline void a_destroyed_pool_calls_no_hook_although_a_child_stays() {
     EXPECT(calls == 1);
 }
 
+inline void a_destroyed_pool_calls_nothing_although_its_resource_stays() {
+    const auto hook = [](void *count, std::size_t, const char *) {
+        ++*static_cast<int *>(count);
+        return 0;
+    };
+    const auto watcher = [](void *count, da_event, void *, std::size_t) {
+        ++*static_cast<int *>(count);
+    };
+    for (const bool is_child : {false, true}) {
+        da::Pool pool = is_child ? new_pool().child(MIB) : new_pool(MIB);
+        da::PoolResource resource(pool);
+        int calls = 0;
+        da::check(da_pool_on_out_of_memory(pool.get(), hook, &calls));
+        if (!is_child) da::check(da_pool_watch(pool.get(), watcher, &calls));
+        pool = {};
+        const std::pmr::vector<char> all(MIB, 7, &resource);
+        bool is_refused = false;
+        try {
+            const std::pmr::vector<char> more(1, 7, &resource);
+        } catch (const std::bad_alloc &) {
+            is_refused = true;
+        }
+        EXPECT(is_refused && calls == 0);
+    }
+}
+
+inline void a_destroyed_pool_leaves_the_last_error_alone() {
+    da::Pool in_file(da::Device("file:target/cpp"));
+    da::Pool child = in_file.child();
+    MISUSE(da::Device("abacus"), "abacus");
+    child = {};
+    in_file = {};
+    EXPECT(std::strstr(da_last_error(), "abacus") != nullptr);
+}
+
+inline void a_sequence_keeps_the_raw_blocks_of_its_family() {
+    for (int way = 0; way < 4; way++) {
+        da::Pool pool = new_pool();
+        da::KvCache cache(pool, 1, 64);
+        const void *raw = std::memset(pool.alloc_raw(2 * MIB), 7, 2 * MIB);
+        da::Sequence sequence = cache.lookup();
+        if (way == 1) sequence = sequence.fork();
+        if (way == 2) sequence = cache.admit({}, 1).second;
+        if (way == 3) {
+            da::Wait wait = da::KvCache::begin_admission({cache}, {}, 1, [] {});
+            sequence = std::move(wait.poll().value().sequences.front());
+        }
+        pool.set_limit(4 * MIB);
+        pool = {};
+        cache = {};
+        sequence.grow(sequence.room());
+        EXPECT(sequence.size() * 64 <= 2 * MIB && all_are(raw, 2 * MIB, 7));
+    }
+}
+
 inline void a_failure_of_any_new_loses_nothing() {
     const da::Pool pool = new_pool(64 * MIB);
     da::Arena arena = new_arena();

@@ -25,6 +25,7 @@ int main() {
     containers_use_an_arena_and_a_pool();
     containers_are_refused_memory_that_the_host_cannot_use();
     weights_are_viewed_in_their_file();
+    a_name_is_not_cut_at_a_zero_byte();
     marians_workspace_grows_in_one_piece_and_never_moves();
 
     a_published_prefix_is_found_under_its_name_space_and_keys();
@@ -38,6 +39,9 @@ int main() {
     a_resource_outlives_its_scope_and_its_arena();
     a_childs_reservation_ends_with_it_although_a_block_stays();
     a_destroyed_pool_calls_no_hook_although_a_child_stays();
+    a_destroyed_pool_calls_nothing_although_its_resource_stays();
+    a_destroyed_pool_leaves_the_last_error_alone();
+    a_sequence_keeps_the_raw_blocks_of_its_family();
     a_failure_of_any_new_loses_nothing();
     std::puts("c++: ok");
 }

@@ -234,6 +234,14 @@ inline void weights_are_viewed_in_their_file() {
     THROWS(da::Weights(path), DA_SYSTEM, "cannot map");
 }
 
+inline void a_name_is_not_cut_at_a_zero_byte() {
+    const std::string rest("\0.old", 5);
+    char byte = 0;
+    MISUSE(da::Weights(__FILE__ + rest), "zero byte");
+    MISUSE(da::Device("cpu" + rest), "zero byte");
+    MISUSE(da::Device::wrap(&byte, 1, "cpu" + rest), "zero byte");
+}
+
 // Marian adds a step to size(), and takes the new bytes to start where the old size() ended.
 inline void marians_workspace_grows_in_one_piece_and_never_moves() {
     InPlaceDevice subclass({0, marian::DeviceType::cpu});

@@ -41,8 +41,8 @@ pub unsafe extern "C" fn da_pool_watch(
     let context = context.expose_provenance() as u64;
     guarded(|| {
         let pool = &given(pool, "pool")?.pool;
-        let base = address(pool.device().data())?.expose_provenance();
         let Some(watcher) = watcher else { return pool.unwatch() };
+        let base = address(pool.device().data())?.expose_provenance();
         pool.watch(move |change, range| {
             let event = match change {
                 Change::Committed => da_event::DA_EVENT_COMMITTED,
