@@ -46,6 +46,8 @@ pub struct PlannedArena<D: Device = CpuDevice> {
     /// The blocks that every request has.
     required: usize,
     height: usize,
+    /// Where the padding of the highest block ends, or the device if that is sooner.
+    padded_height: usize,
     memory: DeviceInUse<D>,
 }
 
@@ -121,14 +123,16 @@ impl<D: Device> PlannedArena<D> {
             }
         }
         device.reserve(plan.height())?;
+        let padded_height = device.alignment().outward(0..plan.height()).end.min(device.size());
         let memory = DeviceInUse::new(device);
-        poison::forbid(memory.data, 0..plan.height());
+        poison::forbid(memory.data, 0..padded_height);
         Ok(Self {
             slots,
             predecessors,
             next: Cell::new(0),
             required,
             height: plan.height(),
+            padded_height,
             memory,
         })
     }
@@ -195,6 +199,18 @@ impl<D: Device> PlannedArena<D> {
         tensor
     }
 
+    /// Zeros one of its blocks, and what follows that up to the device's alignment.
+    fn zero_with_padding(&self, block: &mut PlannedBlock<'_>) -> Result<()> {
+        if block.is_empty() {
+            return Ok(());
+        }
+        let own = block.offset()..block.offset() + block.len();
+        let end = self.device().alignment().outward(own.clone()).end.min(self.padded_height);
+        // SAFETY: the bytes are held. Every block starts at the alignment, so one that reaches into
+        // the padding has this block's last byte too, and cannot be live.
+        unsafe { block.fill_with_padding(own.start..end, |all| all.zero()) }
+    }
+
     /// Abandons the request, so that the next block is the plan's first again.
     ///
     /// # Errors
@@ -253,8 +269,9 @@ impl<D: Device> Allocator for PlannedArena<D> {
         self.tensor(dims, |_| Ok(()))
     }
 
+    /// The padding after it is zero too, up to the next multiple of the device's alignment.
     fn zeros<T: Element>(&self, dims: &[usize]) -> Result<TensorOf<T, Planned<'_>>> {
-        self.tensor(dims, |tensor| tensor.zero())
+        self.tensor(dims, |tensor| self.zero_with_padding(&mut tensor.block))
     }
 }
 
@@ -279,7 +296,7 @@ fn off_plan(how: fmt::Arguments<'_>) -> Error {
 
 impl<D: Device> Drop for PlannedArena<D> {
     fn drop(&mut self) {
-        poison::allow(self.memory.data, 0..self.height);
+        poison::allow(self.memory.data, 0..self.padded_height);
     }
 }
 

@@ -27,6 +27,7 @@ macro_rules! with_checks {
             blocks_are_aligned_and_disjoint
             an_arena_zeros_a_blocks_padding
             a_pool_zeros_a_blocks_padding
+            a_plan_zeros_a_blocks_padding
             a_full_arena_reports_it_and_goes_on
             scopes_free_scratch_and_keep_results
             arena_trim_loses_no_live_byte
@@ -236,6 +237,24 @@ pub fn a_pool_zeros_a_blocks_padding(device: impl Device + 'static) {
         expected[start - later.offset()..][..len.next_multiple_of(unit)].fill(0);
         assert!(contents(later.view()) == expected, "{len}");
     }
+}
+
+pub fn a_plan_zeros_a_blocks_padding(mut device: impl Device) {
+    use device_arena::Allocator;
+
+    device.reserve(MIB).unwrap();
+    device.copy_from_host(0, &pattern(1, MIB)).unwrap();
+    // The planned size and the one that is asked for. All are live together.
+    let (sizes, unit) = ([(1, 1), (9001, 257), (300, 0), (1001, 1001)], device.alignment());
+    let blocks = sizes.map(|(planned, _)| Lifetime::new(planned.to_string(), 0..1, planned));
+    let plan = Planner::new().alignment(unit).plan(&Trace::new(blocks).unwrap()).unwrap();
+    let arena = PlannedArena::new(&mut device, &plan).unwrap();
+    let mut expected = pattern(1, MIB);
+    for tensor in sizes.map(|(_, len)| arena.zeros::<u8>(&[len]).unwrap()) {
+        expected[tensor.offset()..][..tensor.len().next_multiple_of(unit.get())].fill(0);
+    }
+    drop(arena);
+    assert!(read(&mut device, 0, MIB) == expected);
 }
 
 pub fn a_full_arena_reports_it_and_goes_on(device: impl Device) {

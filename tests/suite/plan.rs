@@ -164,6 +164,17 @@ fn a_tensor_that_cannot_be_made_does_not_use_up_its_block() {
     arena.finish().unwrap();
 }
 
+#[test]
+fn zeroed_padding_stops_at_the_end_of_wrapped_memory() {
+    let mut buffer = vec![7u8; 2048];
+    let start = buffer.as_ptr().align_offset(256);
+    let device = WrappedDevice::from_slice(&mut buffer[start..][..1000]);
+    let arena = PlannedArena::new(device, &read("a,0,1,999,0").unwrap()).unwrap();
+    arena.zeros::<u8>(&[999]).unwrap();
+    drop(arena);
+    assert!(buffer[start..][..1000] == [0; 1000] && buffer[start + 1000] == 7);
+}
+
 /// Its shape decides how large its blocks are, how many there are, and when they are freed.
 fn request(memory: &impl Allocator, batch: usize, tokens: usize) -> device_arena::Result<()> {
     let mut input = Some(memory.alloc(batch * 4096)?);
