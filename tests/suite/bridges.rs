@@ -64,6 +64,22 @@ fn bytes_own_a_pool_block_until_their_last_slice_goes() {
 }
 
 #[test]
+fn bytes_outlast_a_sleep_and_an_owner_refuses_to_be_read_in_it() {
+    let (pool, host) = (crate::cpu_pool(8 << 20), crate::cpu_pool(8 << 20));
+    let [mut kept, dropped, owner] =
+        [(); 3].map(|()| pool.alloc(1000).unwrap().into_host().unwrap());
+    kept.as_mut().fill(7);
+    let [kept, dropped] = [kept, dropped].map(bytes::Bytes::from_owner);
+    // SAFETY: no byte is read until the pool wakes.
+    unsafe { pool.sleep(&host) }.unwrap();
+    drop(dropped);
+    let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| owner.as_ref().len()));
+    assert!(panic.unwrap_err().downcast_ref::<String>().unwrap().contains("while it sleeps"));
+    pool.wake().unwrap();
+    assert_eq!((&kept[..], pool.stats().live_bytes()), (&[7; 1000][..], 2000));
+}
+
+#[test]
 #[cfg(feature = "ndarray")]
 fn an_ndarray_view_reaches_the_tensors_elements_and_no_others() {
     let arena = cpu_arena();

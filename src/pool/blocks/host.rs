@@ -8,6 +8,9 @@ use crate::error::Result;
 /// A [`PoolBlock`] on the host, for a library that takes any owner of bytes, as `bytes::Bytes` does.
 /// It is freed when it is dropped.
 ///
+/// While its pool [sleeps](crate::Pool::sleep) it can only be dropped: `as_ref` and `as_mut` panic.
+/// A `Bytes` keeps the address that it was first given, so reading one is then a fault.
+///
 /// ```
 /// use device_arena::{CpuDevice, Pool};
 ///
@@ -29,7 +32,8 @@ impl PoolBlock {
     /// Turns the block into an owner of bytes: one that is `AsRef<[u8]>` and `AsMut<[u8]>`.
     ///
     /// # Errors
-    /// `NotHostMemory` where the host cannot read the device. The block is then freed.
+    /// `NotHostMemory` where the host cannot read the device; `Asleep` while its pool is. The
+    /// block is then freed.
     pub fn into_host(self) -> Result<HostBlock> {
         self.host()?;
         Ok(HostBlock(self))
