@@ -985,6 +985,9 @@ da_status da_pool_watch(const da_pool *pool, da_watcher watcher, void *context);
 // those are the pages that serve its own blocks, other than resizable ones and a KV cache's.
 da_status da_pool_list_pages(const da_pool *pool, da_range_visitor visitor, void *context);
 
+// The same for the pages of every sleeping pool in its family.
+da_status da_pool_list_sleeping_pages(const da_pool *pool, da_range_visitor visitor, void *context);
+
 // Maps the file at `path`, which on Windows is UTF-8. Its pages are read when they are first used.
 // Nothing, in this process or another, may change or shorten the file while it is mapped.
 da_status da_weights_map(const char *path, da_weights **weights);

@@ -65,7 +65,7 @@ fn pools() -> (Pool, Pool, Pool) {
 fn a_sleeping_pool_holds_nothing_and_wakes_at_the_same_addresses() {
     let (pool, model, host) = pools();
     let weights = marked(&model, 48 * MIB, 7);
-    let address = weights.data();
+    let (address, pages) = (weights.data(), model.held_pages());
     let slept = sleep(&model, &host).unwrap();
     assert_eq!((slept.freed_bytes(), slept.saved_bytes()), (48 * MIB, 48 * MIB));
     assert_eq!((held(&pool), held(&model), host.stats().live_bytes()), (0, 0, 48 * MIB));
@@ -73,6 +73,7 @@ fn a_sleeping_pool_holds_nothing_and_wakes_at_the_same_addresses() {
     assert_eq!((stats.live_bytes(), stats.sleeping_bytes()), (48 * MIB, 48 * MIB));
     assert_eq!((pool.available(), model.available()), (64 * MIB, 0));
     assert!(model.is_asleep() && !pool.is_asleep() && model.held_pages().is_empty());
+    assert_eq!(pool.sleeping_pages(), pages);
 
     let other = marked(&pool, 64 * MIB, 9);
     let error = model.wake().unwrap_err();
@@ -83,6 +84,7 @@ fn a_sleeping_pool_holds_nothing_and_wakes_at_the_same_addresses() {
     has_mark(&weights, 7);
     assert_eq!((weights.data(), held(&host), pool.stats().sleeping_bytes()), (address, 0, 0));
     assert!(pool.stats().held_peak() <= 64 * MIB && pool.available() == 16 * MIB);
+    assert!(pool.sleeping_pages().is_empty());
 }
 
 #[test]

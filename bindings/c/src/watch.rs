@@ -1,7 +1,9 @@
 //! Following a pool's pages, for callers that keep figures and snapshots of their own.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
+use device_arena::Pool;
 use device_arena::pool::Change;
 
 use super::boundary::{address, given, pointer};
@@ -65,11 +67,34 @@ pub unsafe extern "C" fn da_pool_list_pages(
     visitor: da_range_visitor,
     context: *mut c_void,
 ) -> da_status {
+    // SAFETY: the header's contract.
+    unsafe { visit(pool, Pool::held_pages, visitor, context) }
+}
+
+/// The same for the pages of every sleeping pool in its family.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_list_sleeping_pages(
+    pool: Option<&da_pool>,
+    visitor: da_range_visitor,
+    context: *mut c_void,
+) -> da_status {
+    // SAFETY: the header's contract.
+    unsafe { visit(pool, Pool::sleeping_pages, visitor, context) }
+}
+
+/// # Safety
+/// `visitor` can be called with `context`.
+unsafe fn visit(
+    pool: Option<&da_pool>,
+    list: fn(&Pool) -> Vec<Range<usize>>,
+    visitor: da_range_visitor,
+    context: *mut c_void,
+) -> da_status {
     guarded(|| {
         let (pool, visitor) = (&given(pool, "pool")?.pool, given(visitor, "visitor")?);
         let base = address(pool.device().data())?;
-        for pages in pool.held_pages() {
-            // SAFETY: the header's contract.
+        for pages in list(pool) {
+            // SAFETY: the caller's promise.
             unsafe { visitor(context, base.wrapping_byte_add(pages.start), pages.len()) };
         }
         Ok(())

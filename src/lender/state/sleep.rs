@@ -140,6 +140,12 @@ impl Sleep {
         pages
     }
 
+    /// The pages of all pools that sleep.
+    pub fn pages(&self) -> RangeSet {
+        let asleep = self.owners.iter().filter(|(_, pool)| self.is_asleep(**pool));
+        asleep.map(|(run, _)| run.clone()).collect()
+    }
+
     /// The parts of `pages` whose contents are not in place.
     pub fn contents(&self, pages: &Range<usize>) -> Vec<(Range<usize>, Contents)> {
         let clip = |run: &Range<usize>| run.start.max(pages.start)..run.end.min(pages.end);

@@ -71,4 +71,10 @@ impl Pool {
         };
         self.state().lender.with(present)
     }
+
+    /// The same for the pages of every sleeping pool in its family. With these an engine can tell
+    /// which of its own objects are asleep.
+    pub fn sleeping_pages(&self) -> Vec<Range<usize>> {
+        self.state().lender.with(|state| state.sleep.pages()).iter().collect()
+    }
 }
