@@ -37,8 +37,10 @@ class Captured:
 
 
 class Program:
-    def __init__(self, seed: int, has_two_gpus: bool) -> None:
+    def __init__(self, seed: int, has_two_gpus: bool, pool: object) -> None:
+        """`pool` is None on PyTorch's own allocator, where nothing sleeps."""
         self.random = random.Random(seed)
+        self.pool, self.children = pool, [pool.child(), pool.child()] if pool else []
         self.has_two_gpus = has_two_gpus
         self.marks = torch.arange(256, dtype=torch.uint8).repeat_interleave(HEAD).cuda()
         self.streams = [current_stream(), Stream(), Stream()]
@@ -161,23 +163,44 @@ class Program:
             self.add()
         torch.cuda.set_per_process_memory_fraction(1.0)
 
+    def sleep(self) -> None:
+        """Others take the memory meanwhile, and a tensor and a graph may be dropped."""
+        if not self.pool:
+            return
+        sleeper = self.random.choice([self.pool, *self.children])
+        sleeper.sleep(type(self.pool)())
+        assert sleeper.stats().held_bytes == 0
+        segments = torch.cuda.memory_snapshot()
+        assert torch.cuda.memory_allocated(0) == sum(
+            it["allocated_size"] for it in segments if it["device"] == 0
+        )
+        with self.pool:
+            steps = [self.drop_a_graph, self.empty_the_cache, *[self.drop] * bool(self.tensors)]
+            for step in self.random.sample(steps, self.random.randrange(3)):
+                step()
+            if sleeper is not self.pool:
+                self.add()
+        sleeper.wake()
+
     def run(self) -> None:
         weights = {
             **{self.add: 4, self.drop: 8, self.read: 1, self.fork_and_join: 4, self.hand_over: 3},
             **{self.capture: 2, self.replay: 2, self.drop_a_graph: 2, self.use_a_mem_pool: 1},
             **{self.go_through_another_gpu: 1, self.empty_the_cache: 1, self.add_at_the_limit: 2},
+            self.sleep: 1,
         }
         for step in self.random.choices(list(weights), list(weights.values()), k=STEPS):
-            step()
+            with self.random.choice([contextlib.nullcontext(), *self.children]):
+                step()
         for it in self.tensors:
             self.check(it)
         torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize("has_two_gpus", [False, pytest.param(True, marks=pytest.mark.two_gpus)])
-def test_random_programs_run_clean(has_two_gpus: bool) -> None:
+def test_random_programs_run_clean(has_two_gpus: bool, pytestconfig: pytest.Config) -> None:
     first, count = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("PROGRAMS", 40))
     for seed in range(first + has_two_gpus, first + count, 2):
         print("seed", seed)
-        Program(seed, has_two_gpus).run()
+        Program(seed, has_two_gpus, pytestconfig.names.get("pool")).run()
         assert not STAND_IN or STAND_IN.races() == ""

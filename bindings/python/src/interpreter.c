@@ -33,7 +33,7 @@ typedef struct Given {
 typedef struct Scope {
     const Given *_Atomic const *family;
     const da_pool *pool;
-    const char *label;
+    const char *label, *path;
     atomic_bool has_ended;
     const struct Scope *outer;
 } Scope;
@@ -232,11 +232,11 @@ Route current_route(const da_pool *pool) {
     void *context = thread ? context_of(thread) : NULL;
     const Scope *scope = NULL;
     if (context) interpreter.traverse_context(context, find_scope, &scope);
-    Route route = {NULL, NULL};
+    Route route = {NULL, NULL, "/"};
     for (; scope; scope = scope->outer) {
         if (scope->has_ended || !find(*scope->family, pool)) continue;
         if (!route.label) route.label = scope->label;
-        if (!route.pool && !scope->label) route.pool = scope->pool;
+        if (!route.pool && !scope->label) route.pool = scope->pool, route.path = scope->path;
     }
     if (!route.pool) route.pool = pool;
     const Given *given = find(interpreter.with_stacks, pool);

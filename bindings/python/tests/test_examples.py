@@ -1,4 +1,4 @@
-"""The manual's service and the example, on SmolLM2, which they download."""
+"""The manual's programs and the examples, on SmolLM2, which they download."""
 
 import contextlib
 import re
@@ -34,6 +34,15 @@ def test_the_manuals_pipeline_gets_hits(run_python: Callable[..., str]) -> None:
         it for it in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "pipeline" in it
     )
     assert run_python(program + "print(cache.stats().plain_reasons)") == "{}\n"
+
+
+def test_two_models_take_turns_under_a_limit_that_fits_one(tmp_path: Path) -> None:
+    command = [sys.executable, PACKAGE / "examples/two_models.py", f"--folder={tmp_path}"]
+    *replies, last = subprocess.check_output(command, text=True, timeout=300).splitlines()
+    assert len(replies) == 4
+    assert "Paris" in replies[0]
+    both, held = map(int, re.findall(r"\d+", last))
+    assert held <= 400 < both
 
 
 @pytest.fixture(scope="module")

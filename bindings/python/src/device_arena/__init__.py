@@ -7,11 +7,13 @@ engine is imported until its module is. Warnings go to the logger "device_arena"
 
 from . import _logging
 from ._kv_cache import KvCache, KvStats, Sequence
-from ._library import Error, OutOfMemoryError, version
+from ._library import AsleepError, Error, OutOfMemoryError, version
 from ._plane import Plane
 from ._pool import Pool, Stats
+from ._sleep import Slept
 
 __all__ = [
+    "AsleepError",
     "Error",
     "KvCache",
     "KvStats",
@@ -19,6 +21,7 @@ __all__ = [
     "Plane",
     "Pool",
     "Sequence",
+    "Slept",
     "Stats",
     "__version__",
 ]

@@ -6,17 +6,21 @@ import gc
 import inspect
 import itertools
 import sys
+import sysconfig
 import traceback
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from . import _interpreter
 from ._blocks import RESUMABLE
 
 refusals: set[type[BaseException]] = {MemoryError}
 """The exceptions in which the engines report a refusal."""
 
 _DEEPEST = 6
+_witness: list[None] = []
+"""`gc.freeze` moves this to the same ring as all else."""
 
 
 def collect() -> None:
@@ -80,8 +84,8 @@ def _has_ended(frame: types.FrameType) -> bool:
     return sys.version_info >= (3, 11) and frame.f_code in gc.get_referents(frame)
 
 
-def instances_of(*bases: type) -> list[Any]:
-    """Those that the collector knows, and `gc.freeze` has not hidden."""
+def instances_of(*bases: type, frozen_too: bool = False) -> list[Any]:
+    """Those that the collector knows. With `frozen_too`, some may come twice."""
     kinds, fresh = set[type](), list(bases)
     while fresh:
         kinds.update(fresh)
@@ -100,10 +104,24 @@ def instances_of(*bases: type) -> list[Any]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return list(steps)
+        return [*steps, *(_frozen(kinds) if frozen_too else ())]
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _frozen(kinds: set[type]) -> list[Any]:
+    found: list[Any] = []
+    has_rings = sys.version_info < (3, 15) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+    if has_rings and gc.get_freeze_count():
+        _interpreter.glue.find_in_ring(
+            ctypes.py_object(_witness),
+            ctypes.c_size_t(object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)),
+            (ctypes.c_size_t * len(kinds))(*sorted(map(id, kinds))),
+            ctypes.c_size_t(len(kinds)),
+            ctypes.py_object(found),
+        )
+    return found
 
 
 def _tensors_in(value: object, addresses: range) -> dict[int, int]:

@@ -18,6 +18,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from ._cacheable import REFUSALS, Batch
 from ._kv_cache import KvCache, Sequence
 from ._layers import Layers
+from ._library import AsleepError
 
 # Until it is saved, a windowed layer keeps the tokens that have left its window.
 _SAVE_EVERY = 64
@@ -133,7 +134,7 @@ class Call:
             rows = [
                 (at, it[batch.paddings[at // batch.copies] :]) for at, it in enumerate(computed)
             ]
-        with contextlib.suppress(*REFUSALS):
+        with contextlib.suppress(*REFUSALS, AsleepError):
             news = []
             for row, tokens in rows:
                 for kind in self.kinds:

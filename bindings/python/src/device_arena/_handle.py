@@ -28,6 +28,13 @@ class PoolHandle(Handle):
     _destroy = library.da_pool_destroy
 
 
+class WokenHandle(PoolHandle):
+    """A wait for a wake gives the handle that it was begun with, which has its owner already."""
+
+    def close(self) -> None:
+        pass
+
+
 class SequenceHandle(Handle):
     _destroy = library.da_sequence_destroy
 

@@ -28,6 +28,7 @@ class Client(Protocol):
     """What this module needs of a pool."""
 
     _stack_frames: int
+    _path: bytes
 
     @property
     def _handle(self) -> c_void_p: ...
@@ -73,17 +74,22 @@ class Scope(ctypes.Structure):
     _fields_ = (
         ("_family", POINTER(c_void_p)),
         ("_handle", c_void_p),
-        ("_label", c_char_p),
+        ("label", c_char_p),
+        ("_path", c_char_p),
         ("has_ended", c_bool),
         ("_outer", c_void_p),
     )
 
-    def __init__(self, pool: Client, family: c_void_p, label: bytes | None = None) -> None:
+    def __init__(
+        self, pool: Client, family: c_void_p, label: bytes | None = None, path: bytes = b""
+    ) -> None:
         _start_routing()
         self.pool = pool
         self.outer: Scope | None = next(iter(open_scopes()), None)
         outer = None if self.outer is None else ctypes.addressof(self.outer)
-        super().__init__(ctypes.pointer(family), pool._handle, label, False, outer)
+        super().__init__(
+            ctypes.pointer(family), pool._handle, label, path or pool._path, False, outer
+        )
         self._token: contextvars.Token[_Link | None] | None = None
 
     def begin(self) -> None:

@@ -67,6 +67,8 @@ class KvCache:
         keep_first: So many tokens at the start of each sequence are never forgotten.
         spill_to: A cache of the same sizes, which gets the blocks that this one evicts.
         null_block: Whether the block of zeros is made at once, and not with the first plane.
+        save_prefixes: Whether idle prefixes are saved when the pool sleeps. Otherwise they go to
+            `spill_to`, or are lost.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class KvCache:
         keep_first: int = 0,
         spill_to: "KvCache | None" = None,
         null_block: bool = False,
+        save_prefixes: bool = False,
     ) -> None:
         if not isinstance(pool, Pool):
             raise TypeError(f"pool is {pool!r}, which is not a Pool")
@@ -100,6 +103,7 @@ class KvCache:
             keep_first=count(keep_first, "keep_first"),
             spill_to=spill_to._handle if spill_to else None,
             null_block=bool(null_block),
+            save_prefixes=bool(save_prefixes),
             plane_token_bytes=(c_size_t * planes)(*self._token_bytes),
         )
         self._handle: c_void_p = c_void_p()

@@ -9,10 +9,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+from . import _importing
 from ._interpreter import keep_for_good
 from ._pool import Pool
 
@@ -23,14 +23,11 @@ def start() -> None:
     if SETTINGS not in os.environ:
         return
     launch = _Launch(json.loads(os.environ[SETTINGS]))
-    actions: dict[str, Callable[[Any], None]] = {
-        "transformers.modeling_utils": _adopt_from_pretrained
-    }
+    actions: dict[str, Callable[[Any], None]] = {}
     for engine in ("numpy", "onnxruntime", "torch"):
         actions[engine] = actions[f"device_arena.{engine}"] = functools.partial(launch.give, engine)
-    sys.meta_path.insert(0, _AfterImport(actions))
-    for name in [it for it in actions if it in sys.modules]:
-        actions[name](sys.modules[name])
+    _importing.after_from_pretrained(_adopt)
+    _importing.after_import(actions)
 
 
 class _Launch:
@@ -120,21 +117,7 @@ def _serve_sessions(ours: Any, pool: Pool) -> None:
 
 
 def _adopt(module: Any) -> None:
-    ours = sys.modules["device_arena.torch"]
-    if ours._in_use:
-        ours.adopt(module)
-
-
-def _adopt_from_pretrained(modeling: Any) -> None:
-    own = modeling.PreTrainedModel.from_pretrained.__func__
-
-    @functools.wraps(own)
-    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
-        loaded = own(*args, **kwargs)
-        _adopt(loaded[0] if isinstance(loaded, tuple) else loaded)
-        return loaded
-
-    modeling.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+    sys.modules["device_arena.torch"]._adopt_outside(module)
 
 
 def _adopt_assigned_weights(ours: Any) -> None:
@@ -151,33 +134,3 @@ def _adopt_assigned_weights(ours: Any) -> None:
         return result
 
     ours.torch.nn.Module.load_state_dict = load_state_dict
-
-
-class _AfterImport:
-    """A finder that calls a function once a module has been run."""
-
-    def __init__(self, actions: dict[str, Callable[[Any], None]]) -> None:
-        self._actions = actions
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in self._actions:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if spec.loader:
-                    spec.loader = cast(Any, _Loader(spec.loader, self._actions[name]))
-                return spec
-        return None
-
-
-class _Loader:
-    def __init__(self, own: Any, action: Callable[[Any], None]) -> None:
-        self._own, self._action = own, action
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._own
-        self._own.exec_module(module)
-        self._action(module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)

@@ -68,7 +68,13 @@ class Layers:
 
         def tier(pool: Pool, lower: KvCache | None) -> KvCache:
             return KvCache(
-                pool, len(sizes), sizes, block_tokens=block_tokens, window=reach, spill_to=lower
+                pool,
+                len(sizes),
+                sizes,
+                block_tokens=block_tokens,
+                window=reach,
+                spill_to=lower,
+                save_prefixes=lower is None,
             )
 
         self.cache = tier(pool, tier(spill_to, None) if spill_to else None)

@@ -21,6 +21,10 @@ class OutOfMemoryError(Error, MemoryError):
     """Whether the same request may be served once others have freed their memory."""
 
 
+class AsleepError(Error, RuntimeError):
+    """The call needs the memory of a pool that is asleep."""
+
+
 class _Struct(ctypes.Structure):
     def __init__(self, **fields: object) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **fields)
@@ -117,9 +121,15 @@ class Prompt(_Struct):
 
 
 Write = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
+VisitRange = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)
 
-# DA_INVALID_INPUT, DA_OVERFLOW and DA_OUT_OF_MEMORY.
-_EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: ValueError, 3: OutOfMemoryError}
+# DA_INVALID_INPUT, DA_OVERFLOW, DA_OUT_OF_MEMORY and DA_ASLEEP.
+_EXCEPTIONS: dict[int, type[Exception]] = {
+    1: ValueError,
+    2: ValueError,
+    3: OutOfMemoryError,
+    10: AsleepError,
+}
 
 
 def _check(status: int, *_call: object) -> None:
@@ -162,6 +172,12 @@ _ADMIT = (POINTER(Prompt), POINTER(c_void_p), c_size_t, c_size_t, POINTER(AdmitO
 _declare("da_pool_begin_child", c_void_p, POINTER(ChildOptions), *_WAKE)
 _declare("da_prompt_admit", *_ADMIT, POINTER(c_void_p), POINTER(c_void_p))
 _declare("da_prompt_begin_admission", *_ADMIT, *_WAKE)
+_declare("da_pool_sleep", c_void_p, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
+_declare("da_pool_sleep_discarding", c_void_p, POINTER(c_size_t))
+_declare("da_pool_is_asleep", c_void_p, POINTER(c_int))
+_declare("da_pool_wake", c_void_p, c_uint64)
+_declare("da_pool_begin_wake", c_void_p, *_WAKE)
+_declare("da_pool_list_pages", c_void_p, VisitRange, c_void_p)
 _declare("da_wait_poll", c_void_p, POINTER(c_void_p), POINTER(c_void_p))
 _declare("da_wait_destroy", c_void_p)
 _declare("da_pool_release_reservation", c_void_p)

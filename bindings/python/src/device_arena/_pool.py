@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_void_p
 from typing import TYPE_CHECKING, BinaryIO, NoReturn, TypeVar, cast
 
-from . import _arguments, _blocks, _garbage, _interpreter, _process, _waiting
+from . import _arguments, _blocks, _garbage, _interpreter, _process, _sleep, _waiting
 from ._arguments import Size, Time
 from ._handle import PoolHandle
 from ._library import (
@@ -23,6 +24,7 @@ from ._library import (
     OutOfMemoryError,
     PoolOptions,
     PoolStats,
+    VisitRange,
     Write,
     library,
     read_size,
@@ -50,7 +52,7 @@ class Stats:
     """The number of blocks served."""
     failures: int
     """The number of requests refused."""
-    sleeping_bytes: int
+    sleeping_bytes: int = 0
     """The pages that have given up their memory to sleep. Their blocks are still live."""
 
 
@@ -72,6 +74,7 @@ class _Family:
 
 
 _Work = TypeVar("_Work")
+_child_numbers = itertools.count()
 _families: weakref.WeakValueDictionary[int, _Family] = weakref.WeakValueDictionary()
 
 
@@ -87,7 +90,8 @@ class Pool:
     A time is a number of seconds, a `timedelta`, or text such as "10s" or "250ms".
 
     Args:
-        device: "cpu", "cuda:N" or "pinned:N".
+        device: "cpu", "cuda:N" or "pinned:N". "file:FOLDER" is a temporary file, for other pools to
+            sleep in.
         limit: Bounds the held bytes. By default there is none.
         trim_after: Free pages go back to the system once they have been unused for this long. By
             default they stay until `trim` is called.
@@ -114,7 +118,8 @@ class Pool:
             raise ValueError(f"trim_after is {trim_after}, which is not a positive, finite time")
         _arguments.count(stack_frames, "stack_frames")
         # The library reads a name in any letter case, and the engines' modules go by this one.
-        name = str(device).lower()
+        kind, colon, rest = str(device).partition(":")
+        name = kind.lower() + colon + rest
         most = 0 if _is_share(limit) else _arguments.bound(limit, "limit")
         opened, handle = _open(name, capacity), PoolHandle()
         try:
@@ -122,7 +127,8 @@ class Pool:
         finally:
             library.da_device_destroy(opened)
         start, length = c_void_p(), c_size_t()
-        library.da_pool_get_addresses(handle, start, length)
+        if not name.startswith("file:"):
+            library.da_pool_get_addresses(handle, start, length)
         first = start.value or 0
         family = _families[first] = _Family(name, range(first, first + length.value))
         self._own(handle, family, None, stack_frames)
@@ -132,6 +138,8 @@ class Pool:
     def _own(self, handle: PoolHandle, family: _Family, parent: "Pool | None", frames: int) -> None:
         self._handle, self._family, self._parent = handle, family, parent
         self._stack_frames = frames
+        self._path: bytes = b"%s%d/" % (parent._path, next(_child_numbers)) if parent else b"/"
+        self._nap: _sleep.Nap | None = None
         self._hook: Callable[[OutOfMemoryError], object] | None = None
         self._last_refusals: dict[int, str | None] = {}
         self._is_given = False
@@ -286,6 +294,54 @@ class Pool:
         """Returns free pages to the system, wherever they lie, until at most `keep` is held."""
         library.da_pool_trim(self._handle, _arguments.size(keep, "keep"))
 
+    def sleep(self, to: "Pool") -> _sleep.Slept:
+        """Saves what is in use to another pool, and gives all of this one's memory back.
+
+        Its descendants, KV caches and graphs sleep with it, and every address stays as it is. It
+        first waits for the work that is queued on the device. No other thread may be in the middle
+        of using its tensors. Until it wakes, PyTorch raises a `RuntimeError` where one is used.
+
+        Raises:
+            OutOfMemoryError: `to` has no room. The pool is awake, and has lost nothing.
+            Error: The device has no pages, or a graph is being captured.
+        """
+        if not isinstance(to, Pool):
+            raise TypeError(f"to is {to!r}, which is not a Pool; sleep_discarding saves nothing")
+        if self in to._lineage():
+            raise ValueError("a pool cannot sleep in itself, or in one of its own")
+        return _sleep.sleep(self, to)
+
+    def sleep_discarding(self) -> _sleep.Slept:
+        """As `sleep`, but saves nothing. Tensors wake as zeros, and KV caches lose prefixes."""
+        return _sleep.sleep(self, None)
+
+    def wake(self, *, wait: Time = 0) -> None:
+        """Gives a sleeping pool its memory and its contents again. One that is awake stays so.
+
+        Args:
+            wait: How long this call waits for room, in line with others and without the GIL.
+                A coroutine uses `wake_async` instead.
+
+        Raises:
+            OutOfMemoryError: The room could not be had in time. It is still asleep, and whole.
+        """
+        _sleep.wake(self, _arguments.milliseconds(wait, "wait") / 1000)
+
+    async def wake_async(self) -> None:
+        """As `wake`, but the loop goes on during the wait and the copies.
+
+        A task that is cancelled leaves the line. If the copies have begun, they finish first.
+
+        Raises:
+            OutOfMemoryError: The room could never be had.
+        """
+        await _sleep.wake_async(self)
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it has fallen asleep, by itself or with an ancestor, and not woken since."""
+        return _sleep.is_asleep(self)
+
     def on_out_of_memory(self, hook: Callable[[OutOfMemoryError], object] | None) -> None:
         """Sets the function that is called before a request fails. None removes it.
 
@@ -303,7 +359,7 @@ class Pool:
         if thread in self._last_refusals:
             self._last_refusals[thread] = message
         # To wait for room is ordinary, and no sign of garbage.
-        is_reservation = "cannot reserve" in message or "cannot admit" in message
+        is_reservation = any(f"cannot {it}" in message for it in ("reserve", "admit", "wake"))
         if (self._family.has_refused or not is_reservation) and self._free_garbage(requested):
             return True
         hook = self._hook
@@ -426,6 +482,8 @@ class Pool:
 
     def _lend(self) -> c_void_p:
         """The handle, for an engine that will use it for as long as the process lives."""
+        if not self._family.addresses:
+            raise ValueError(f"{self!r} has no addresses: it is only for other pools to sleep in")
         if not self._is_given:
             self._is_given = True
             _interpreter.keep_for_good(self)
@@ -437,6 +495,25 @@ class Pool:
     def _lineage(self) -> list["Pool"]:
         """This pool and its ancestors."""
         return [self, *self._parent._lineage()] if self._parent else [self]
+
+    def _descendants(self) -> list["Pool"]:
+        """This pool, and those within it that Python still has."""
+        pools = [cast(Pool | None, it()) for it in _interpreter.pools.valuerefs()]
+        relatives = [it for it in pools if it and it._family is self._family]
+        return [it for it in relatives if it._path.startswith(self._path)]
+
+    def _serving(self) -> "Pool":
+        """The pool that serves this context, for an engine that has been given this one."""
+        pools = [cast(Pool, it.pool) for it in _interpreter.open_scopes() if it.label is None]
+        return next((it for it in pools if it._family is self._family), self)
+
+    def _pages(self) -> list[range]:
+        """The addresses of the pages that serve the blocks of `_descendants`."""
+        runs: list[range] = []
+        visit = VisitRange(lambda _, start, size: runs.append(range(start, start + size)))
+        for pool in self._descendants():
+            library.da_pool_list_pages(pool._handle, visit, None)
+        return runs
 
     def __repr__(self) -> str:
         if self._parent:

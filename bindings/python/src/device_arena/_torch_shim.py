@@ -33,6 +33,8 @@ def build(kind: str = "cpu") -> Path:
     """The allocator's library. No compiler is needed if it is in the cache."""
     flags = [
         *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
+        # sleep.h resets a flag for which PyTorch 2.11 has no method.
+        "-fno-access-control",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         # A wheel has PyTorch's headers in its package, and conda has them in its prefix.
         *(f"-I{HOME / 'include'}", f"-I{Path(sys.base_prefix) / 'include'}"),

@@ -37,14 +37,14 @@ class _Address(ctypes.Structure):
 class _Wait:
     """A request's place in line."""
 
-    def __init__(self, begin: Begin, sequences: int) -> None:
+    def __init__(self, begin: Begin, sequences: int, gives: type[PoolHandle] = PoolHandle) -> None:
         self.address, self._sequences = _Address(-1, next(_numbers) % 2**32), sequences
-        self._handle = WaitHandle()
+        self._handle, self._gives = WaitHandle(), gives
         self._handle.address = self.address
         begin(_WAKE, ctypes.byref(self.address), self._handle)
 
     def poll(self) -> Served | None:
-        pool, (places, sequences) = PoolHandle(), sequence_handles(self._sequences)
+        pool, (places, sequences) = self._gives(), sequence_handles(self._sequences)
         library.da_wait_poll(self._handle, pool, places)
         return (pool, sequences) if pool else None
 
@@ -71,11 +71,15 @@ class _Pipe:
 
 
 def block(
-    begin: Begin, sequences: int, milliseconds: int, tidy: Callable[[], object]
+    begin: Begin,
+    sequences: int,
+    milliseconds: float,
+    tidy: Callable[[], object],
+    gives: type[PoolHandle] = PoolHandle,
 ) -> Served | None:
     """Waits on this thread, where a signal's handler can interrupt it. None after the timeout."""
     deadline = time.monotonic() + milliseconds / 1000
-    with contextlib.closing(_Wait(begin, sequences)) as wait:
+    with contextlib.closing(_Wait(begin, sequences, gives)) as wait:
         if served := wait.poll():
             return served
         # The wait has to end before its pipe does.

@@ -26,7 +26,7 @@ def describe_outside(device: torch.device, pools: list[range]) -> str:
         outside = {}
         for name, it in (*model.named_parameters(), *model.named_buffers()):
             is_here = it.device == device and _adopt.is_strided(it) and _adopt.has_memory(it)
-            if is_here and (start := it.data_ptr()) not in seen:
+            if is_here and (start := _address(it)) and start not in seen:
                 seen.add(start)
                 if not any(start in pool for pool in pools):
                     outside[name] = it.nbytes
@@ -41,6 +41,14 @@ def describe_outside(device: torch.device, pools: list[range]) -> str:
     if rest := models[_MOST_MODELS:]:
         parts.append(f"{sum(size for size, _ in rest) / 2**20:.1f} MiB of {len(rest)} more modules")
     return f" These weights are outside until `adopt` moves them in: {', '.join(parts)}."
+
+
+def _address(tensor: torch.Tensor) -> int | None:
+    """PyTorch gives none for a tensor that sleeps, which is in a pool."""
+    try:
+        return int(tensor.data_ptr())
+    except RuntimeError:
+        return None
 
 
 def _models() -> list[torch.nn.Module]:

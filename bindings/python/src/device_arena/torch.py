@@ -7,7 +7,7 @@ import threading
 
 import torch
 
-from . import _adopt, _garbage, _torch_shim, _weights
+from . import _adopt, _garbage, _importing, _sleep, _torch_shim, _torch_sleep, _weights
 from ._library import Error
 from ._pool import Pool
 
@@ -15,7 +15,7 @@ __all__ = ["adopt", "stop_using", "use"]
 
 _NCCL_HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 _changing = threading.Lock()
-_gpu_pools: dict[int, Pool] = {}
+_gpu_pools = _torch_sleep.gpu_pools
 _in_use: dict[torch.device, Pool] = {}
 _own_constructor = vars(torch.UntypedStorage).get("__new__")
 _garbage.refusals.add(torch.OutOfMemoryError)
@@ -48,6 +48,7 @@ def use(pool: Pool) -> None:
             _use_on_gpu(pool, device.index)
         else:
             _use_on_cpu(pool)
+        _take_part_in_sleep(device.type)
         pool._family.describe_weights = functools.partial(_weights.describe_outside, device)
         replaced, _in_use[device] = _in_use.get(device), pool
     if replaced and replaced._family is not pool._family:
@@ -82,6 +83,9 @@ def adopt(module: torch.nn.Module) -> None:
     is shared with another process stays where it is, as do sparse and quantised tensors and those
     whose storage has been released. No other thread may use the module meanwhile.
 
+    In the `with` block of a child they move into that, from other pools of its family too, and so
+    sleep with it. There `from_pretrained` does this by itself.
+
     Raises:
         Error: No pool is in use.
         torch.OutOfMemoryError: They do not all fit. The module still works.
@@ -90,10 +94,38 @@ def adopt(module: torch.nn.Module) -> None:
         raise TypeError(f"module is a {type(module).__name__}, not a torch.nn.Module")
     if not _in_use:
         raise Error("PyTorch has no pool; call device_arena.torch.use first")
-    tensors = _adopt.plain_tensors(module)
+    _adopt_into_children(module)
+    _adopt_outside(module)
+
+
+def _adopt_outside(module: torch.nn.Module) -> None:
     for device, pool in list(_in_use.items()):
-        inside = pool._family.addresses
+        tensors, inside = _adopt.plain_tensors(module), pool._family.addresses
         _adopt.move(it for it in tensors if it.device == device and it.data_ptr() not in inside)
+
+
+def _adopt_into_children(module: torch.nn.Module) -> None:
+    """On the devices on which a child is serving."""
+    for device, pool in list(_in_use.items()):
+        child = pool._serving()
+        if child is pool or not child._parent:
+            continue
+        pages, moving = child._pages(), []
+        for it in _adopt.plain_tensors(module):
+            if it.device == device and not any(it.data_ptr() in run for run in pages):
+                # Memory of the family that cannot be resized is also an array's, or a KV cache's.
+                is_outside = it.data_ptr() not in pool._family.addresses
+                if is_outside or it.untyped_storage().resizable():
+                    moving.append(it)
+        _adopt.move(moving)
+
+
+@functools.cache
+def _take_part_in_sleep(kind: str) -> None:
+    if not _sleep.engines:
+        # It leaves weights in a mapped file, or makes them on threads that no child serves.
+        _importing.after_from_pretrained(_adopt_into_children)
+    _sleep.engines.append(_torch_sleep.Engine(kind))
 
 
 def _device_of(pool: Pool) -> torch.device:

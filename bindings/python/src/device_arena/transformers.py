@@ -138,6 +138,8 @@ class PrefixCache:
             raise Uncacheable("the model has a generate of its own")
         if model.device != _device_of(self._pool):
             raise Uncacheable("the model has left the pool's device")
+        if self._pool.is_asleep:
+            raise Uncacheable("the cache's pool is asleep")
         if self._wrapper.generation_config is not model.generation_config:
             raise Uncacheable("the wrapper has settings of its own")
         if self._wrapper is not model:

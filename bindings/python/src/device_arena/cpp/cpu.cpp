@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "library.h"
+#include "sleep.h"
 
 namespace {
 
@@ -78,3 +78,6 @@ EXPORT c10::Allocator *use_pool(const da_pool *pool) {
 }
 
 EXPORT void stop_using() { current = nullptr; }
+
+// After a pool of this one's family has fallen asleep or woken.
+EXPORT void settle(const da_pool *pool) { guarded.settle(Addresses(pool), Pages::sleeping(pool)); }

@@ -7,6 +7,7 @@
 //       other_gpus.h      tensors that the streams of other GPUs use
 //       ledger.h          the tensors and their statistics
 //         history.h       their history
+//         sleep.h         the storages that sleep
 //
 // PyTorch's own allocator stays behind this one for memory that cannot be a pool's: a MemPool's
 // with an allocator of the user's, another process's, and whatever is made after `stop_using`.
@@ -61,8 +62,10 @@ Gpu &open_gpu(DeviceIndex index) {
     return *find_gpu(index);
 }
 
+thread_local bool ignores_frees;
+
 void free_block(void *block) {
-    if (!block) return;
+    if (!block || ignores_frees) return;
     Gpu *gpu = gpu_around(block);
     gpu ? gpu->free(block) : former->raw_delete(block);
 }
@@ -177,8 +180,9 @@ class Allocator final : public CUDAAllocator {
     void beginAllocateToPool(DeviceIndex index, MempoolId_t id,
                              PrivatePools::Filter filter) override {
         Gpu &gpu = open_gpu(index);
+        if (const auto known = gpu.private_pools.find(id)) gpu.wake_if_asleep(known->child.get());
         const PrivatePool pool = gpu.private_pools.retain(id, gpu.pool);
-        gpu.private_pools.begin_routing(pool, filter);
+        gpu.private_pools.begin_routing(pool, filter, current_route(gpu.pool).path);
         if (!pool.child) return former->beginAllocateToPool(index, id, filter);
         mark_routing(*former, index, true);
     }
@@ -422,6 +426,7 @@ class Allocator final : public CUDAAllocator {
         const std::string cause = DA(da_last_error)();
         for (const auto &pool : gpu.private_pools.list()) {
             if (!pool.use_on_oom || block.pool != MempoolId_t{}) continue;
+            if (Gpu::is_asleep(pool.child.get())) continue;
             Block moved = block;
             moved.pool = pool.id;
             if (void *made = gpu.allocate(pool.child.get(), moved)) return made;
@@ -498,3 +503,29 @@ EXPORT size_t room_under_limit(int index) {
 
 // This allocator stays in front, since the pool's tensors and graphs may outlive the call.
 EXPORT void stop_using(int index) { find_gpu(index)->is_stopped = true; }
+
+// After a pool of this one's family has fallen asleep or woken.
+EXPORT void settle(const da_pool *pool) {
+    const Addresses family(pool);
+    if (Gpu *gpu = gpu_around(family.first())) return gpu->settle();
+    guarded.settle(family, Pages::sleeping(pool));
+}
+
+// Lists the private pools that have been used only within the pool that has this path. They last
+// until the list is dropped.
+EXPORT void list_private_pools(int index, const char *path, std::vector<PrivatePool> **list) {
+    *list = new std::vector(find_gpu(index)->private_pools.list());
+    std::erase_if(**list, [&](const auto &it) { return !it.home || !it.home->starts_with(path); });
+}
+
+// Null past the end.
+EXPORT const da_pool *private_pool_at(std::vector<PrivatePool> *list, size_t at, const char **home) {
+    if (at >= list->size()) return nullptr;
+    *home = (*list)[at].home->c_str();
+    return (*list)[at].child.get();
+}
+
+EXPORT void drop_private_pools(std::vector<PrivatePool> *list) { delete list; }
+
+// What this thread frees meanwhile stays allocated for good.
+EXPORT void ignore_frees(bool value) { ignores_frees = value; }

@@ -60,6 +60,30 @@ struct Gpu {
         if (is_stopped) DA(da_pool_trim)(pool, 0);
     }
 
+    // After a pool of its family has fallen asleep or woken.
+    void settle() {
+        const std::lock_guard lock(settling);
+        const Pages asleep = Pages::sleeping(pool);
+        ledger.settle(asleep);
+        guarded.settle(addresses, asleep);
+    }
+
+    static bool is_asleep(const da_pool *pool) {
+        int answer;
+        check(DA(da_pool_is_asleep)(pool, &answer));
+        return answer;
+    }
+
+    // A private pool that sleeps with one child may be wanted in another, as torch.compile's is.
+    void wake_if_asleep(const da_pool *child) {
+        if (!child || !is_asleep(child)) return;
+        TORCH_CHECK(!is_asleep(choose_pool()), "the device_arena pool is asleep; call wake() first");
+        const da_status status = DA(da_pool_wake)(child, 0);
+        if (is_refusal(status)) refuse("CUDA", DA(da_last_error)());
+        check(status);
+        settle();
+    }
+
     // An ExternalStream is its owner's to destroy.
     void note_external(cudaStream_t stream) {
         check(DA(da_pool_add_transient_stream)(pool, stream));
@@ -176,7 +200,7 @@ struct Gpu {
         share->limit = limit();
     }
 
-    std::mutex limiting;
+    std::mutex limiting, settling;
     std::optional<Share> share;
     std::pair<MempoolId_t, size_t> last_released;
     std::atomic<bool> has_dropped_graphs = false;

@@ -10,6 +10,8 @@
 typedef struct {
     const da_pool *pool;
     const char *label;
+    // A number for each child from the root down to the block's, as in "/3/17/".
+    const char *path;
 } Route;
 
 // The route of this thread's next block, for an engine that was `given` that pool. It does not take

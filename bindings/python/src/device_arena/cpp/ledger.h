@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "history.h"
-#include "library.h"
+#include "sleep.h"
 
 // PyTorch counts each block as a multiple of this, and the pool aligns them so.
 constexpr size_t ALIGNMENT = 512;
@@ -35,11 +35,7 @@ class Ledger {
     void add(void *address, Block block) {
         const std::lock_guard lock(mutex);
         if (const auto old = blocks.find(address); old != blocks.end()) complete(old, nullptr);
-        count(&Stat::increase, block, stats.allocation, stats.allocated_bytes);
-        count_active(&Stat::increase, block);
-        note(TraceEntry::ALLOC, address, block, block.stack);
-        tell_profiler(address, block.size());
-        blocks.emplace(address, std::move(block));
+        enter(address, std::move(block));
     }
 
     // False if there is no such block.
@@ -47,25 +43,43 @@ class Ledger {
         const Stack stack = history.stack(RecordContext::ALL);
         const std::lock_guard lock(mutex);
         const auto found = blocks.find(address);
-        if (found == blocks.end() || std::exchange(found->second.freed, true)) return false;
-        const Block &block = found->second;
-        count(&Stat::decrease, block, stats.allocation, stats.allocated_bytes);
-        note(TraceEntry::FREE_REQUESTED, address, block, stack);
-        tell_profiler(address, -static_cast<int64_t>(block.size()));
-        if (!block.recorded) complete(found, stack);
+        if (found == blocks.end()) return sleeping.erase(address) > 0;
+        if (std::exchange(found->second.freed, true)) return false;
+        leave(address, found->second, stack);
+        if (!found->second.recorded) complete(found, stack);
         return true;
+    }
+
+    // A tensor that sleeps has no memory. It counts as freed, and as made again when it wakes.
+    void settle(const Pages &asleep) {
+        const std::lock_guard lock(mutex);
+        Blocks fallen;
+        for (const auto &it : blocks) {
+            if (asleep.overlap(it.first, it.second.requested)) fallen.insert(it);
+        }
+        for (const auto &[address, block] : fallen) {
+            if (!block.freed) leave(address, block, nullptr), sleeping.emplace(address, block);
+            complete(blocks.find(address), nullptr);
+        }
+        std::erase_if(sleeping, [&](const auto &it) {
+            const bool has_woken = !asleep.overlap(it.first, it.second.requested);
+            if (has_woken) enter(it.first, it.second);
+            return has_woken;
+        });
     }
 
     void mark_recorded(void *address) {
         const std::lock_guard lock(mutex);
-        blocks.at(address).recorded = true;
+        if (const auto it = blocks.find(address); it != blocks.end()) it->second.recorded = true;
     }
 
     std::optional<Block> find(const void *address) {
         const std::lock_guard lock(mutex);
         const auto found = blocks.find(const_cast<void *>(address));
-        if (found == blocks.end() || found->second.freed) return std::nullopt;
-        return found->second;
+        if (found != blocks.end() && !found->second.freed) return found->second;
+        // Another thread may use a tensor once it has woken, before `settle` is called.
+        const auto asleep = sleeping.find(const_cast<void *>(address));
+        return asleep == sleeping.end() ? std::nullopt : std::optional(asleep->second);
     }
 
     template <class Filter> Blocks list(Filter is_wanted) {
@@ -128,6 +142,20 @@ class Ledger {
                                          stats.reserved_bytes[0].current, {c10::kCUDA, gpu});
     }
 
+    void enter(void *address, Block block) {
+        count(&Stat::increase, block, stats.allocation, stats.allocated_bytes);
+        count_active(&Stat::increase, block);
+        note(TraceEntry::ALLOC, address, block, block.stack);
+        tell_profiler(address, block.size());
+        blocks.emplace(address, std::move(block));
+    }
+
+    void leave(void *address, const Block &block, const Stack &stack) {
+        count(&Stat::decrease, block, stats.allocation, stats.allocated_bytes);
+        note(TraceEntry::FREE_REQUESTED, address, block, stack);
+        tell_profiler(address, -static_cast<int64_t>(block.size()));
+    }
+
     void complete(Table::iterator found, const Stack &stack) {
         count_active(&Stat::decrease, found->second);
         note(TraceEntry::FREE_COMPLETED, found->first, found->second, stack);
@@ -151,5 +179,6 @@ class Ledger {
     const DeviceIndex gpu;
     std::mutex mutex;
     Table blocks;
+    Blocks sleeping;
     torch_cuda::DeviceStats stats;
 };

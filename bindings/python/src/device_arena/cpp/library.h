@@ -41,6 +41,8 @@ class Addresses {
         check(DA(da_pool_get_addresses)(pool, &start, &size));
     }
 
+    const void *first() const { return start; }
+
     bool contain(const void *block) const {
         return reinterpret_cast<uintptr_t>(block) - reinterpret_cast<uintptr_t>(start) < size;
     }

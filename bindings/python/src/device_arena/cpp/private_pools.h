@@ -16,6 +16,8 @@ struct PrivatePool {
     // Whether other requests may fall back on it.
     bool use_on_oom = false;
     bool has_graphs = false;
+    // What the paths of all the pools in which it has been used start with. It sleeps with that one.
+    std::optional<std::string> home;
 };
 
 class PrivatePools {
@@ -47,12 +49,15 @@ class PrivatePools {
         return --pool.users > 0 ? pool : pools.extract(id).mapped();
     }
 
-    void begin_routing(const PrivatePool &pool, Filter filter) {
+    void begin_routing(const PrivatePool &pool, Filter filter, const std::string &path) {
         // A capture's filter accepts no stream until the capture has begun, which is next.
         std::shared_ptr<da_capture> capture;
         if (pool.child && !filter(c10::cuda::getCurrentCUDAStream())) capture = announce(pool);
         const std::lock_guard lock(mutex);
         routes.push_back({pool, std::move(filter), capture}), routing = true;
+        auto &home = at(pool.id).home;
+        home = home.value_or(path);
+        home->erase(std::ranges::mismatch(*home, path).in1, home->end());
     }
 
     // Tells the pool of a capture that uses it, until the result is dropped.

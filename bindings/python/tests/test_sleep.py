@@ -1,0 +1,325 @@
+"""Pools that sleep and wake, with PyTorch and NumPy on the CPU."""
+
+import asyncio
+import copy
+import gc
+import io
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+import transformers
+from test_service import MIB, mib, pool  # noqa: F401
+from test_transformers import CONFIGS, build, compare, padded, text
+
+import device_arena.numpy
+import device_arena.torch
+from device_arena import AsleepError, KvCache, OutOfMemoryError, Pool, Slept
+from device_arena.transformers import PrefixCache
+
+# ruff: noqa: F811
+
+PROMPT = padded(text(0, 40))
+
+
+def refused() -> pytest.RaisesExc[RuntimeError]:
+    return pytest.raises(RuntimeError, match="asleep")
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_a_cycle_frees_the_room_and_keeps_addresses_and_bytes(
+    pool: Pool, tmp_path: Path, is_file: bool
+) -> None:
+    (folder := tmp_path / "Capitals").mkdir()
+    host = Pool(f"file:{folder}" if is_file else "cpu")
+    with pool.child() as model:
+        weights = mib(48).fill_(7)
+    address, slept = weights.data_ptr(), model.sleep(host)
+    assert 48 * MIB <= slept.saved_bytes <= slept.freed_bytes <= 50 * MIB
+    assert (model.is_asleep, pool.is_asleep, model.sleep(host)) == (True, False, Slept(0, 0))
+    stats = model.stats()
+    assert (stats.held_bytes, stats.live_bytes) == (0, 48 * MIB)
+    assert stats.sleeping_bytes == slept.saved_bytes == host.stats().live_bytes
+    with model, refused():
+        mib(1)
+
+    other = mib(64)
+    with pytest.raises(OutOfMemoryError, match="wake") as refusal:
+        model.wake(wait="10ms")
+    assert refusal.value.is_temporary
+    del other
+    with refused():
+        weights.max()
+    for _ in range(2):
+        model.wake()
+    assert (weights.data_ptr(), weights.min(), weights.max()) == (address, 7, 7)
+    assert host.stats().held_bytes == 0
+
+    assert model.sleep_discarding().saved_bytes == 0
+    model.wake()
+    assert weights.max() == 0
+
+
+def test_bad_arguments_and_a_full_target_change_nothing(pool: Pool, tmp_path: Path) -> None:
+    with pool.child() as model:
+        weights = mib(16).fill_(7)
+    with pytest.raises(TypeError, match="sleep_discarding"):
+        model.sleep(None)
+    with pytest.raises(ValueError, match="itself"):
+        model.sleep(model.child())
+    with pytest.raises(OutOfMemoryError):
+        model.sleep(Pool(limit="8MiB"))
+    with pytest.raises(ValueError, match="no addresses"):
+        device_arena.torch.use(Pool(f"file:{tmp_path}"))
+    assert (model.is_asleep, weights.min(), weights.max()) == (False, 7, 7)
+
+
+USES: list[Callable[[torch.Tensor], object]] = [
+    *(repr, copy.deepcopy, pickle.dumps, numpy.asarray, torch.from_dlpack),
+    *(torch.Tensor.clone, torch.Tensor.tolist, torch.Tensor.zero_, torch.Tensor.data_ptr),
+    lambda it: it @ it,
+    lambda it: it[1, 1].item(),
+    lambda it: it.data.view(-1).double(),
+    lambda it: torch.cat([it, it]),
+    lambda it: torch._foreach_add_([it], 1),
+    lambda it: torch.empty(64, 64).copy_(it),
+    lambda it: it.copy_(torch.ones(64, 64)),
+    lambda it: it.untyped_storage()[0],
+    lambda it: it.untyped_storage().resize_(1 << 20),
+    lambda it: it.share_memory_(),
+    lambda it: torch.save(it, io.BytesIO()),
+]
+
+
+def test_any_use_of_a_sleeping_tensor_raises(pool: Pool) -> None:
+    with pool.child() as model:
+        tensor = torch.ones(64, 64)
+    model.sleep(Pool())
+    for use in USES:
+        with refused():
+            use(tensor)
+    assert (tensor.shape, tensor.dtype) == ((64, 64), torch.float32)
+    model.wake()
+    assert tensor.sum() == 64 * 64
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tensors_are_found_wherever_they_are_kept(pool: Pool) -> None:
+    leaf = torch.ones(4, requires_grad=True)
+    with pool.child() as model:
+        frozen, storage = torch.ones(4), torch.ones(4).untyped_storage()
+        sparse, traced = torch.eye(4).to_sparse(), torch.jit.trace(torch.nn.Linear(4, 4), leaf)
+        (leaf * 2).sum().backward()
+        saving = leaf.exp()
+    loss = saving.sum()
+    del saving
+    gc.freeze()
+    try:
+        model.sleep(Pool())
+    finally:
+        gc.unfreeze()
+    uses = frozen.sum, storage.tolist, sparse.to_dense, lambda: traced(leaf), loss.backward
+    for use in (*uses, lambda: leaf.grad.sum()):
+        with refused():
+            use()
+
+
+def test_descendants_sleep_too_and_wake_one_by_one(pool: Pool) -> None:
+    engine, host, tensors = pool.child(), Pool(), []
+    first, second = engine.child(), engine.child()
+    for number, child in enumerate((first, second, engine.child())):
+        with child:
+            tensors.append(mib(4).fill_(number))
+    del child
+
+    def awake() -> list[int]:
+        found = []
+        for tensor in tensors:
+            try:
+                found.append(int(tensor.max()))
+            except RuntimeError:
+                continue
+        return found
+
+    first.sleep(host)
+    assert awake() == [1, 2]
+    engine.sleep(host)
+    assert awake() == []
+    second.wake()
+    assert awake() == [1]
+    engine.wake()
+    assert awake() == [1, 2]
+    first.wake()
+    assert awake() == [0, 1, 2]
+
+
+def test_a_tensor_that_is_freed_asleep_takes_its_copy_along(pool: Pool) -> None:
+    host = Pool()
+    with pool.child() as model:
+        kept, cycle = mib(4).fill_(1), [mib(32)]
+    cycle.append(cycle)
+    model.sleep(host)
+    del cycle
+    gc.collect()
+    pool.trim()
+    assert host.stats().live_bytes <= 8 * MIB
+    other = mib(48).fill_(2)
+    model.wake()
+    assert (kept.max(), other.min()) == (1, 2)
+
+
+def test_an_array_sleeps_too_and_a_tensor_over_it_raises(pool: Pool) -> None:
+    device_arena.numpy.use(pool)
+    with pool.child() as child:
+        array = numpy.full(MIB, 7)
+    device_arena.numpy.stop_using(pool)
+    tensor = torch.from_numpy(array[5:])
+    assert child.sleep(Pool()).saved_bytes >= array.nbytes
+    with refused():
+        tensor.max()
+    child.wake()
+    assert array.min() == tensor.max() == 7
+
+
+def test_a_process_may_end_asleep(run_python: Callable[..., str]) -> None:
+    program = """
+        import numpy, torch, device_arena.numpy, device_arena.torch
+        pool = device_arena.Pool()
+        device_arena.torch.use(pool), device_arena.numpy.use(pool)
+        with pool.child() as child:
+            model, array = torch.nn.Linear(1000, 1000), numpy.ones(1000)
+        child.sleep(device_arena.Pool())
+        pool.sleep_discarding()
+        print("outside until" in pool.report())
+    """
+    assert run_python(program) == "False\n"
+
+
+def test_a_waiter_is_served_or_leaves_the_line(pool: Pool) -> None:
+    with pool.child() as model:
+        weights = mib(40).fill_(7)
+    model.sleep(Pool())
+    other = [mib(40)]
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        model.wake(wait=float("inf"))
+    signal.signal(signal.SIGINT, before)
+    pool.child(reserve=MIB)
+
+    async def main() -> None:
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(model.wake_async(), 0.05)
+        pool.child(reserve=MIB)
+        assert model.is_asleep
+        asyncio.get_running_loop().call_later(0.05, other.clear)
+        await asyncio.gather(model.wake_async(), model.wake_async())
+        assert weights.min() == 7
+        model.sleep(Pool())
+        pool.set_limit("8MiB")
+        with pytest.raises(OutOfMemoryError, match="wake"):
+            await model.wake_async()
+
+    asyncio.run(main())
+
+
+def test_a_hook_may_put_another_model_to_sleep(pool: Pool) -> None:
+    with pool.child() as idle:
+        weights = mib(40).fill_(7)
+    pool.on_out_of_memory(lambda _: idle.sleep(Pool()).freed_bytes > 0)
+    assert mib(40).fill_(1).max() == 1
+    with refused():
+        weights.max()
+    idle.wake()
+    assert weights.min() == 7
+
+
+@pytest.mark.parametrize("way", ["loaded", "adopted from a file", "adopted from the parent"])
+def test_a_model_sleeps_with_its_child(pool: Pool, tmp_path: Path, way: str) -> None:
+    model, child = build(CONFIGS["full"]()), pool.child()
+    model.save_pretrained(tmp_path)
+    expected = model.generate(**PROMPT, max_new_tokens=4)
+    if way == "adopted from a file":
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with child:
+        if way == "loaded":
+            model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        else:
+            device_arena.torch.adopt(model)
+        allocations = child.stats().allocations
+        device_arena.torch.adopt(model)
+    assert child.stats().allocations == allocations
+    assert child.sleep(Pool()).saved_bytes >= sum(it.nbytes for it in model.parameters())
+    for use in model, model.generate:
+        with refused():
+            use(**PROMPT, max_new_tokens=1)
+    for tensor in (*model.state_dict().values(), *model.buffers()):
+        with refused():
+            tensor.sum()
+    with refused():
+        model.save_pretrained(tmp_path / "again")
+    child.wake()
+    assert model.generate(**PROMPT, max_new_tokens=4).equal(expected)
+
+
+def test_a_prefix_cache_keeps_its_prefixes_if_the_weights_are_the_same(pool: Pool) -> None:
+    engine, host = pool.child(), Pool()
+    weights, prefixes = engine.child(), engine.child()
+    with weights:
+        model = build(CONFIGS["full"]())
+    cache = PrefixCache(prefixes, model)
+    tensors = [*model.parameters(), *model.buffers()]
+    copies = [it.clone() for it in tensors]
+    assert compare(cache, **PROMPT) == 0
+
+    engine.sleep(host)
+    with refused():
+        cache.generate(**PROMPT, max_new_tokens=1)
+    engine.wake()
+    assert compare(cache, **PROMPT) == 32
+
+    engine.sleep(host)
+    weights.wake()
+    model.model.embed_tokens.weight.data.neg_()
+    assert compare(cache, **PROMPT) == 0
+    assert cache.stats().plain_reasons == {"the cache's pool is asleep": 2}
+    engine.wake()
+    assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 32]
+
+    model.model.embed_tokens.weight.data.neg_()
+    compare(cache, **PROMPT)
+    engine.sleep_discarding()
+    engine.wake()
+    for tensor, saved in zip(tensors, copies, strict=True):
+        tensor.data.copy_(saved)
+    assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 32]
+
+
+@pytest.mark.parametrize("save_prefixes", [False, True])
+def test_a_kv_cache_sleeps_with_its_sequences(pool: Pool, save_prefixes: bool) -> None:
+    child, prompt = pool.child(), list(range(33))
+    cache = KvCache(child, 1, 64, save_prefixes=save_prefixes)
+    plane, raw = cache.plane(0), torch.from_dlpack(cache.raw_plane(0))
+    with cache.lookup(prompt) as idle:
+        idle.grow(32)
+        idle.publish(prompt[:32])
+    sequence = cache.lookup()
+    sequence.grow(5)
+    plane[sequence] = 7
+    block = sequence.table()[0]
+    child.sleep(Pool())
+    for use in lambda: plane[sequence], lambda: plane.__setitem__(sequence, 1):
+        with pytest.raises(AsleepError):
+            use()
+    with refused():
+        raw[block].sum()
+    child.wake()
+    assert plane[sequence].min() == raw[block, :5].max() == 7
+    assert cache.peek(prompt) == 32 * save_prefixes
