@@ -187,6 +187,16 @@ impl Streams {
         next()
     }
 
+    /// Orders the other streams that use the memory after the own one's work so far. If one cannot
+    /// wait, the host does. The caller holds off captures.
+    pub(crate) fn lead(&self) -> Result<()> {
+        let guests = self.guests();
+        let mut in_use = guests.streams.iter().filter(|guest| !guest.is_abandoned());
+        let is_ordered = in_use.all(|guest| guest.raw().wait_for(&self.own).is_ok());
+        drop(guests);
+        if is_ordered { Ok(()) } else { self.own.synchronize() }
+    }
+
     /// Every stream that may have work on the memory. The own one is last.
     pub(crate) fn all(&self) -> Vec<Stream> {
         self.each(&self.guests()).cloned().collect()

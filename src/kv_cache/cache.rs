@@ -178,8 +178,8 @@ impl KvCache {
     }
 
     /// Prepares the whole cache for work on another stream, as
-    /// [`BlockOf::use_on`](crate::BlockOf::use_on) does a block. From then on, each block that is
-    /// reused waits for that stream.
+    /// [`BlockOf::use_on`](crate::BlockOf::use_on) does a block. From then on, that stream waits for the
+    /// cache's fills and copies, and each block that is reused waits for that stream.
     ///
     /// # Errors
     /// As [`BlockOf::use_on`](crate::BlockOf::use_on).

@@ -19,7 +19,7 @@ pub struct Eager<'a> {
 
 impl Store {
     /// Runs `work`, whose fills and copies come after the cache's earlier work and before its later
-    /// work. No capture begins meanwhile, so `work` must not ask the pool for memory.
+    /// work, on all of its streams. No capture begins meanwhile, so `work` must not ask the pool for memory.
     pub fn eagerly(&self, work: impl FnOnce(&Eager<'_>) -> Result<()>) -> Result<()> {
         self.check_awake()?;
         let Some(streams) = &self.streams else {
@@ -28,7 +28,8 @@ impl Store {
         let _steady = streams.own.hold_off_captures();
         self.refuse_capture()?;
         if !GraphRecord::any_can_reach(&streams.own) {
-            return work(&Eager { store: self, streams: Some(streams) });
+            work(&Eager { store: self, streams: Some(streams) })?;
+            return streams.lead();
         }
         streams.own.aside(|aside| {
             streams.all().iter().try_for_each(|earlier| aside.follow(earlier))?;

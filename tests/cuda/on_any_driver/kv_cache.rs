@@ -149,3 +149,20 @@ fn a_request_has_the_room_that_it_was_admitted_with_and_finds_zeros_there() {
         }
     }
 }
+
+#[test]
+fn a_stream_that_was_named_once_comes_after_every_fill_and_copy() {
+    let _driver = driver();
+    let device = CudaDevice::new(0).unwrap();
+    let (kernels, stream) = (Kernels::load(device.context()), second_stream(&device));
+    let cache = KvCache::builder(&Pool::new(device).unwrap(), 1, 256).build().unwrap();
+    cache.use_on(&stream).unwrap();
+    let mut first = cache.lookup(&[]);
+    first.grow(8).unwrap();
+    kernels.fill(stream.as_cuda().unwrap(), &mut first.block_mut(0, 0).unwrap(), 1);
+    let mut beam = first.fork();
+    beam.grow(8).unwrap();
+    kernels.fill(stream.as_cuda().unwrap(), &mut beam.block_mut(0, 0).unwrap(), 2);
+    assert!(contents(first.block(0, 0).unwrap()) == [1; 8 * 256]);
+    assert!(contents(beam.block(0, 0).unwrap()) == [2; 16 * 256]);
+}
