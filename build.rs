@@ -1,5 +1,5 @@
 //! Sets `cfg(asan)` under AddressSanitizer: the compiler's own `cfg(sanitize)` is unstable.
-//! Sets `cfg(loom)` for the tests of the pool's locking.
+//! Sets `cfg(loom)` for the tests of the pool's locking, which also need the feature `loom`.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");

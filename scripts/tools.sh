@@ -4,6 +4,9 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/device-arena-ci
 mkdir -p "$cache"
 export PATH=$cache/bin:$PATH
 
+# Plain `cargo test` is unoptimised, and its longest tests do a tenth of their work.
+export CARGO_PROFILE_TEST_OPT_LEVEL=${CARGO_PROFILE_TEST_OPT_LEVEL:-1} FULL_TESTS=1
+
 # Installs these Debian packages, unless they are all there.
 debian() {
     dpkg --status "$@" >/dev/null 2>&1 && return

@@ -6,6 +6,7 @@ mod align;
 #[allow(dead_code)]
 #[path = "../src/error.rs"]
 mod error;
+mod scale;
 
 mod models {
     pub mod alignment;
@@ -26,9 +27,9 @@ mod models {
 
 use arbitrary::Unstructured;
 
-fn seeded(cases: u64, bytes: usize, check: fn(&mut Unstructured) -> arbitrary::Result<()>) {
+fn seeded(cases: usize, bytes: usize, check: fn(&mut Unstructured) -> arbitrary::Result<()>) {
     let mut input = vec![0; bytes];
-    for seed in 0..cases {
+    for seed in 0..scale::scaled(cases) as u64 {
         fastrand::Rng::with_seed(seed).fill(&mut input);
         let outcome = std::panic::catch_unwind(|| check(&mut Unstructured::new(&input)));
         assert!(matches!(outcome, Ok(Ok(()))), "seed {seed}");

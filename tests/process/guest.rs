@@ -4,6 +4,7 @@ use std::fs::read_to_string;
 
 use device_arena::{Arena, CpuDevice, Device, ErrorKind, KvCache, Pool};
 
+use crate::scale::scaled;
 use crate::{MIB, alone, resident, status_bytes, written};
 
 pub fn small_device() -> CpuDevice {
@@ -99,7 +100,7 @@ fn a_core_dump_covers_what_is_held() {
 #[test]
 fn any_number_of_holes_takes_a_bounded_number_of_mappings() {
     alone("true", || {
-        for (len, count) in [(128 << 10, 80_000), (4 * MIB, 20_000)] {
+        for (len, count) in [(128 << 10, scaled(80_000)), (4 * MIB, scaled(20_000))] {
             let pool = Pool::new(CpuDevice::new().unwrap()).unwrap();
             let mut blocks: Vec<_> = (0..count).map(|_| Some(pool.alloc(len).unwrap())).collect();
             blocks.iter_mut().step_by(2).for_each(|block| *block = None);
@@ -114,7 +115,8 @@ fn any_number_of_holes_takes_a_bounded_number_of_mappings() {
         }
 
         let pool = Pool::new(CpuDevice::new().unwrap()).unwrap();
-        let mut growables: Vec<_> = (0..10_000).map(|_| pool.growable(4 * MIB).unwrap()).collect();
+        let mut growables: Vec<_> =
+            (0..scaled(10_000)).map(|_| pool.growable(4 * MIB).unwrap()).collect();
         for block in &mut growables {
             block.resize(1).and_then(|()| block.zero()).unwrap();
         }

@@ -12,6 +12,9 @@ mod recording;
 mod sleep;
 mod threads;
 
+#[path = "../scale/mod.rs"]
+mod scale;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::process::Command;

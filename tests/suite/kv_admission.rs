@@ -255,7 +255,7 @@ fn a_prefix_comes_up_from_a_lower_tier_into_the_admitted_room() {
 #[test]
 fn admitted_sequences_always_grow_whatever_shares_their_pages() {
     let page = page();
-    for seed in 0..60 {
+    for seed in 0..crate::scale::scaled(60) as u64 {
         let mut random = fastrand::Rng::with_seed(seed);
         let stride = [page / 8, page * 3 / 16, page * 11 / 16, page * 5 / 4, page * 5 / 2, page];
         let stride = stride[seed as usize % 6];

@@ -33,6 +33,8 @@ mod windows;
 #[allow(dead_code)]
 #[path = "../models/plan.rs"]
 mod plan_model;
+#[path = "../scale/mod.rs"]
+mod scale;
 
 use device_arena::{Arena, CpuDevice, ErrorKind, Pool, Result};
 

@@ -8,19 +8,17 @@ fn intern(cache: &ShapeCache, n: usize) -> CachedShape {
 }
 
 #[test]
-fn a_million_shapes_pass_through_within_the_bound() {
+fn any_number_of_shapes_pass_through_within_the_bound() {
+    let count = crate::scale::scaled(1_000_000);
     let pool = cpu_pool(MIB);
     let cache = ShapeCache::builder(&pool).bound(100).build();
     let in_use = intern(&cache, 0);
-    for n in 1..1_000_000 {
+    for n in 1..count {
         intern(&cache, n);
     }
     let stats = cache.stats();
     assert!((76..=101).contains(&stats.entries()) && pool.stats().live_peak() <= 101 * 64);
-    assert_eq!(
-        (stats.misses(), stats.evictions() + stats.entries() as u64),
-        (1_000_000, 1_000_000)
-    );
+    assert_eq!([stats.misses(), stats.evictions() + stats.entries() as u64], [count as u64; 2]);
     assert_eq!(intern(&cache, 0).data(), in_use.data());
 }
 

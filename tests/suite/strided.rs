@@ -65,7 +65,7 @@ fn check<T: Element + PartialEq>(arena: &Arena, random: &mut Rng) {
 #[test]
 fn any_layout_is_copied_to_any_other_and_no_gap_is_touched() {
     let mut arena = cpu_arena();
-    for seed in 0..400 {
+    for seed in 0..crate::scale::scaled(400) as u64 {
         for check in [check::<u8>, check::<u16>, check::<u32>, check::<u64>] {
             check(&arena, &mut Rng::with_seed(seed));
             arena.reset();

@@ -113,8 +113,13 @@ fn random_problem(rng: &mut Rng, count: usize) -> Vec<Item> {
     items
 }
 
+/// `count` seeds if `FULL_TESTS` is set, as it is in CI, and otherwise a tenth of them.
+fn seeds(count: u64) -> std::ops::Range<u64> {
+    0..if std::env::var_os("FULL_TESTS").is_some() { count } else { count / 10 }
+}
+
 fn small_problems() -> impl Iterator<Item = (Vec<Item>, u64)> {
-    (0..1600).map(|seed| {
+    seeds(1600).map(|seed| {
         let items = random_problem(&mut Rng::with_seed(seed), 1 + seed as usize % 8);
         let height = brute_force(&items);
         (items, height)
@@ -222,7 +227,7 @@ fn the_search_never_refuses_a_height_that_a_known_plan_has() {
     let mut ignore = |_| ();
     let mut meter = Meter::new(None, &mut ignore);
     let mut random = Random::default();
-    for seed in 0..3000 {
+    for seed in seeds(3000) {
         let (items, height) = tight_problem(&mut Rng::with_seed(seed));
         let mut blocks = part::blocks(&items);
         for part in part::split(&mut blocks) {
