@@ -149,7 +149,7 @@ impl Pool {
     unsafe fn fall_asleep(&self, nap: Nap) -> Result<Slept> {
         let (pool, lender) = (&**self.state(), &*self.state().lender);
         let (device, id) = (lender.device(), lender.device().id());
-        drop(outside_captures(device)?);
+        outside_captures(device)?;
         let token = Token(Arc::new(nap));
         let (nap, mut transit) = (Nap::of(&token), Transit::to_sleep(lender, pool.id)?);
         if nap.shelf.is_none() && transit.has_other_pools_memory() {
@@ -199,7 +199,7 @@ impl Pool {
     fn try_wake(&self, arrival: Arrival, hooks: Hooks) -> Result<(), Refused> {
         let (pool, lender) = (&**self.state(), &*self.state().lender);
         if self.is_asleep() {
-            drop(outside_captures(lender.device())?);
+            outside_captures(lender.device())?;
         }
         let Some((transit, token)) = Transit::to_wake(lender, pool.id)? else { return Ok(()) };
         let (nap, device) = (Nap::of(&token), lender.device().id());
