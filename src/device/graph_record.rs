@@ -56,6 +56,8 @@ pub(crate) struct GraphRecord {
     id: Option<u64>,
     thread: usize,
     scratch: Source,
+    /// The same for the other GPUs whose streams have joined the capture.
+    joined_scratch: Mutex<Vec<Source>>,
     is_under_way: AtomicBool,
     has_ended: AtomicBool,
     state: Mutex<State>,
@@ -105,6 +107,7 @@ impl GraphRecord {
             id: None,
             thread: thread_id(),
             scratch,
+            joined_scratch: Mutex::new(Rank::Leaf, Vec::new()),
             is_under_way: true.into(),
             has_ended: false.into(),
             state: Mutex::new(Rank::Graph, State::default()),
@@ -185,7 +188,17 @@ impl GraphRecord {
 
     /// Whether the graph has to keep memory from `source`, which it uses.
     pub fn must_keep(&self, source: Source) -> bool {
-        source.allocator != self.scratch.allocator || source.since < self.scratch.since
+        let has_it = |it: &Source| source.allocator == it.allocator && source.since >= it.since;
+        !has_it(&self.scratch) && !self.joined_scratch.lock().iter().any(has_it)
+    }
+
+    /// Makes what `joined` serves from now on scratch memory too, in the captures on `allocator`.
+    /// The caller keeps `joined` for as long as their graphs.
+    #[cfg(all(feature = "cuda", target_os = "linux"))]
+    pub fn add_scratch(allocator: usize, joined: usize) {
+        for record in Self::under_way(|record| record.scratch.allocator == allocator) {
+            record.joined_scratch.lock().push(Source::now(joined));
+        }
     }
 
     /// Notes that the graph uses memory that belongs to `owner`.

@@ -196,6 +196,8 @@ impl Queue {
         let mut queue = Self::new(context.default_stream(), Context::share(context));
         queue.per_thread = Some(context.per_thread_stream());
         queue.handle = handle_of_this_thread();
+        // Any thread can then learn of its capture, from the legacy stream.
+        queue.context.remember(&queue.stream);
         queue
     }
 

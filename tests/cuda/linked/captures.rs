@@ -1,10 +1,11 @@
 //! Graphs that the program captures, and who keeps their memory.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstream, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DriverError, result};
+use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DriverError, result, sys};
 use device_arena::interop::cuda_allocator::{take_error, with_pool};
 use device_arena::{Error, ErrorKind, Pool, Stream};
 
@@ -20,10 +21,33 @@ fn forward(input: &CudaSlice<u8>) -> CudaSlice<u8> {
 
 /// A stream as from candle's `new_cuda_with_stream`, without the events that a capture cannot wait for.
 fn own_stream() -> Arc<CudaStream> {
-    let context = CudaContext::new(0).unwrap();
+    own_stream_on(0)
+}
+
+fn own_stream_on(index: usize) -> Arc<CudaStream> {
+    let context = CudaContext::new(index).unwrap();
     // SAFETY: each test orders its streams itself.
     unsafe { context.disable_event_tracking() };
     context.new_stream().unwrap()
+}
+
+/// Makes `stream` wait for `earlier`, which may be of another GPU.
+fn follow(stream: &CudaStream, earlier: &CudaStream) {
+    let event = earlier.record_event(None).unwrap();
+    stream.context().bind_to_thread().unwrap();
+    // SAFETY: both are alive.
+    unsafe { sys::cuStreamWaitEvent(stream.cu_stream(), event.cu_event(), 0) }.result().unwrap();
+}
+
+/// Begins a capture as CUDA's runtime does, which looks the driver's functions up.
+fn begin_unseen(stream: &CudaStream) {
+    type Begin = extern "C" fn(CUstream, u32) -> CUresult;
+    // SAFETY: the library is loaded already, and the type is that of `cuda.h`.
+    unsafe {
+        let driver = libloading::Library::new("libcuda.so").unwrap();
+        let begin = driver.get::<Begin>("cuStreamBeginCapture_v2").unwrap();
+        begin(stream.cu_stream(), 0).result().unwrap();
+    }
 }
 
 /// Replays `graph` while other slices take all the room that is left, and checks those.
@@ -224,13 +248,7 @@ linked! {
     fn a_capture_that_began_unseen_gets_memory_of_its_own(_) {
         let ((pool, _), stream) = (serve(0, 16 * MIB), own_stream());
         let input = filled(&stream, 2 * MIB, 1);
-        // SAFETY: the library is loaded already, and the type is that of `cuda.h`.
-        unsafe {
-            // CUDA's runtime finds the driver's functions in this way.
-            let driver = libloading::Library::new("libcuda.so").unwrap();
-            let begin = driver.get::<extern "C" fn(CUstream, u32) -> CUresult>("cuStreamBeginCapture_v2");
-            begin.unwrap()(stream.cu_stream(), 0).result().unwrap();
-        }
+        begin_unseen(&stream);
         let output = forward(&input);
         let graph = stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap();
         replay_in_a_full_pool(&graph, &pool, &stream);
@@ -247,5 +265,76 @@ linked! {
         assert!(holds(&output, 1));
         drop((graph, input, output));
         trim_until_empty(&pool);
+    }
+
+    fn a_trim_spares_a_capture_that_began_unseen_on_a_default_stream(_) {
+        let (pool, stream) = serve(0, 16 * MIB);
+        let input = filled(&stream, 2 * MIB, 1);
+        drop(filled(&stream, 4 * MIB, 2));
+        pool.device().synchronize().unwrap();
+        begin_unseen(&stream);
+        let output = forward(&input);
+        assert_eq!(pool.device().synchronize().unwrap_err().kind(), ErrorKind::Capturing);
+        let _ = on_another_thread(|| pool.trim());
+        let graph = stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap();
+        replay_in_a_full_pool(&graph, &pool, &stream);
+        assert!(holds(&output, 1));
+    }
+
+    fn a_capture_that_spans_two_gpus_gets_memory_on_each(_) {
+        let ((near_pool, _), (far_pool, far_default)) = (serve(0, 16 * MIB), serve(1, 16 * MIB));
+        // The stand-in runs all of a graph's work on the GPU that launches it.
+        far_pool.allow_peer(0).unwrap();
+        let (near, far) = (own_stream(), own_stream_on(1));
+        let inputs = [filled(&near, 2 * MIB, 1), filled(&far, 2 * MIB, 2)];
+        far.synchronize().unwrap();
+        let (graph, outputs) = capture(&near, || {
+            follow(&far, &near);
+            let outputs = inputs.each_ref().map(forward);
+            follow(&near, &far);
+            outputs
+        });
+        assert_eq!([&near_pool, &far_pool].map(Pool::available), [10 * MIB; 2]);
+        far_pool.trim().unwrap();
+        let others = filled(&far_default, far_pool.available(), 99);
+        replay_in_a_full_pool(&graph, &near_pool, &near);
+        assert!(holds(&outputs[0], 1) && holds(&outputs[1], 2) && holds(&others, 99));
+        drop((graph, inputs, outputs, others));
+        trim_until_empty(&near_pool);
+        trim_until_empty(&far_pool);
+    }
+
+    fn the_hook_can_make_room_by_dropping_a_graph(_) {
+        thread_local!(static GRAPH: RefCell<Option<CudaGraph>> = const { RefCell::new(None) });
+        let (pool, stream) = serve(0, 4 * MIB);
+        pool.on_out_of_memory(|_| GRAPH.take().is_some());
+        for value in 0..10 {
+            GRAPH.set(Some(capture(&stream, || drop(stream.alloc_zeros::<u8>(4 * MIB).unwrap())).0));
+            assert!(holds(&filled(&stream, 4 * MIB, value), value));
+        }
+    }
+
+    fn what_is_freed_during_any_capture_serves_the_next_request(_) {
+        let ((pool, stream), (_, far)) = (serve(0, 2 * MIB), serve(1, 2 * MIB));
+        let own = Stream::from_cuda(&own_stream()).unwrap();
+        let allocate = || {
+            stream.context().bind_to_thread().unwrap();
+            // SAFETY: the memory is not read.
+            unsafe { result::malloc_sync(2 * MIB) }.unwrap()
+        };
+        // SAFETY: each block is freed once.
+        let free = |plain| unsafe { result::free_sync(plain) }.unwrap();
+
+        let plain = allocate();
+        capture(&far, || free(plain));
+        assert_eq!(pool.stats().live_bytes(), 0);
+
+        let plain = allocate();
+        let work = |_: device_arena::pool::Request<'_>| {
+            free(plain);
+            Ok::<_, Error>(())
+        };
+        pool.capture(&own, work).unwrap();
+        assert!(holds(&filled(&stream, 2 * MIB, 1), 1));
     }
 }

@@ -165,4 +165,17 @@ linked! {
             assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
         }
     }
+
+    fn a_panic_in_the_hook_is_an_error_of_that_request(_) {
+        let (pool, stream) = serve(0, 2 * MIB);
+        pool.on_out_of_memory(|_| panic!("no cache"));
+        let kept = filled(&stream, 2 * MIB, 1);
+        for _ in 0..2 {
+            assert!(stream.alloc_zeros::<u8>(1).is_err());
+            let error = take_error().unwrap();
+            assert!(error.to_string().contains("panicked"), "{error}");
+        }
+        drop(kept);
+        assert!(holds(&filled(&stream, 2 * MIB, 2), 2));
+    }
 }

@@ -134,4 +134,18 @@ linked! {
         });
         assert!(pool.stats().live_bytes() == 0 && driver.count("peak bytes") <= 16 * MIB);
     }
+
+    fn a_block_can_be_freed_on_another_gpus_default_stream(_) {
+        let ((pool, near), (_, far)) = (serve(0, 2 * MIB), serve(1, 2 * MIB));
+        pool.allow_peer(1).unwrap();
+        for far in [far.context().default_stream(), far] {
+            let block = filled(&near, 2 * MIB, 1).leak();
+            near.synchronize().unwrap();
+            // SAFETY: the block is live, and freed once.
+            let slice = unsafe { far.upgrade_device_ptr::<u8>(block, 2 * MIB) };
+            let copy = far.clone_dtod(&slice).unwrap();
+            drop(slice);
+            assert!(holds(&filled(&near, 2 * MIB, 2), 2) && holds(&copy, 1));
+        }
+    }
 }

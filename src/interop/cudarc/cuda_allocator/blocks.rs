@@ -12,8 +12,7 @@ use crate::pool::PoolBlock;
 
 /// A block that any stream can use at once.
 pub fn alloc(served: &Served, len: usize) -> Result<u64> {
-    captures::free_destroyed();
-    let block = served.pool().alloc(len)?;
+    let block = serve(|| served.pool().alloc(len))?;
     // The memory's last user may still be running, and only the block's own stream follows that.
     block.stream().map_or(Ok(()), Stream::synchronize)?;
     keep(served, block)
@@ -21,9 +20,22 @@ pub fn alloc(served: &Served, len: usize) -> Result<u64> {
 
 /// A block for the later work of `stream`.
 pub fn alloc_on(served: &Served, len: usize, stream: &Stream) -> Result<u64> {
-    captures::free_destroyed();
     let pool = captures::memory_of(served, stream)?.unwrap_or_else(|| served.pool());
-    keep(served, pool.request().stream(stream).alloc(len)?)
+    keep(served, serve(|| pool.request().stream(stream).alloc(len))?)
+}
+
+/// Makes a request, and again if a graph was destroyed meanwhile, as by a hook. That graph's memory is
+/// not free yet when the pool itself tries again.
+fn serve(request: impl Fn() -> Result<PoolBlock>) -> Result<PoolBlock> {
+    loop {
+        let destroyed = captures::destroyed();
+        captures::catch_up();
+        let outcome = request();
+        let is_short = outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::OutOfMemory);
+        if !is_short || captures::destroyed() == destroyed {
+            return outcome;
+        }
+    }
 }
 
 fn keep(served: &Served, block: PoolBlock) -> Result<u64> {
@@ -41,36 +53,42 @@ pub unsafe fn take(address: u64) -> Option<(&'static Served, PoolBlock)> {
 }
 
 /// Frees a block that any stream may still have work on.
-pub fn free(served: &Served, mut block: PoolBlock) -> Result<()> {
+pub fn free(served: &Served, block: PoolBlock) -> Result<()> {
     let Err(error) = served.installed.device().synchronize() else { return Ok(()) };
-    block.park_when_dropped();
+    park(block);
     if error.kind() == ErrorKind::Capturing { Ok(()) } else { Err(error) }
+}
+
+/// Frees a block after the next wait for the whole GPU.
+fn park(mut block: PoolBlock) {
+    block.park_when_dropped();
+    drop(block);
+    captures::note_parked();
 }
 
 /// Frees a block behind the work of the stream `handle`.
 ///
 /// # Safety
 /// As [`streams::find`].
-pub unsafe fn free_on(served: &Served, mut block: PoolBlock, handle: Handle) -> Result<()> {
+pub unsafe fn free_on(served: &Served, block: PoolBlock, handle: Handle) -> Result<()> {
     // SAFETY: the caller's promise.
-    match unsafe { streams::find_in(served, handle) } {
-        Some(stream) if block.stream() == Some(&stream) => Ok(()),
-        Some(stream) => block.record_stream(&stream),
+    let ordered = match unsafe { streams::find_in(served, handle) } {
+        Ok(Some(stream)) if block.stream() == Some(&stream) => Ok(()),
+        Ok(Some(stream)) => block.record_stream(&stream),
         // A pool cannot follow a stream of another context, so the host does.
-        None => {
-            // SAFETY: the caller's promise.
-            let waited = unsafe { call!(block.device_id(), cuStreamSynchronize(handle.cast())) };
-            if waited.is_err() {
-                block.park_when_dropped();
-            }
-            waited
-        }
+        // SAFETY: the caller's promise.
+        Ok(None) => unsafe { call!(block.device_id(), cuStreamSynchronize(handle.cast())) },
+        Err(error) => Err(error),
+    };
+    if ordered.is_err() {
+        park(block);
     }
+    ordered
 }
 
 /// What the calling thread could allocate, on a GPU that has `free` bytes besides the pool's.
 pub fn room(served: &Served, free: usize) -> usize {
-    captures::free_destroyed();
+    captures::catch_up();
     let pool = served.pool();
     let stats = pool.lineage().last().expect("a pool is in its own lineage").stats();
     let unused = (stats.held_bytes() + stats.sleeping_bytes()).saturating_sub(stats.live_bytes());

@@ -14,7 +14,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use cudarc::driver::sys::{self, CUuserObject_flags, CUuserObjectRetain_flags};
 use parking_lot::ReentrantMutex;
@@ -22,18 +22,23 @@ use parking_lot::ReentrantMutex;
 use super::entry::{Handle, SUCCESS};
 use super::pools::Served;
 use super::{next, streams};
-use crate::device::Stream;
-use crate::device::cuda::{Queue, call};
+use crate::device::cuda::{Announcement, Queue, call};
+use crate::device::{GraphRecord, Stream};
 use crate::error::{Result, error};
 use crate::pool::{Capture, Pool};
 use crate::sync::{Mutex, Rank};
 
-/// Each graph's memory, by the number of its capture.
-static MEMORY: Mutex<BTreeMap<u64, Pool>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+/// Each graph's memory, by the number of its capture and by context: streams of other GPUs can join.
+static MEMORY: Mutex<BTreeMap<u64, BTreeMap<usize, Pool>>> =
+    Mutex::new(Rank::Leaf, BTreeMap::new());
 /// The memory of graphs that the driver has destroyed.
 static DESTROYED: Mutex<Vec<Pool>> = Mutex::new(Rank::Leaf, Vec::new());
 /// How many of those have yet to be dropped in full.
 static UNFREED: AtomicUsize = AtomicUsize::new(0);
+/// How many there have ever been.
+static EVER_DESTROYED: AtomicUsize = AtomicUsize::new(0);
+/// Whether a capture may have kept memory from being freed. One on any GPU does that to them all.
+static MAY_HAVE_PARKED: AtomicBool = AtomicBool::new(false);
 
 /// The captures that began on streams that the program has made.
 static ON_MADE: Mutex<Vec<Begun>> = Mutex::new(Rank::Leaf, Vec::new());
@@ -42,7 +47,6 @@ thread_local!(static ON_DEFAULT: RefCell<Vec<Begun>> = const { RefCell::new(Vec:
 
 /// A capture that the program has begun. Dropping this ends it, if the program has not.
 struct Begun {
-    served: &'static Served,
     stream: Stream,
     handle: usize,
     /// `None` only during the drop.
@@ -51,12 +55,12 @@ struct Begun {
 
 /// Gives a capture its memory, and the code of `begin`, which begins it on `stream`.
 pub fn begin(
-    served: &'static Served,
+    served: &Served,
     stream: Stream,
     handle: Handle,
     begin: impl FnOnce() -> u32,
 ) -> Result<u32> {
-    free_destroyed();
+    catch_up();
     let memory = served.pool_for_graph()?;
     let guard = Some(memory.begin_capture()?);
     let alone = Queue::of(&stream)?.close_gate();
@@ -65,7 +69,7 @@ pub fn begin(
     if code != SUCCESS {
         return Ok(code);
     }
-    let begun = Begun { served, stream, handle: handle.expose_provenance(), guard };
+    let begun = Begun { stream, handle: handle.expose_provenance(), guard };
     memory_or(served, &begun.stream, || Ok(memory))?;
     if streams::is_default(handle) {
         (ON_DEFAULT.try_with(|all| all.borrow_mut().push(begun)))
@@ -104,11 +108,23 @@ fn memory_or(served: &Served, stream: &Stream, new: impl FnOnce() -> Result<Pool
              stream, or the driver is for a CUDA before 12.3"
         ));
     };
-    if let Some(memory) = MEMORY.lock().get(&capture.id) {
+    let context = served.handle();
+    if let Some(memory) = MEMORY.lock().get(&capture.id).and_then(|pools| pools.get(&context)) {
         return Ok(memory.clone());
     }
     let new = new()?;
-    let memory = MEMORY.lock().entry(capture.id).or_insert_with(|| new.clone()).clone();
+    let mut all = MEMORY.lock();
+    let pools = all.entry(capture.id).or_default();
+    let earlier: Vec<_> = pools.values().map(|pool| pool.state().allocator()).collect();
+    let memory = pools.entry(context).or_insert_with(|| new.clone()).clone();
+    drop(all);
+    if !earlier.is_empty() {
+        // The graph has its user object already.
+        for allocator in earlier {
+            GraphRecord::add_scratch(allocator, memory.state().allocator());
+        }
+        return Ok(memory);
+    }
     let (mut object, number) = (ptr::null_mut(), ptr::without_provenance_mut(capture.id as usize));
     let unsynced = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
     let moved = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
@@ -126,15 +142,43 @@ fn memory_or(served: &Served, stream: &Stream, new: impl FnOnce() -> Result<Pool
 
 /// Runs on a thread of the driver's, which may not call the driver, as dropping a pool can.
 extern "C" fn on_destroyed(number: *mut c_void) {
-    let Some(memory) = MEMORY.lock().remove(&(number.addr() as u64)) else { return };
-    UNFREED.fetch_add(1, SeqCst);
-    DESTROYED.lock().push(memory);
+    let Some(pools) = MEMORY.lock().remove(&(number.addr() as u64)) else { return };
+    UNFREED.fetch_add(pools.len(), SeqCst);
+    DESTROYED.lock().extend(pools.into_values());
+    EVER_DESTROYED.fetch_add(1, SeqCst);
     // Without a thread, the next request does it.
-    let _ = std::thread::Builder::new().name("device-arena".into()).spawn(free_destroyed);
+    let _ = std::thread::Builder::new().name("device-arena".into()).spawn(catch_up);
+}
+
+/// A count that rises whenever the driver destroys a graph.
+pub fn destroyed() -> usize {
+    EVER_DESTROYED.load(SeqCst)
+}
+
+/// Frees the memory of destroyed graphs, and what has waited for captures to end.
+pub fn catch_up() {
+    free_destroyed();
+    if MAY_HAVE_PARKED.load(SeqCst) && Announcement::lull().is_some() {
+        free_parked();
+    }
+}
+
+/// Has the first request after all captures wait for the GPUs, if a pool has parked anything.
+pub fn note_parked() {
+    MAY_HAVE_PARKED.store(true, SeqCst);
+}
+
+fn free_parked() {
+    MAY_HAVE_PARKED.store(false, SeqCst);
+    for served in Served::all() {
+        if served.installed.free_parked().is_err() {
+            note_parked();
+        }
+    }
 }
 
 /// Returns once the memory of every graph that the driver has destroyed is free.
-pub fn free_destroyed() {
+fn free_destroyed() {
     /// Dropping a pool drops its hook, which may allocate.
     static FREEING: ReentrantMutex<()> = ReentrantMutex::new(());
     if UNFREED.load(SeqCst) == 0 {
@@ -144,6 +188,7 @@ pub fn free_destroyed() {
     let pools = std::mem::take(&mut *DESTROYED.lock());
     let count = pools.len();
     drop(pools);
+    note_parked();
     UNFREED.fetch_sub(count, SeqCst);
 }
 
@@ -163,7 +208,6 @@ impl Drop for Begun {
             });
         }
         self.guard = None;
-        // This fails if another capture is under way, whose end then does it.
-        let _ = self.served.installed.free_parked();
+        free_parked();
     }
 }

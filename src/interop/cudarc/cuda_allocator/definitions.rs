@@ -63,7 +63,7 @@ macro_rules! __define_driver_functions {
                 #[unsafe(no_mangle)]
                 unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
                     // SAFETY: the arguments are as `cuda.h` wants them for this name.
-                    unsafe { $call }
+                    guarded(|| unsafe { $call })
                 }
             )*
         }

@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
 use cudarc::driver::sys::{self, CUresult};
@@ -42,6 +43,13 @@ fn refuse(error: Error) -> u32 {
     };
     let _ = LAST_ERROR.try_with(|last| last.set(Some(error)));
     code as u32
+}
+
+/// Runs the body of a definition. A panic that left it, as from a hook, would abort the process.
+pub fn guarded(body: impl FnOnce() -> u32) -> u32 {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| {
+        refuse(error!(System, "the pool or its hook panicked; see the standard error"))
+    })
 }
 
 /// # Errors

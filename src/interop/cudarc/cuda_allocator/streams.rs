@@ -7,13 +7,14 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
 
 use super::entry::Handle;
 use super::next;
 use super::pools::Served;
 use crate::device::Stream;
-use crate::device::cuda::{PER_THREAD, Queue};
+use crate::device::cuda::{PER_THREAD, Queue, call, current};
+use crate::error::Result;
 use crate::sync::{Mutex, Rank};
 
 /// The streams that the program has made and not destroyed, by handle.
@@ -53,17 +54,46 @@ pub unsafe fn find(handle: Handle) -> Option<(&'static Served, Stream)> {
 
 /// The stream that `handle` means for memory of `served`. `None` if it is of another context.
 ///
-/// cudarc frees on a default stream without making its context current, so that is not looked at.
+/// With another context current, a default stream's handle is ambiguous. C means that context's stream,
+/// while cudarc frees without making the slice's context current. The result then follows both.
 ///
 /// # Safety
 /// As [`find`].
-pub unsafe fn find_in(served: &Served, handle: Handle) -> Option<Stream> {
+pub unsafe fn find_in(served: &Served, handle: Handle) -> Result<Option<Stream>> {
     if is_default(handle) {
-        return Some(default_of(served, handle));
+        let stream = default_of(served, handle);
+        follow_current_context(served, &stream, handle)?;
+        return Ok(Some(stream));
     }
     // SAFETY: the caller's promise.
-    let (own, stream) = unsafe { find(handle) }?;
-    ptr::eq(own, served).then_some(stream)
+    let found = unsafe { find(handle) };
+    Ok(found.filter(|(own, _)| ptr::eq(*own, served)).map(|(_, stream)| stream))
+}
+
+/// Has `own`, the default stream `handle` of `served`, wait for its namesake in the current context.
+/// A wait would draw one stream into the other's capture, so there is none during those.
+fn follow_current_context(served: &Served, own: &Stream, handle: Handle) -> Result<()> {
+    let id = served.installed.device().id();
+    if !current(id).is_ok_and(|context| !context.is_null() && context.addr() != served.handle()) {
+        return Ok(());
+    }
+    let (_steady, stream) = (own.hold_off_captures(), handle.cast());
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: a default stream is always alive, and the driver writes one status.
+    let is_eager = unsafe { sys::cuStreamIsCapturing(stream, &mut status) }
+        == CUresult::CUDA_SUCCESS
+        && status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    if !is_eager || own.raw().is_capturing() {
+        return Ok(());
+    }
+    let mut event = ptr::null_mut();
+    // SAFETY: the event is of the context in which it is recorded, and a queued wait outlasts it.
+    unsafe {
+        call!(id, cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+        let event = scopeguard::guard(event, |event| _ = sys::cuEventDestroy_v2(event));
+        call!(id, cuEventRecord(*event, stream))?;
+        Queue::of(own)?.in_context(|| call!(id, cuStreamWaitEvent(stream, *event, 0)))?
+    }
 }
 
 /// Has the last clone of the result destroy the stream. `None` if no pool has seen it.
