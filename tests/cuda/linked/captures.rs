@@ -337,4 +337,16 @@ linked! {
         pool.capture(&own, work).unwrap();
         assert!(holds(&filled(&stream, 2 * MIB, 1), 1));
     }
+
+    fn a_free_on_another_gpus_stream_spares_other_threads_captures(_) {
+        let ((pool, near), far) = (serve(0, 2 * MIB), own_stream_on(1));
+        let block = filled(&near, MIB, 1).leak();
+        let free = || {
+            far.context().bind_to_thread().unwrap();
+            // SAFETY: the block is live, and freed once.
+            unsafe { result::free_async(block, far.cu_stream()) }.unwrap();
+        };
+        capture(&own_stream(), || on_another_thread(free));
+        assert_eq!(pool.stats().live_bytes(), 0);
+    }
 }

@@ -2,11 +2,13 @@
 
 use std::ptr::{self, NonNull};
 
+use cudarc::driver::sys::{self, CUstreamCaptureMode};
+
 use super::entry::Handle;
 use super::pools::Served;
 use super::{captures, streams};
-use crate::device::Stream;
 use crate::device::cuda::call;
+use crate::device::{DeviceId, Stream};
 use crate::error::{ErrorKind, Result};
 use crate::pool::PoolBlock;
 
@@ -77,13 +79,28 @@ pub unsafe fn free_on(served: &Served, block: PoolBlock, handle: Handle) -> Resu
         Ok(Some(stream)) => block.record_stream(&stream),
         // A pool cannot follow a stream of another context, so the host does.
         // SAFETY: the caller's promise.
-        Ok(None) => unsafe { call!(block.device_id(), cuStreamSynchronize(handle.cast())) },
+        Ok(None) => unsafe { wait_for(block.device_id(), handle) },
         Err(error) => Err(error),
     };
     if ordered.is_err() {
         park(block);
     }
     ordered
+}
+
+/// Waits for a stream, in the mode in which that ruins no other stream's capture.
+///
+/// # Safety
+/// The stream is alive.
+unsafe fn wait_for(id: DeviceId, handle: Handle) -> Result<()> {
+    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the caller's promise, and each exchange swaps one mode.
+    unsafe {
+        call!(id, cuThreadExchangeStreamCaptureMode(&mut mode))?;
+        let waited = call!(id, cuStreamSynchronize(handle.cast()));
+        sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+        waited
+    }
 }
 
 /// What the calling thread could allocate, on a GPU that has `free` bytes besides the pool's.
