@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Barrier, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -490,6 +490,56 @@ fn a_later_lookup_gets_no_block_on_the_pages_that_a_waiter_needs() {
     drop(running);
     drop(first.served());
     later.grow(1).unwrap();
+    pool.check();
+}
+
+#[test]
+fn a_later_lookup_shares_no_live_block_that_a_waiter_needs() {
+    let (pool, tokens) = (cpu_pool(8 * page()), prompt(0, 3));
+    let cache = with_stride(&pool, page() / 8);
+    let running = publish(&cache, "", &tokens);
+    assert_eq!(cache.lookup(&tokens).len(), 2);
+    let first = Task::waiting(pool.child().reserve(8 * page()));
+    let later = cache.lookup(&tokens);
+    assert_eq!(later.len(), 0);
+    drop(running);
+    drop(first.served());
+    pool.check();
+}
+
+#[test]
+fn a_null_block_that_the_system_refuses_asks_the_hook_and_counts_as_a_failure() {
+    let gives = Arc::new(AtomicBool::new(true));
+    let told = gives.clone();
+    let device = Asking(cpu(), move || told.load(SeqCst));
+    let pool = Pool::builder(device).limit(4 * BLOCK).build().unwrap();
+    let cache = with_stride(&pool, BLOCK);
+    let _admitted = cache.admit(&[], 3).build().unwrap();
+    pool.trim().unwrap();
+    gives.store(false, SeqCst);
+    refused(cache.plane(0), OutOfMemory, &["no pages"]);
+    assert_eq!(pool.stats().failures(), 1);
+    pool.on_out_of_memory(move |_| !gives.swap(true, SeqCst));
+    cache.plane(0).unwrap();
+    assert_eq!(pool.stats().failures(), 1);
+    pool.check();
+}
+
+#[test]
+fn threads_whose_hook_makes_room_for_one_null_block_all_get_it() {
+    let pool = cpu_pool(4 * BLOCK);
+    let cache = with_stride(&pool, BLOCK);
+    let (_running, victim) = (grown(&cache, 3), Mutex::new(Some(grown(&cache, 1))));
+    let both = Barrier::new(2);
+    pool.on_out_of_memory(move |_| {
+        both.wait();
+        victim.lock().unwrap().take().is_some()
+    });
+    std::thread::scope(|threads| {
+        threads.spawn(|| cache.tables(&[]).unwrap());
+        cache.plane(0).unwrap();
+    });
+    assert_eq!(pool.stats().failures(), 0);
     pool.check();
 }
 

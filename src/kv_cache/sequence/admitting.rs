@@ -192,9 +192,9 @@ impl Attempt<'_> {
         let need = Need::new(parent.id, arrival, bytes);
         match parent.try_serve("admit a request of", &need, &mut book, hooks) {
             Ok(()) => Ok(granted),
-            Err(Refused { error, line }) => {
+            Err(Refused { error, line, refusal }) => {
                 let line = line.or(self.crowded);
-                Err(Refused { error: error.temporary(line.is_some()), line })
+                Err(Refused { error: error.temporary(line.is_some()), line, refusal })
             }
         }
     }

@@ -301,7 +301,7 @@ impl Store {
         terms: Terms,
     ) -> Result<(), Refusal> {
         let charge = own.charge(blocks, payer.id, self.window.slides());
-        let outcome = self.check_room(own, payer, charge.pinned.len()).and_then(|()| {
+        let outcome = self.check_share(own, payer, blocks, charge.pinned.len()).and_then(|()| {
             Self::try_bill(&mut [(self, own, payer.id)], None, payer.arrival, terms)
         });
         match outcome {
@@ -315,10 +315,25 @@ impl Store {
     pub fn has_room_to_share(&self, own: &mut Blocks, blocks: &[u32], payer: &Payer) -> bool {
         let charge = own.charge(blocks, payer.id, self.window.slides());
         let claims = SmallVec::<[_; 4]>::from_iter(self.claims(own, self.report(own)));
-        let fits = self.check_room(own, payer, charge.pinned.len()).is_ok()
+        let fits = self.check_share(own, payer, blocks, charge.pinned.len()).is_ok()
             && self.slab.lender().with(|state| state.budget.would_fit(&claims, payer.arrival));
         own.uncharge(charge, payer.id);
         fits
+    }
+
+    /// As [`check_room`](Self::check_room) for shared `blocks`, of which so many were `idle`. Live ones
+    /// take no room, but one more user would keep them from a waiter for longer.
+    fn check_share(
+        &self,
+        own: &Blocks,
+        payer: &Payer,
+        blocks: &[u32],
+        idle: usize,
+    ) -> Result<(), Refusal> {
+        if idle == 0 && !blocks.is_empty() {
+            return self.check_line(payer);
+        }
+        self.check_room(own, payer, idle)
     }
 
     /// Refuses `more` blocks, which have just been counted, if they pass `max_blocks`, or if their
@@ -338,6 +353,10 @@ impl Store {
         if own.spoken_for() > self.slab.max_blocks {
             return Err(Refusal::Other(self.slab.too_many_blocks()));
         }
+        self.check_line(payer)
+    }
+
+    fn check_line(&self, payer: &Payer) -> Result<(), Refusal> {
         self.line_before(payer).map_or(Ok(()), |line| Err(Refusal::Waiters(line)))
     }
 

@@ -10,6 +10,7 @@ use super::store::Store;
 use crate::error::Result;
 use crate::kv_cache::index::{Footprint, Locked};
 use crate::lender::{Arrival, Terms};
+use crate::pool::Refused;
 use crate::sync::Queue;
 
 const NONE: u32 = u32::MAX;
@@ -65,43 +66,27 @@ impl Store {
         }
         self.refuse_capture()?;
         let payer = self.home(Arrival::RUNNING);
-        if let Some(block) = self.make_null_block(&payer, || self.acquire_null(&payer))? {
-            return Ok(block);
-        }
-        // The pool's hooks may make room. They are the user's code, and so run out of turn.
-        let mut acquired = Some(self.acquire(&payer, 1, || 1));
-        let made = self.make_null_block(&payer, || acquired.take().expect("it is taken once"));
-        if let Some(Ok(unused)) = acquired {
-            self.release(&unused, false);
-        }
-        Ok(made?.expect("a request that is served has its block"))
+        self.slab.pool.serve_in_turns(|| self.make_null_block(&payer))
     }
 
-    /// In this thread's turn, makes the null block of the one that `acquire` gives, unless there is
-    /// one by then. `None` if that gives none.
-    fn make_null_block(
-        &self,
-        payer: &Payer,
-        acquire: impl FnOnce() -> Result<Vec<u32>>,
-    ) -> Result<Option<u32>> {
+    /// In this thread's turn, makes the null block, unless there is one by then.
+    fn make_null_block(&self, payer: &Payer) -> Result<u32, Refused> {
         let _turn = self.null_block.makers.join();
         if let Some(block) = self.null_block.get() {
-            return Ok(Some(block));
+            return Ok(block);
         }
         self.change(|own| self.offer_first_block(own));
-        let zeroed = acquire().and_then(|taken| {
+        let zeroed = self.acquire_null(payer).and_then(|block| {
             // A kernel on any stream may read it next.
-            let filled = self.zero_blocks(&taken).and_then(|()| self.synchronize());
-            filled.inspect_err(|_| self.release(&taken, false)).map(|()| taken)
+            let filled = self.zero_blocks(&[block]).and_then(|()| self.synchronize());
+            filled.inspect_err(|_| self.release(&[block], false))?;
+            Ok(block)
         });
-        let taken = zeroed.inspect_err(|_| self.change(|own| self.keep_null_room_again(own)))?;
-        if taken.is_empty() {
-            return Ok(None);
-        }
-        self.null_block.number.swap(taken[0], AcqRel);
+        let block = zeroed.inspect_err(|_| self.change(|own| self.keep_null_room_again(own)))?;
+        self.null_block.number.swap(block, AcqRel);
         self.change(|own| {
             own.awaits_null = false;
-            let is_taken = taken[0] != 0 && !own.slots.is_bare(0) && !own[0].is_unused();
+            let is_taken = block != 0 && !own.slots.is_bare(0) && !own[0].is_unused();
             if is_taken && self.try_share(own, &[0], payer, Terms::Trade).is_ok() {
                 self.null_block.keeps_first.swap(true, AcqRel);
             }
@@ -112,7 +97,7 @@ impl Store {
         for pool in self.slab.pool.lineage() {
             pool.null_bytes.fetch_add(bytes, AcqRel);
         }
-        Ok(Some(taken[0]))
+        Ok(block)
     }
 
     /// After a failure to make the null block, unless its room has gone to others meanwhile.

@@ -16,7 +16,7 @@ use super::store::Store;
 use crate::error::Result;
 use crate::kv_cache::index::{Locked, Obstacle, PayerId, Victims};
 use crate::lender::{Arrival, Lender, Loan, Need, Priority, Refusal, Taker, Terms};
-use crate::pool::Hooks;
+use crate::pool::{Hooks, Refused};
 use crate::sync::Backoff;
 
 /// What has come of a promise.
@@ -39,19 +39,30 @@ impl Store {
     ) -> Result<Vec<u32>> {
         self.check_awake()?;
         payer.pool.sleep.check()?;
-        let mut promise = self.change(|own| self.promise(own, payer, count, Terms::Free)).ok();
-        if promise.is_none() {
-            let mut asking = Asking { store: self, payer, recount, promise: None };
-            let need = Need { pool: payer.pool.id, arrival: payer.arrival, ..self.need(count) };
-            payer.pool.serve(&need, &mut asking)?;
-            promise = asking.promise;
-        }
-        self.take(promise.expect("a request that is served has booked"), payer)
+        let promise =
+            self.ask(payer, count, recount, |need, taker| payer.pool.serve(need, taker))?;
+        self.take(promise, payer)
     }
 
-    /// The same for the null block, in the room that admissions keep for it, if they do. No hook is
-    /// asked, and the result is empty if there is no room.
-    pub(super) fn acquire_null(&self, payer: &Payer) -> Result<Vec<u32>> {
+    /// Gets a promise of `count` blocks, from `serve` unless there is room at once.
+    fn ask<E>(
+        &self,
+        payer: &Payer,
+        count: usize,
+        recount: impl FnMut() -> usize,
+        serve: impl Fn(&Need<'_>, &mut dyn Taker) -> Result<(), E>,
+    ) -> Result<Promise, E> {
+        if let Ok(promise) = self.change(|own| self.promise(own, payer, count, Terms::Free)) {
+            return Ok(promise);
+        }
+        let mut asking = Asking { store: self, payer, recount, promise: None };
+        let need = Need { pool: payer.pool.id, arrival: payer.arrival, ..self.need(count) };
+        serve(&need, &mut asking)?;
+        Ok(asking.promise.expect("a request that is served has booked"))
+    }
+
+    /// Gives the null block, in the room that admissions keep for it, if they do. No hook is asked.
+    pub(super) fn acquire_null(&self, payer: &Payer) -> Result<u32, Refused> {
         let promise = self.change(|own| {
             if own.null_room() == 0 {
                 return None;
@@ -62,10 +73,11 @@ impl Store {
             own.awaits_null = promise.is_none();
             promise
         });
-        let Some(promise) = promise else { return Ok(self.acquire_some(payer, 1)) };
-        self.keep(promise, payer.id, |need, taker| {
-            self.slab.pool.try_serve("allocate", need, taker, Hooks::none()).map_err(|it| it.error)
-        })
+        let serve = |need: &Need<'_>, taker: &mut dyn Taker| {
+            self.slab.pool.try_serve("allocate", need, taker, Hooks::none())
+        };
+        let promise = promise.map_or_else(|| self.ask(payer, 1, || 1, serve), Ok)?;
+        Ok(self.keep(promise, payer.id, serve)?[0])
     }
 
     fn take(&self, promise: Promise, payer: &Payer) -> Result<Vec<u32>> {

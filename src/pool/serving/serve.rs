@@ -2,7 +2,7 @@
 
 use super::hooks::Hooks;
 use super::state::PoolState;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::lender::{Need, PoolId, Refusal, Taker};
 use crate::sync::Quiet;
 
@@ -11,11 +11,12 @@ pub(crate) struct Refused {
     pub error: Error,
     /// The nearest pool whose limit is in the way, if waiting there could help.
     pub line: Option<PoolId>,
+    pub refusal: Refusal,
 }
 
 impl From<Error> for Refused {
     fn from(error: Error) -> Self {
-        Self { error, line: None }
+        Self { refusal: error.clone().into(), error, line: None }
     }
 }
 
@@ -28,6 +29,23 @@ impl PoolState {
         };
         self.note_failure(&error);
         Err(error)
+    }
+
+    /// The same for something that threads take turns to make. No hook may run in a turn, so they run
+    /// between attempts. One more follows the last hook, since another thread's may have made room.
+    pub fn serve_in_turns<T>(&self, mut attempt: impl FnMut() -> Result<T, Refused>) -> Result<T> {
+        let (mut hooks, mut is_last, _quiet) = (Hooks::all(), false, Quiet::new());
+        loop {
+            let Refused { error, refusal, .. } = match attempt() {
+                Ok(made) => return Ok(made),
+                Err(refused) => refused,
+            };
+            if is_last || error.kind() != ErrorKind::OutOfMemory {
+                self.note_failure(&error);
+                return Err(error);
+            }
+            is_last = !hooks.call(self, &refusal, &error);
+        }
     }
 
     /// Stops at the first step that serves the request. `verb` says in an error what was asked.
@@ -81,7 +99,7 @@ impl PoolState {
             // 7. The user's hooks, and then all of it again.
             let error = self.explain(verb, &refusal, need.len);
             if !hooks.call(self, &refusal, &error) {
-                return Err(Refused { error, line: refusal.line() });
+                return Err(Refused { error, line: refusal.line(), refusal });
             }
         }
     }
