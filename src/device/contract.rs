@@ -249,7 +249,10 @@ pub unsafe trait Device: Send + Sync {
     /// How much more of [`total_memory`](Device::total_memory) the process can use, once all held pages
     /// are written. This is for a device whose `commit` succeeds beyond that, as the host's does: a pool
     /// asks it now and then, and evicts idle prefixes in time.
-    fn free_memory(&self) -> Option<usize> {
+    ///
+    /// If there is `enough`, any figure from that up to the true one will do.
+    fn free_memory(&self, enough: usize) -> Option<usize> {
+        let _ = enough;
         None
     }
 

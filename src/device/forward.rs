@@ -41,7 +41,7 @@ macro_rules! forward_device {
                 offset: usize, source: $crate::Data, len: usize, stream: Option<&$crate::Stream>
             ) -> $crate::Result<()>;
             [] total_memory() -> Option<usize>;
-            [] free_memory() -> Option<usize>;
+            [] free_memory(enough: usize) -> Option<usize>;
             [] allow_peer(index: usize) -> $crate::Result<()>;
             [] prepare_for_capture() -> ();
             [] sleep_flag() -> Option<&$crate::device::SleepFlag>;

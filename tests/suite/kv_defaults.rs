@@ -115,7 +115,7 @@ unsafe impl Device for Contained {
     fn total_memory(&self) -> Option<usize> {
         Some(64 * MIB)
     }
-    fn free_memory(&self) -> Option<usize> {
+    fn free_memory(&self, _: usize) -> Option<usize> {
         Some(64 * MIB - self.1.load(SeqCst))
     }
 }

@@ -189,9 +189,9 @@ unsafe impl Device for CpuDevice {
     }
 
     #[cfg(target_os = "linux")]
-    fn free_memory(&self) -> Option<usize> {
-        let unwritten = self.pages.unwritten();
-        Some(super::cgroup::free_memory(system::machine_memory())?.saturating_sub(unwritten))
+    fn free_memory(&self, enough: usize) -> Option<usize> {
+        let free = super::cgroup::free_memory(system::machine_memory())?;
+        Some(free.saturating_sub(self.pages.unwritten(free.saturating_sub(enough))))
     }
 
     unsafe fn seal(&self, range: Range<usize>) {

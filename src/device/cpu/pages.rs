@@ -246,6 +246,7 @@ impl Pages {
 
         let state = &mut *self.lock();
         state.held.remove(range.start..done);
+        state.maybe_unwritten.remove(range.start..done);
         // Another thread may have completed one of these huge pages meanwhile.
         state.layout.replace(huge, Access::Huge, &apply)?;
         self.close(state, range.start..done);

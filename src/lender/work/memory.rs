@@ -108,10 +108,11 @@ impl Lender {
             return;
         }
         self.memory.requested.store(0, Relaxed);
-        let Some(free) = self.device().free_memory() else { return };
         // At its limit the pool takes no more from the system.
         let (held, room) = self.with(|state| (state.held, state.room_to_commit()));
-        let lacking = (size.min(room) + margin).saturating_sub(free);
+        let wanted = size.min(room) + margin;
+        let lacking =
+            self.device().free_memory(wanted).map_or(0, |free| wanted.saturating_sub(free));
         if lacking == 0 {
             return;
         }
