@@ -138,28 +138,36 @@ impl Stream {
     pub(crate) fn follow(&self, earlier: &Self) -> Result<()> {
         let steady = self.hold_off_captures();
         match self.0.wait_for(earlier) {
-            Err(error) if error.kind() == ErrorKind::Capturing => {
-                if earlier.is_drained() {
-                    return Ok(());
-                }
-                let end = earlier.0.record()?;
-                drop(steady);
-                end.wait()
-            }
+            Err(error) if error.kind() == ErrorKind::Capturing => earlier.wait_on_host(steady),
             other => other,
         }
     }
 
-    /// The same for the work that `earlier` has outside any capture. Between two streams of one, a
-    /// wait would only add an edge to the graph.
+    /// The same for the work that `earlier` has outside any capture. While there is a capture, the host
+    /// waits: another thread may join this stream to it at any moment, and a wait that is queued would
+    /// then ruin the graph or become part of it.
     pub(crate) fn follow_outside_captures(&self, earlier: &Self) -> Result<()> {
+        let steady = self.hold_off_captures();
         if earlier.is_out_of_reach() {
             return Err(error!(
                 Capturing,
                 "cannot wait for {earlier:?}, which last used the pages, during its capture"
             ));
         }
+        if GraphRecord::any_can_reach(self) {
+            return earlier.wait_on_host(steady);
+        }
         self.follow(earlier)
+    }
+
+    /// Waits for the work that it has outside any capture. Captures may begin during the wait.
+    fn wait_on_host(&self, steady: Steady<'_>) -> Result<()> {
+        if self.is_drained() {
+            return Ok(());
+        }
+        let end = self.0.record()?;
+        drop(steady);
+        end.wait()
     }
 
     /// Whether it is being captured, and is known to have no unfinished work outside that capture.
@@ -171,6 +179,16 @@ impl Stream {
     pub(crate) fn is_out_of_reach(&self) -> bool {
         let _steady = self.hold_off_captures();
         self.0.is_capturing() && !self.is_drained()
+    }
+
+    /// Whether a capture that this crate was told of rules out a wait for its whole context.
+    pub(crate) fn is_context_out_of_reach(&self) -> bool {
+        let is_near = GraphRecord::any_can_reach(self);
+        #[cfg(feature = "cuda")]
+        if let Some(queue) = self.downcast_ref::<Queue>() {
+            return is_near && !queue.can_wait_for_context();
+        }
+        is_near
     }
 
     /// Runs `work` with a stream of this context that nobody can capture. What it queues there comes

@@ -181,7 +181,12 @@ impl Streams {
         let mut guests = self.guests();
         self.forget_abandoned(&mut guests);
         for earlier in self.each(&guests).filter(|&earlier| earlier != stream) {
-            stream.follow(earlier)?;
+            // Nothing that a cache does of itself belongs in a graph.
+            if self.is_of_cache {
+                stream.follow_outside_captures(earlier)?;
+            } else {
+                stream.follow(earlier)?;
+            }
         }
         guests.add(&self.own, stream);
         next()
@@ -291,9 +296,12 @@ impl Streams {
     /// Has the own stream stand in for those on which nobody can queue work any more. If it cannot
     /// wait for one now, that one stays.
     fn forget_abandoned(&self, guests: &mut Guests) {
-        let (own, Guests { streams, graphs }) = (self.own.raw(), guests);
-        let is_covered =
-            |it: &mut Stream| it.is_abandoned() && !own.is_capturing() && own.wait_for(it).is_ok();
+        let (own, Guests { streams, graphs }) = (&self.own, guests);
+        let is_covered = |it: &mut Stream| {
+            it.is_abandoned()
+                && !own.raw().is_capturing()
+                && own.follow_outside_captures(it).is_ok()
+        };
         for stream in streams.extract_if(.., is_covered) {
             graphs.iter().for_each(|link| link.graph.forget(&stream));
         }

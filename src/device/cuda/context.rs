@@ -10,7 +10,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::driver::{self, call, failure};
 use super::life::Life;
-use super::waits::{Waits, expect_capture};
+use super::waits::Waits;
 use crate::device::{DeviceId, DeviceKind};
 use crate::error::{ErrorKind, Result, error};
 use crate::sync::{Mutex, Rank};
@@ -138,13 +138,13 @@ impl Context {
         }
     }
 
-    /// Fails if a capture has been announced, or any known stream of the context is being captured.
+    /// Fails if a capture has been announced to the context, or any known stream of it is being captured.
     pub fn refuse_captures(&self, entered: &Entered) -> Result<()> {
         let streams: Vec<_> = (STREAMS.lock().iter())
             .filter(|known| known.context == self.handle())
             .filter_map(|known| Some((known.stream.upgrade()?, known.life.clone())))
             .collect();
-        let mut capturing = expect_capture();
+        let mut capturing = self.waits.are_ruled_out();
         for (stream, life) in streams {
             let Some(_alive) = life.hold() else { continue };
             capturing = capturing || self.is_capturing(&stream, entered)?;

@@ -14,7 +14,7 @@ use super::driver::{call, check};
 use super::gate::{Alone, Pass};
 use super::life::Life;
 use super::nodes::{self, Captured, Passed};
-use super::waits::expect_capture;
+use super::waits::{Announcement, expect_capture};
 use crate::device::{CapturePoint, DeviceId, DeviceKind, Event, RawStream, Stream};
 use crate::error::{Result, error};
 use crate::sync::Mutex;
@@ -276,6 +276,15 @@ impl Queue {
         }
         // SAFETY: the stream is alive, and of this context.
         unsafe { nodes::capture_of(stream, &entered) }
+    }
+
+    pub fn can_wait_for_context(&self) -> bool {
+        self.context.enter().and_then(|entered| self.context.refuse_captures(&entered)).is_ok()
+    }
+
+    /// Announces a capture that rules out waits for this context alone.
+    pub fn announce_here(&self) -> Announcement {
+        Announcement::within(&self.context.waits)
     }
 
     pub fn pass(&self) -> Pass<'_> {

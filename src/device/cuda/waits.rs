@@ -8,7 +8,8 @@
 //! that are under way have ended, and later waits fail with `Capturing` until it is dropped.
 //!
 //! A stream of any GPU can join a capture by waiting for an event, so an announcement is for every
-//! context of the process.
+//! context of the process. Only under PyTorch's rules is it for one, since PyTorch's allocator counts
+//! captures for each GPU.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -27,10 +28,14 @@ static ALL: Mutex<Vec<(usize, Weak<Waits>)>> = Mutex::new(Rank::Leaf, Vec::new()
 static ENDED: AtomicU64 = AtomicU64::new(0);
 /// The announcements that are alive.
 static ANNOUNCED: AtomicUsize = AtomicUsize::new(0);
+/// Those of them that are for every context.
+static EVERYWHERE: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Debug, Default)]
 pub(super) struct Waits {
     pub gate: Gate,
+    /// The announcements that are for this context alone.
+    announced: AtomicUsize,
     /// Each wait has it for reading, so whoever gets it for writing has seen them all end.
     under_way: RwLock<()>,
     /// How many waits have begun, and the greatest number among those that have succeeded.
@@ -38,9 +43,10 @@ pub(super) struct Waits {
     succeeded: AtomicU64,
 }
 
-/// While this lives, whatever would wait for a whole context fails with `Capturing`.
+/// While this lives, whatever would wait for a whole context, or for the one that it has, fails with
+/// `Capturing`.
 #[derive(Debug)]
-pub(crate) struct Announcement(());
+pub(crate) struct Announcement(Option<Arc<Waits>>);
 
 pub(super) fn expect_capture() -> bool {
     ANNOUNCED.load(SeqCst) > 0
@@ -63,7 +69,11 @@ impl Waits {
         ALL.lock().iter().filter_map(|(_, waits)| waits.upgrade()).collect()
     }
 
-    /// Runs `wait`, which checks `expect_capture` before it waits.
+    pub fn are_ruled_out(&self) -> bool {
+        EVERYWHERE.load(SeqCst) > 0 || self.announced.load(SeqCst) > 0
+    }
+
+    /// Runs `wait`, which checks `are_ruled_out` before it waits.
     pub fn run(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         let _under_way = self.under_way.read();
         let number = self.begun.fetch_add(1, SeqCst) + 1;
@@ -84,11 +94,25 @@ impl Waits {
 impl Announcement {
     /// Returns once no wait is under way.
     pub fn new() -> Self {
+        Self(None).begin()
+    }
+
+    /// The same for one context.
+    pub(super) fn within(waits: &Arc<Waits>) -> Self {
+        Self(Some(waits.clone())).begin()
+    }
+
+    fn begin(self) -> Self {
         ANNOUNCED.fetch_add(1, SeqCst);
-        for waits in Waits::all() {
+        self.count().fetch_add(1, SeqCst);
+        for waits in self.0.clone().map_or_else(Waits::all, |own| vec![own]) {
             drop(waits.under_way.write());
         }
-        Self(())
+        self
+    }
+
+    fn count(&self) -> &AtomicUsize {
+        self.0.as_ref().map_or(&EVERYWHERE, |waits| &waits.announced)
     }
 
     /// Returns once the work is queued that any thread began before it could know of the capture.
@@ -108,6 +132,7 @@ impl Announcement {
 impl Drop for Announcement {
     fn drop(&mut self) {
         ENDED.fetch_add(1, SeqCst);
+        self.count().fetch_sub(1, SeqCst);
         if ANNOUNCED.fetch_sub(1, SeqCst) == 1 {
             Context::free_all_retired();
         }

@@ -52,7 +52,7 @@ impl User {
     pub fn is_out_of_reach(&self, own: Option<&Stream>) -> bool {
         match self {
             Self::Stream(stream) => stream.is_out_of_reach(),
-            Self::Forks(_) | Self::AnyStream => own.is_some_and(GraphRecord::any_can_reach),
+            Self::Forks(_) | Self::AnyStream => own.is_some_and(Stream::is_context_out_of_reach),
         }
     }
 }

@@ -61,7 +61,13 @@ impl Pool {
         #[cfg(feature = "cuda")]
         let queue = stream.and_then(Stream::downcast_ref::<cuda::Queue>);
         #[cfg(feature = "cuda")]
-        let announcement = queue.map(|_| cuda::Announcement::new());
+        let announcement = queue.map(|queue| {
+            if pool.lender.has_pytorch_rules() {
+                queue.announce_here()
+            } else {
+                cuda::Announcement::new()
+            }
+        });
         let announce = |stream: &Stream| {
             let (under_way, hold) = GraphRecord::announce(stream, pool.allocator());
             let parking = self.core.family.parking.clone();
@@ -88,6 +94,7 @@ impl Pool {
     /// - The streams of a capture share no memory, and a block that several have used is not reused
     ///   in that capture.
     /// - A child for graphs keeps its free pages from its first capture on, and not before.
+    /// - A [`begin_capture`](Self::begin_capture) rules out waits for its own GPU alone.
     /// - A free makes no driver call.
     ///
     /// # Safety

@@ -173,6 +173,54 @@ fn a_sequence_grows_while_the_stream_of_its_cache_is_captured() {
 }
 
 #[test]
+fn a_sequence_that_grows_during_a_capture_queues_no_wait_on_a_stream_that_could_join() {
+    let driver = StandIn::start();
+    for (is_abandoned, has_other_cache) in [(false, false), (true, false), (false, true)] {
+        let (pool, own, side) = open(4 * MIB);
+        let full = full_cache(&pool, &side, &Kernels::load(own.as_cuda().unwrap().context()));
+        let other = KvCache::builder(&pool, 1, MIB).block_tokens(1).build().unwrap();
+        let mut sequence = if has_other_cache { &other } else { &full }.lookup(&[]);
+        let (captured, _side) = (new_stream(&pool), (!is_abandoned).then_some(side));
+        let work = |_: Request<'_>| {
+            let waits = driver.count("cuStreamWaitEvent");
+            on_another_thread(|| sequence.grow(1))?;
+            Ok::<_, Error>(driver.count("cuStreamWaitEvent") - waits)
+        };
+        let (_, waits) = pool.capture(&captured, work).unwrap();
+        // The stream of the fill waits for each of the cache's.
+        assert_eq!(waits, if is_abandoned || has_other_cache { 1 } else { 2 });
+        assert!(contents(sequence.block(0, 0).unwrap()) == vec![0; MIB]);
+    }
+}
+
+#[test]
+fn under_pytorchs_rules_a_capture_leaves_other_gpus_their_free_pages() {
+    let _driver = StandIn::start();
+    let [first, second] = [0, 1].map(|index| {
+        let pool = Pool::builder(CudaDevice::new(index).unwrap()).limit(4 * MIB).build().unwrap();
+        // SAFETY: the one capture has a guard.
+        unsafe { pool.use_pytorch_rules() };
+        pool
+    });
+    let (own, side) = (first.device().stream().unwrap(), new_stream(&second));
+    drop(zeros(second.request().stream(&side), 4 * MIB).unwrap());
+    let memory = first.child().for_graphs().build().unwrap();
+    let guard = memory.begin_capture().unwrap();
+    capture(own.as_cuda().unwrap(), || {
+        on_another_thread(|| {
+            drop(zeros(second.request(), 4 * MIB).unwrap());
+            second.trim().unwrap();
+            assert_eq!(second.stats().held_bytes(), 0);
+            assert_eq!(first.device().synchronize().unwrap_err().kind(), ErrorKind::Capturing);
+        });
+        // A stream that has joined is still asked about.
+        let waited = forked(own, &side, || second.device().synchronize());
+        assert_eq!(waited.unwrap_err().kind(), ErrorKind::Capturing);
+    });
+    drop(guard);
+}
+
+#[test]
 fn a_guards_capture_records_no_fill_of_another_threads_sequence() {
     let driver = StandIn::start();
     let (pool, own, _) = open(usize::MAX);
