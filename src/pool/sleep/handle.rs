@@ -7,7 +7,7 @@ use super::captures::{between_captures, outside_captures};
 use super::falling::put_away;
 use super::saved::Nap;
 use super::waking::{bring_back, take_room};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::lender::{Arrival, Shedding, Token, Transit};
 use crate::pool::{Hooks, Pool, Refused, Waiter, Waiting};
 use crate::sync::defer;
@@ -204,7 +204,9 @@ impl Pool {
         let Some((transit, token)) = Transit::to_wake(lender, pool.id)? else { return Ok(()) };
         let (nap, device) = (Nap::of(&token), lender.device().id());
         transit.check_bills()?;
-        nap.shelf.iter().try_for_each(|shelf| shelf.state().sleep.check())?;
+        let of_target =
+            |error: Error| error.prefixed("cannot read from the pool that it sleeps in");
+        nap.shelf.iter().try_for_each(|shelf| shelf.state().sleep.check()).map_err(of_target)?;
         let _room = take_room(pool, &transit, nap, (arrival, hooks))?;
         if let Err(error) = between_captures(|| bring_back(pool, &transit)) {
             // SAFETY: the pool has been asleep all along. The first error is the one to give.

@@ -68,7 +68,7 @@ pub fn lend<T: Element, O: Writable + 'static>(
 /// One [plane](KvCache::plane) of `cache` as a slice on `stream`, which runs from that plane of block 0
 /// to the end of the last block. The slice keeps the cache alive, and none of its sequences.
 ///
-/// This calls [`KvCache::use_on`]. Call that again after each growth, as for any kernel.
+/// This calls [`KvCache::use_on`].
 ///
 /// # Errors
 /// `InvalidInput` unless the plane and the stride are aligned for `T`; otherwise as `plane` and [`lend`].
