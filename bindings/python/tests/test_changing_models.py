@@ -122,6 +122,14 @@ def test_a_checksum_sees_every_bit_and_every_swap(checksum: Callable[..., list[i
         assert checksum([data]) == checksum([data.clone()])
 
 
+@pytest.mark.parametrize("checksum", [_checksum.of, _checksum._with_operators])
+@pytest.mark.parametrize("value", [1, 1 << 32])
+def test_a_checksum_tells_masks_apart(checksum: Callable[..., list[int]], value: int) -> None:
+    for size in (16, 40):
+        masks = (torch.arange(1024)[:, None] >> torch.arange(size) & 1) * value
+        assert len(set(checksum(list(masks)))) == len(masks)
+
+
 def test_each_adapter_keeps_its_own_prefixes(llama: PreTrainedModel) -> None:
     model = peft.get_peft_model(llama, lora(), adapter_name="x")
     model.add_adapter("y", lora())
