@@ -11,7 +11,7 @@ import torch
 from tensors import MIB, delay, empty, filled, limit_to, values
 from torch.cuda import CUDAGraph, Stream, graph, memory_allocated, memory_reserved, stream
 
-from device_arena import AsleepError, OutOfMemoryError, Pool
+from device_arena import AsleepError, OutOfMemoryError, Pool, _sleep
 
 pytestmark = pytest.mark.pool
 
@@ -80,6 +80,61 @@ def test_a_child_wakes_with_its_graphs_before_the_root(pool: Pool) -> None:
     assert (first.run(), second.run()) == ({1}, {2})
 
 
+def test_a_graph_that_woke_first_and_slept_again_wakes_with_the_parent(pool: Pool) -> None:
+    engine, host = pool.child(), Pool()
+    model = Model(engine, 1)
+    engine.sleep(host)
+    model.pool.wake()
+    engine.sleep(host)
+    engine.wake()
+    assert (model.pool.is_asleep, model.run()) == (False, {1})
+
+    pool.sleep(host)
+    model.pool.wake()
+    engine.sleep(host)
+    pool.wake()
+    engine.wake()
+    assert (model.pool.is_asleep, model.run()) == (False, {1})
+
+
+def test_a_wake_just_before_a_sleep_leaves_its_graphs_with_it(
+    pool: Pool, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    model, own = Model(pool, 1), _sleep._put_to_sleep
+
+    def after_a_wake(*arguments: object) -> object:
+        monkeypatch.undo()
+        model.pool.wake()
+        return own(*arguments)
+
+    monkeypatch.setattr(_sleep, "_put_to_sleep", after_a_wake)
+    model.pool.sleep(Pool())
+    with pytest.raises(AsleepError):
+        model.graph.replay()
+    model.pool.wake()
+    assert model.run() == {1}
+
+
+@pytest.mark.parametrize("is_root", [False, True])
+def test_a_graph_that_is_dropped_asleep_needs_no_room(pool: Pool, is_root: bool) -> None:
+    model = Model(pool, 1)
+    sleeper = pool if is_root else model.pool
+    sleeper.sleep(Pool())
+    del model.graph, model.output
+    limit_to(24 * MIB)
+    sleeper.wake()
+    assert values(model.weights) == {1}
+
+
+def test_the_output_of_a_graph_that_is_dropped_asleep_wakes(pool: Pool) -> None:
+    model = Model(pool, 1)
+    model.run()
+    model.pool.sleep(Pool())
+    del model.graph
+    model.pool.wake()
+    assert values(model.output) == {1}
+
+
 def test_a_graph_does_not_keep_its_request_and_sleeps_with_the_parent(pool: Pool) -> None:
     x, captured, tenant = filled(1), CUDAGraph(), pool.child(limit="8MiB")
 
@@ -129,6 +184,23 @@ def test_a_wake_that_has_room_for_a_part_keeps_none(pool: Pool) -> None:
     limit_to(64 * MIB)
     model.pool.wake()
     assert model.run() == {1}
+
+
+def test_a_wake_that_gives_up_guards_its_graphs_tensors_again(pool: Pool) -> None:
+    model, sibling = Model(pool, 1), pool.child()
+    model.pool.sleep(Pool())
+    limit_to(64 * MIB)
+    _other = empty(20 * MIB)
+
+    def give_up() -> None:
+        if memory_reserved() > 50 * MIB:
+            sibling.wake()
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        _sleep.wake(model.pool, 60, give_up)
+    with pytest.raises(RuntimeError, match="asleep"):
+        model.output.data_ptr()
 
 
 def test_two_waiters_that_each_have_a_part_both_get_their_turn(pool: Pool) -> None:

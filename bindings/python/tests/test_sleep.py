@@ -6,8 +6,10 @@ import gc
 import io
 import os
 import pickle
+import re
 import signal
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,10 +19,11 @@ import torch
 import transformers
 from test_service import MIB, mib, pool  # noqa: F401
 from test_transformers import CONFIGS, build, compare, padded, text
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import device_arena.numpy
 import device_arena.torch
-from device_arena import AsleepError, KvCache, OutOfMemoryError, Pool, Slept
+from device_arena import AsleepError, Error, KvCache, OutOfMemoryError, Pool, Slept, _sleep
 from device_arena.transformers import PrefixCache
 
 # ruff: noqa: F811
@@ -130,6 +133,87 @@ def test_tensors_are_found_wherever_they_are_kept(pool: Pool) -> None:
             use()
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_a_nested_tensor_sleeps(pool: Pool, layout: torch.layout) -> None:
+    with pool.child() as child:
+        nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=layout)
+    child.sleep(Pool())
+    with refused():
+        nested.to_padded_tensor(0.0)
+    child.wake()
+    assert nested.to_padded_tensor(0.0).sum() == 18
+
+
+def test_a_pool_with_an_mkldnn_tensor_stays_awake(pool: Pool) -> None:
+    with pool.child() as child:
+        opaque = torch.ones(64, 64).to_mkldnn()
+    pool.child().sleep(Pool())
+    with pytest.raises(Error, match="mkldnn"):
+        child.sleep(Pool())
+    assert opaque.to_dense().sum() == 64 * 64
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("way", ["loaded", "frozen", "adopted"])
+def test_a_saved_script_sleeps(pool: Pool, tmp_path: Path, way: str) -> None:
+    x, path = torch.ones(8), tmp_path / "script"
+    saved = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(8, 8)).eval())
+    torch.jit.save(torch.jit.freeze(saved) if way == "frozen" else saved, path)
+    model = torch.jit.load(path)
+    with pool.child() as child:
+        if way == "adopted":
+            device_arena.torch.adopt(model)
+        else:
+            model = torch.jit.load(path)
+    child.sleep(Pool())
+    with refused():
+        model(x)
+    child.wake()
+    assert torch.allclose(model(x), saved(x))
+
+
+def test_adopt_moves_loaded_weights_and_leaves_an_arrays_memory(pool: Pool, tmp_path: Path) -> None:
+    model = torch.nn.Linear(8, 8)
+    torch.save(model.state_dict(), tmp_path / "weights")
+    model.load_state_dict(torch.load(tmp_path / "weights"), assign=True)
+    device_arena.numpy.use(pool)
+    model.view = torch.from_numpy(array := numpy.ones(4))
+    device_arena.numpy.stop_using(pool)
+    with pool.child() as child:
+        device_arena.torch.adopt(model)
+    assert child.stats().live_bytes == model.weight.nbytes + model.bias.nbytes
+    assert model.view.data_ptr() == array.ctypes.data
+
+
+def test_other_threads_go_on_while_a_pool_falls_asleep(
+    pool: Pool, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    unrelated, sibling, own = mib(1), pool.child(), _sleep._put_to_sleep
+    storage, late = StorageWeakRef(unrelated.untyped_storage()), []
+    with pool.child() as child:
+        weights = mib(1)
+
+    def after_the_others(*arguments: object) -> Slept:
+        monkeypatch.undo()
+        unrelated.data = mib(1)
+        assert not storage.expired()
+        sibling.sleep_discarding(), sibling.wake(), child.wake()
+        with refused():
+            weights.data_ptr()
+        late.append(child.wrap(mib)(1))
+        return own(*arguments)
+
+    monkeypatch.setattr(_sleep, "_put_to_sleep", after_the_others)
+    child.sleep(Pool())
+    assert storage.expired()
+    for tensor in weights, *late:
+        with refused():
+            tensor.data_ptr()
+    child.wake()
+    assert weights.data_ptr() != late[0].data_ptr()
+
+
 def test_descendants_sleep_too_and_wake_one_by_one(pool: Pool) -> None:
     engine, host, tensors = pool.child(), Pool(), []
     first, second = engine.child(), engine.child()
@@ -228,6 +312,36 @@ def test_a_waiter_is_served_or_leaves_the_line(pool: Pool) -> None:
             await model.wake_async()
 
     asyncio.run(main())
+
+
+def test_a_cancelled_wake_ends_on_a_busy_pool(pool: Pool) -> None:
+    with pool.child() as model:
+        _weights = mib(40)
+    model.sleep_discarding()
+    _other = mib(40)
+
+    async def main() -> None:
+        waking, end = asyncio.create_task(model.wake_async()), time.monotonic() + 30
+        await asyncio.sleep(0.05)
+        waking.cancel()
+        while not waking.done():
+            assert time.monotonic() < end
+            mib(4), pool.trim()
+            await asyncio.sleep(0.001)
+        assert waking.cancelled()
+
+    asyncio.run(main())
+
+
+def test_the_manuals_update_of_weights_gives_their_logits(pool: Pool) -> None:
+    manual = (Path(__file__).parents[3] / "docs/sleep.md").read_text()
+    [listing] = (it for it in re.findall(r"```python\n(.*?)```", manual, re.S) if "buffers" in it)
+    with pool.child() as child:
+        model = build(CONFIGS["full"]())
+    trained = copy.deepcopy(model)
+    trained.model.embed_tokens.weight.data.neg_()
+    exec(listing, {"model": model, "child": child, "trained": trained})
+    assert model(**PROMPT).logits.equal(trained(**PROMPT).logits)
 
 
 def test_a_hook_may_put_another_model_to_sleep(pool: Pool) -> None:

@@ -66,6 +66,8 @@ class _Family:
     """The list of those that engines have, as the allocators read it."""
     describe_weights: Callable[[list[range]], str] | None = None
     """Names the engine's weights that are outside these addresses."""
+    falling: list[bytes] = dataclasses.field(default_factory=list)
+    """The paths of the pools that are being put to sleep."""
     last_child: float = 0
     """When a child was last made."""
     next_tidy: float = 0
@@ -303,7 +305,7 @@ class Pool:
 
         Raises:
             OutOfMemoryError: `to` has no room. The pool is awake, and has lost nothing.
-            Error: The device has no pages, or a graph is being captured.
+            Error: The device has no pages, a graph is being captured, or it has an mkldnn tensor.
         """
         if not isinstance(to, Pool):
             raise TypeError(f"to is {to!r}, which is not a Pool; sleep_discarding saves nothing")
@@ -528,6 +530,8 @@ def _renew_locks() -> None:
     """A thread that held one is not in the forked child."""
     for pool in list(_interpreter.pools.values()):
         cast(Pool, pool)._blocks._lock = threading.RLock()
+        cast(Pool, pool)._family.falling = []
+    _sleep.bookkeeping = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_locks)

@@ -14,6 +14,7 @@ import contextvars
 import dataclasses
 import functools
 import math
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from ._pool import Pool
 
 _FIRST_PATIENCE = 1.0
-"""The seconds for which a waiter first keeps a part of its room."""
+"""The seconds for which a waiter first keeps a part of its room, on average."""
+_chance = random.SystemRandom()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,48 +58,77 @@ class Engine(Protocol):
     def private_pools(self, pool: "Pool") -> list[PrivatePool]:
         """Those that have been used only within the pool."""
 
-    def guard(self, pool: "Pool") -> contextlib.AbstractContextManager[None]:
-        """Makes the pool's tensors refuse to be used, around the call that puts it to sleep."""
+    def prepare(self, pool: "Pool") -> None:
+        """The pool is about to sleep."""
+
+    def guard(self, pool: "Pool", parts: list[c_void_p]) -> contextlib.AbstractContextManager[None]:
+        """Makes the tensors in these pools refuse to be used, around their falling asleep."""
 
     def settle(self, pool: "Pool") -> None:
         """Follows what is asleep now, in the pool's family."""
 
 
 engines: list[Engine] = []
+bookkeeping = threading.RLock()
+"""No pool begins to fall asleep between finding that it is awake and forgetting that it slept."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Nap:
-    """What the pools share that one call has put to sleep."""
+    """What the pools share that wake together."""
 
-    target: "Pool | None"
-    private_pools: list[PrivatePool]
+    target: "Pool | None" = None
+    private_pools: list[PrivatePool] = dataclasses.field(default_factory=list)
 
 
 def is_asleep(pool: "Pool") -> bool:
-    return _sleeps(pool._handle) or bool(pool._parent and _sleeping_private_pools(pool))
+    return _sleeps(pool._handle) or bool(_sleeping_private_pools(pool))
+
+
+def awake_within(pool: "Pool") -> list["Pool"]:
+    """Those of its descendants that neither sleep nor are falling asleep. Needs `bookkeeping`."""
+    falling = tuple(pool._family.falling)
+    return [it for it in pool._descendants() if not (it._path.startswith(falling) or is_asleep(it))]
 
 
 def sleep(pool: "Pool", target: "Pool | None") -> Slept:
-    private = [it for engine in engines for it in engine.private_pools(pool)]
-    nap = Nap(target, [it for it in private if not _sleeps(it.handle)])
-    # The root's sleep covers them.
-    handles = [it.handle for it in nap.private_pools] if pool._parent else []
-    with _settling(pool), contextlib.ExitStack() as guards:
+    with _settling(pool), _falling(pool):
         for engine in engines:
-            guards.enter_context(engine.guard(pool))
+            engine.prepare(pool)
+        private = _join_nap(pool, target)
+        # The root's sleep covers them.
+        handles = [it.handle for it in private] if pool._parent else []
+        # Only a saved one can be brought back if the pool itself is refused.
+        order = [*handles, pool._handle] if target else [pool._handle, *handles]
+        with _guarding(pool, [it.handle for it in private] + _handles_within(pool)):
+            try:
+                parts = [_put_to_sleep(it, target) for it in order]
+            except BaseException:
+                for handle in () if _sleeps(pool._handle) else handles:
+                    # If this fails too, the pool counts as asleep, and `wake` finishes the work.
+                    with contextlib.suppress(Error):
+                        library.da_pool_wake(handle, 0)
+                raise
+    return Slept(sum(it.freed_bytes for it in parts), sum(it.saved_bytes for it in parts))
+
+
+def _handles_within(pool: "Pool") -> list[c_void_p]:
+    return [it._handle for it in pool._descendants()]
+
+
+def _join_nap(pool: "Pool", target: "Pool | None") -> list[PrivatePool]:
+    """Gives the private pools that sleep with it. What has woken first joins its nap again."""
+    private = _private_pools(pool)
+    with bookkeeping:
+        nap = pool._nap if pool._nap and is_asleep(pool) else Nap()
+        nap.target = target or nap.target
+        known = {it.handle.value for it in nap.private_pools}
+        private = [it for it in private if it.handle.value in known or not _sleeps(it.handle)]
+        nap.private_pools += [it for it in private if it.handle.value not in known]
         for it in pool._descendants():
             if not is_asleep(it):
                 it._nap = nap
-        try:
-            parts = [_put_to_sleep(it, target) for it in (*handles, pool._handle)]
-        except BaseException:
-            for handle in () if _sleeps(pool._handle) else handles:
-                # If this fails too, the pool counts as asleep, and `wake` finishes the work.
-                with contextlib.suppress(Error):
-                    library.da_pool_wake(handle, 0)
-            raise
-    return Slept(sum(it.freed_bytes for it in parts), sum(it.saved_bytes for it in parts))
+    return private
 
 
 def wake(pool: "Pool", seconds: float, check: Callable[[], None] = lambda: None) -> None:
@@ -105,13 +136,17 @@ def wake(pool: "Pool", seconds: float, check: Callable[[], None] = lambda: None)
 
     A pool that has private pools takes its room in parts. Two such waiters could each keep what the
     other needs, so each gives its parts back now and then, and is more patient the next time.
+    The moment is random, or both would give them back together, and take them again together.
     """
     deadline, patience = time.monotonic() + seconds, _FIRST_PATIENCE
     with _settling(pool):
         while is_asleep(pool):
-            # The root's wake covers them.
-            private = _sleeping_private_pools(pool) if pool._parent else []
-            until = min(deadline, time.monotonic() + patience) if private else deadline
+            check()
+            _forget_dropped(pool)
+            owners = _sleeping_private_pools(pool)
+            private = [it.handle for it in owners]
+            kept = patience * _chance.uniform(0.25, 1.75) if private else math.inf
+            until = min(deadline, time.monotonic() + kept)
             if private:
                 _check_that_all_could_fit(pool, [*private, pool._handle])
             try:
@@ -167,12 +202,11 @@ def _check_that_all_could_fit(pool: "Pool", handles: list[c_void_p]) -> None:
 
 def _wake(pool: "Pool", handle: c_void_p, deadline: float, check: Callable[[], None]) -> None:
     def tidy() -> None:
-        check()
         pool._lineage()[-1]._tidy(_sleeping_bytes(handle))
 
     begin = functools.partial(library.da_pool_begin_wake, handle)
     left = deadline - time.monotonic()
-    if left <= 0 or not _waiting.block(begin, 0, 1000 * left, tidy, WokenHandle):
+    if left <= 0 or not _waiting.block(begin, 0, 1000 * left, tidy, WokenHandle, check):
         # After a timeout, this says what is in the way.
         library.da_pool_wake(handle, 0)
 
@@ -192,12 +226,34 @@ def _undone_on_failure(pool: "Pool", private: list[c_void_p]) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if nap and _sleeps(pool._handle):
-            for handle in private:
-                # One that stays awake has lost nothing.
-                with contextlib.suppress(Error):
-                    _put_to_sleep(handle, nap.target)
+        woken = [it for it in private if not _sleeps(it)]
+        if nap and woken and _sleeps(pool._handle):
+            # Another pool's sleep or wake may have let go of their tensors meanwhile.
+            with _falling(pool), _guarding(pool, woken):
+                for handle in woken:
+                    # One that stays awake has lost nothing.
+                    with contextlib.suppress(Error):
+                        _put_to_sleep(handle, nap.target)
         raise
+
+
+@contextlib.contextmanager
+def _falling(pool: "Pool") -> Iterator[None]:
+    falling = pool._family.falling
+    with bookkeeping:
+        falling.append(pool._path)
+    try:
+        yield
+    finally:
+        falling.remove(pool._path)
+
+
+@contextlib.contextmanager
+def _guarding(pool: "Pool", parts: list[c_void_p]) -> Iterator[None]:
+    with contextlib.ExitStack() as guards:
+        for engine in engines:
+            guards.enter_context(engine.guard(pool, parts))
+        yield
 
 
 @contextlib.contextmanager
@@ -207,15 +263,37 @@ def _settling(pool: "Pool") -> Iterator[None]:
     finally:
         for engine in engines:
             engine.settle(pool)
-        for it in pool._descendants():
-            if (nap := it._nap) and not is_asleep(it):
-                others = [part for part in nap.private_pools if not part.path.startswith(it._path)]
-                it._nap, nap.private_pools[:] = None, others
+        with bookkeeping:
+            for it in awake_within(pool):
+                if nap := it._nap:
+                    it._nap = None
+                    nap.private_pools = [
+                        part
+                        for part in nap.private_pools
+                        if not part.path.startswith(it._path) or _sleeps(part.handle)
+                    ]
 
 
-def _sleeping_private_pools(pool: "Pool") -> list[c_void_p]:
-    private = nap.private_pools if (nap := pool._nap) else []
-    return [it.handle for it in private if it.path.startswith(pool._path) and _sleeps(it.handle)]
+def _forget_dropped(pool: "Pool") -> None:
+    """A private pool needs no room again if its graphs and its tensors are gone."""
+    with bookkeeping:
+        used = {it.handle.value for it in _private_pools(pool._lineage()[-1])}
+        for nap in filter(None, (it._nap for it in pool._descendants())):
+            nap.private_pools = [
+                it
+                for it in nap.private_pools
+                if it.handle.value in used or _stats(it.handle).live_blocks
+            ]
+
+
+def _private_pools(pool: "Pool") -> list[PrivatePool]:
+    return [it for engine in engines for it in engine.private_pools(pool)]
+
+
+def _sleeping_private_pools(pool: "Pool") -> list[PrivatePool]:
+    """The root has none, since its own sleep and wake cover them."""
+    private = nap.private_pools if (nap := pool._nap) and pool._parent else []
+    return [it for it in private if it.path.startswith(pool._path) and _sleeps(it.handle)]
 
 
 def _sleeps(handle: c_void_p) -> bool:
@@ -225,6 +303,10 @@ def _sleeps(handle: c_void_p) -> bool:
 
 
 def _sleeping_bytes(handle: c_void_p) -> int:
+    return int(_stats(handle).sleeping_bytes)
+
+
+def _stats(handle: c_void_p) -> PoolStats:
     stats = PoolStats()
     library.da_pool_get_stats(handle, stats)
-    return int(stats.sleeping_bytes)
+    return stats

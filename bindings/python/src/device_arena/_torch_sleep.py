@@ -17,16 +17,19 @@ from typing import Any
 import torch
 
 from . import _garbage, _interpreter, _sleep, _torch_shim
-from ._library import AsleepError
+from ._library import AsleepError, Error
 from ._pool import Pool
 
 gpu_pools: dict[int, Pool] = {}
 """Those that PyTorch has been given."""
 
-_SPARSE_PARTS = (
+_PARTS = (
     *("_indices", "_values", "values"),
     *("crow_indices", "col_indices", "ccol_indices", "row_indices"),
+    *("_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets"),
+    *("q_per_channel_scales", "q_per_channel_zero_points"),
 )
+"""The methods that give the tensors within a sparse, nested or quantised one."""
 
 
 class Engine:
@@ -43,33 +46,42 @@ class Engine:
         gpu = _gpu_of(pool)
         if not self._serves(pool) or gpu is None:
             return []
-        owner, read = _PrivatePools(), self._shim.private_pool_at
-        read.restype = c_void_p
-        self._shim.list_private_pools(gpu, pool._path, ctypes.byref(owner))
+        listed, take = _PrivatePools(), self._shim.take_private_pool
+        take.restype = c_void_p
+        self._shim.list_private_pools(gpu, pool._path, ctypes.byref(listed))
         found: list[_sleep.PrivatePool] = []
         path = c_char_p()
-        while handle := read(owner, c_size_t(len(found)), ctypes.byref(path)):
+        while handle := take(listed, ctypes.byref(owner := _PrivatePools()), ctypes.byref(path)):
             found.append(_sleep.PrivatePool(c_void_p(handle), path.value or b"", owner))
         return found
 
+    def prepare(self, pool: Pool) -> None:
+        if self._graphs and _gpu_of(pool) is not None:
+            self._graphs.prepare_for_sleep(pool)
+
     @contextlib.contextmanager
-    def guard(self, pool: Pool) -> Iterator[None]:
+    def guard(self, pool: Pool, parts: list[c_void_p]) -> Iterator[None]:
         if not self._serves(pool):
             yield
             return
-        if self._graphs and _gpu_of(pool) is not None:
-            self._graphs.prepare_for_sleep(pool)
-        owners = _everything_with_a_storage()
-        storages = list({_storage_of(it) for it in owners})
-        found = ((c_void_p * len(storages))(*storages), c_size_t(len(storages)))
-        # Other threads' calls are refused from now on, and not only once the copies have been made.
-        for it in pool._descendants():
-            self._shim.guard_held(it._handle, *found)
+        root = pool._lineage()[-1]
+        allocations, found = root.stats().allocations, _Found()
+        found.check_opaque(pool)
+        pin = c_void_p(id(found))
         try:
+            # Other threads' calls are refused from now on, and not only after the copies.
+            for part in parts:
+                self._shim.guard_held(part, *found.addresses, pin)
             yield
         finally:
-            self._shim.guard_sleeping(pool._handle, *found)
-            del owners
+            try:
+                self._shim.guard_sleeping(pool._handle, *found.addresses)
+            finally:
+                self._shim.unpin(pin)
+            # Another thread may have made a tensor before the pool began to refuse it.
+            if root.stats().allocations != allocations:
+                later = _Found()
+                self._shim.guard_sleeping(pool._handle, *later.addresses)
 
     def settle(self, pool: Pool) -> None:
         if self._serves(pool):
@@ -93,41 +105,62 @@ def _full_path(pool: Pool) -> bytes:
     return b"%d%s" % (pool._family.addresses.start, pool._path)
 
 
-def _storage_of(it: Any) -> int:
-    return int(it._cdata if isinstance(it, torch.UntypedStorage) else torch._C._storage_address(it))
+class _Found:
+    """The storages that Python has, and those that it can reach. They last as long as this does,
+    even if another thread gives their tensors new ones."""
 
+    def __init__(self) -> None:
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        self._opaque: list[int] = []
+        fresh = _garbage.instances_of(
+            torch.Tensor, torch.UntypedStorage, torch.jit.ScriptModule, frozen_too=True
+        )
+        seen = dict[int, object]()
+        with torch._C.DisableTorchFunction():
+            while fresh:
+                it = fresh.pop()
+                if it is None or id(it) in seen:
+                    continue
+                seen[id(it)] = it
+                # An object may be half made, a subclass may raise anything, and a node may have
+                # released its tensors.
+                with contextlib.suppress(Exception):
+                    self._note(it)
+                with contextlib.suppress(Exception):
+                    fresh.extend(_parts_of(it))
+        count = len(self._storages)
+        self.addresses = (c_void_p * count)(*self._storages), c_size_t(count)
 
-def _everything_with_a_storage() -> list[Any]:
-    """The tensors and storages that Python has, and those that it can reach through them."""
-    fresh = _garbage.instances_of(
-        torch.Tensor, torch.UntypedStorage, torch.jit.ScriptModule, frozen_too=True
-    )
-    found, seen = [], dict[int, object]()
-    with torch._C.DisableTorchFunction():
-        while fresh:
-            it = fresh.pop()
-            if it is None or id(it) in seen:
-                continue
-            seen[id(it)] = it
-            # An object may be half made, and a node may have released its tensors.
-            with contextlib.suppress(RuntimeError, AttributeError):
-                if isinstance(it, torch.UntypedStorage) or _has_storage(it):
-                    found.append(it)
-                fresh.extend(_parts_of(it))
-    return found
+    def _note(self, it: object) -> None:
+        if isinstance(it, torch.Tensor):
+            if it.is_mkldnn:
+                self._opaque.append(torch.ops.mkldnn.data_ptr(it))
+            elif torch._C._has_storage(it):
+                it = torch.Tensor.untyped_storage(it)
+        if isinstance(it, torch.UntypedStorage):
+            self._storages[it._cdata] = it
 
-
-def _has_storage(it: object) -> bool:
-    return isinstance(it, torch.Tensor) and torch._C._has_storage(it)
+    def check_opaque(self, pool: Pool) -> None:
+        if self._opaque and any(it in run for run in pool._pages() for it in self._opaque):
+            raise Error(
+                "the pool has an mkldnn tensor, which PyTorch would use unchecked while it is "
+                "asleep; call to_dense() on it, or make it outside the pool"
+            )
 
 
 def _parts_of(it: Any) -> Iterator[object]:
     """What PyTorch keeps for it, of which Python may have no object yet."""
     if isinstance(it, torch.jit.ScriptModule):
-        yield from (*it.parameters(), *it.buffers())
+        yield from _parts_of_script(it._c)
+    elif isinstance(it, list | tuple):
+        yield from it
+    elif isinstance(it, dict):
+        yield from it.values()
     elif isinstance(it, torch.Tensor):
-        if it.layout != torch.strided:
-            for name in _SPARSE_PARTS:
+        # A subclass that wraps tensors has them as attributes, and makes new ones without end.
+        is_wrapper = type(it).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if not is_wrapper and (it.layout != torch.strided or it.is_nested or it.is_quantized):
+            for name in _PARTS:
                 with contextlib.suppress(RuntimeError), torch.no_grad():
                     yield getattr(it, name)()
         if it.requires_grad:
@@ -138,6 +171,17 @@ def _parts_of(it: Any) -> Iterator[object]:
         for name in _saved_names(type(it)):
             saved = getattr(it, name)
             yield from (part.data for part in (saved if isinstance(saved, tuple) else [saved]))
+
+
+def _parts_of_script(module: Any) -> Iterator[object]:
+    yield torch._C._jit_debug_module_iterators(module)["named_attributes"]
+    for name in module._method_names():
+        graph = module._get_method(name).inlined_graph
+        yield [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+        # `torch.jit.load` leaves the places in the source packed, in a block of the pool, until an
+        # error names one. To print the graph unpacks them. That fails if a constant sleeps.
+        with contextlib.suppress(RuntimeError):
+            str(graph)
 
 
 _saved_names_by_class = weakref.WeakKeyDictionary[type, list[str]]()
@@ -209,10 +253,11 @@ class _Graphs:
         self._choose_replay()
 
     def settle(self, pool: Pool) -> None:
-        awake = [it for it in pool._descendants() if not it.is_asleep]
-        for graph in filter(None, (it() for it in self._asleep_in.keyrefs())):
-            if self._asleep_in.get(graph) in awake:
-                self._asleep_in.pop(graph, None)
+        with _sleep.bookkeeping:
+            awake = _sleep.awake_within(pool)
+            for graph in filter(None, (it() for it in self._asleep_in.keyrefs())):
+                if self._asleep_in.get(graph) in awake:
+                    self._asleep_in.pop(graph, None)
         self._choose_replay()
 
     def _choose_replay(self) -> None:

@@ -76,8 +76,12 @@ def block(
     milliseconds: float,
     tidy: Callable[[], object],
     gives: type[PoolHandle] = PoolHandle,
+    check: Callable[[], None] = lambda: None,
 ) -> Served | None:
-    """Waits on this thread, where a signal's handler can interrupt it. None after the timeout."""
+    """Waits on this thread, where a signal's handler can interrupt it. None after the timeout.
+
+    `check` is called before each further attempt, and may raise to end the wait.
+    """
     deadline = time.monotonic() + milliseconds / 1000
     with contextlib.closing(_Wait(begin, sequences, gives)) as wait:
         if served := wait.poll():
@@ -90,6 +94,7 @@ def block(
                 if not poller.poll(min(left, _FIRST_TIDY) * 1000):
                     tidy()
                 pipe.read()
+                check()
             return served
 
 

@@ -113,11 +113,16 @@ def _adopt_into_children(module: torch.nn.Module) -> None:
         pages, moving = child._pages(), []
         for it in _adopt.plain_tensors(module):
             if it.device == device and not any(it.data_ptr() in run for run in pages):
-                # Memory of the family that cannot be resized is also an array's, or a KV cache's.
                 is_outside = it.data_ptr() not in pool._family.addresses
-                if is_outside or it.untyped_storage().resizable():
+                if is_outside or _owns_its_memory(it):
                     moving.append(it)
         _adopt.move(moving)
+
+
+def _owns_its_memory(tensor: torch.Tensor) -> bool:
+    ask, storage = _torch_shim.load(tensor.device.type).owns_its_memory, tensor.untyped_storage()
+    ask.restype = ctypes.c_bool
+    return bool(storage.resizable() or ask(ctypes.c_void_p(storage._cdata)))
 
 
 @functools.cache

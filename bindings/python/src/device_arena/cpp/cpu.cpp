@@ -80,4 +80,4 @@ EXPORT c10::Allocator *use_pool(const da_pool *pool) {
 EXPORT void stop_using() { current = nullptr; }
 
 // After a pool of this one's family has fallen asleep or woken.
-EXPORT void settle(const da_pool *pool) { guarded.settle(Addresses(pool), Pages::sleeping(pool)); }
+EXPORT void settle(const da_pool *pool) { guarded.settle(pool); }

@@ -506,9 +506,8 @@ EXPORT void stop_using(int index) { find_gpu(index)->is_stopped = true; }
 
 // After a pool of this one's family has fallen asleep or woken.
 EXPORT void settle(const da_pool *pool) {
-    const Addresses family(pool);
-    if (Gpu *gpu = gpu_around(family.first())) return gpu->settle();
-    guarded.settle(family, Pages::sleeping(pool));
+    if (Gpu *gpu = gpu_around(Addresses(pool).first())) return gpu->settle();
+    guarded.settle(pool);
 }
 
 // Lists the private pools that have been used only within the pool that has this path. They last
@@ -518,11 +517,14 @@ EXPORT void list_private_pools(int index, const char *path, std::vector<PrivateP
     std::erase_if(**list, [&](const auto &it) { return !it.home || !it.home->starts_with(path); });
 }
 
-// Null past the end.
-EXPORT const da_pool *private_pool_at(std::vector<PrivatePool> *list, size_t at, const char **home) {
-    if (at >= list->size()) return nullptr;
-    *home = (*list)[at].home->c_str();
-    return (*list)[at].child.get();
+// Moves one to a list of its own. Null if none is left.
+EXPORT const da_pool *take_private_pool(std::vector<PrivatePool> *list,
+                                        std::vector<PrivatePool> **own, const char **home) {
+    if (list->empty()) return nullptr;
+    *own = new std::vector{list->back()};
+    list->pop_back();
+    *home = (*own)->front().home->c_str();
+    return (*own)->front().child.get();
 }
 
 EXPORT void drop_private_pools(std::vector<PrivatePool> *list) { delete list; }

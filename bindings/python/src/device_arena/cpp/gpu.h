@@ -63,9 +63,8 @@ struct Gpu {
     // After a pool of its family has fallen asleep or woken.
     void settle() {
         const std::lock_guard lock(settling);
-        const Pages asleep = Pages::sleeping(pool);
-        ledger.settle(asleep);
-        guarded.settle(addresses, asleep);
+        ledger.settle(Pages::sleeping(pool));
+        guarded.settle(pool);
     }
 
     static bool is_asleep(const da_pool *pool) {

@@ -39,8 +39,8 @@ class Pages {
 // It takes no strong reference: a sleeping tensor can be freed, and a count may need the GIL.
 class Guarded {
   public:
-    // The caller keeps the storages alive.
-    void add(const Pages &pages, c10::StorageImpl *const *storages, size_t count) {
+    // The caller keeps the storages alive. With a pin, they stay guarded while they are still awake.
+    void add(const Pages &pages, c10::StorageImpl *const *storages, size_t count, const void *pin) {
         const std::lock_guard lock(mutex);
         for (size_t at = 0; at < count; at++) {
             c10::StorageImpl *storage = storages[at];
@@ -51,18 +51,28 @@ class Guarded {
             if (!pages.overlap(start, size)) continue;
             storage->release_data_and_set_meta_custom_data_ptr_error_msg_(ASLEEP);
             const auto weak = Weak::reclaim(c10::raw::intrusive_ptr::make_weak(storage));
-            entries.push_back({weak, start, size});
+            entries.push_back({weak, start, size, pin});
         }
     }
 
-    // Lets go of those among `family` that are not in `asleep`.
-    void settle(const Addresses &family, const Pages &asleep) {
+    void unpin(const void *pin) {
+        const std::lock_guard lock(mutex);
+        for (Entry &it : entries) {
+            if (it.pin == pin) it.pin = nullptr;
+        }
+    }
+
+    // Lets go of those in the pool's family that are awake and have no pin.
+    void settle(const da_pool *pool) {
+        const Addresses family(pool);
         std::vector<Entry> before;
         const std::lock_guard lock(mutex);
+        // A list from before the lock could lack a pool that has since slept and been unpinned.
+        const Pages asleep = Pages::sleeping(pool);
         before.swap(entries);
         for (const Entry &it : before) {
             if (it.storage.expired()) continue;
-            if (!family.contain(it.start) || asleep.overlap(it.start, it.size)) {
+            if (it.pin || !family.contain(it.start) || asleep.overlap(it.start, it.size)) {
                 entries.push_back(it);
             } else {
                 release(*it.storage._unsafe_get_target());
@@ -77,6 +87,7 @@ class Guarded {
         Weak storage;
         const void *start;
         size_t size;
+        const void *pin;
     };
 
     static constexpr const char *ASLEEP =
@@ -98,12 +109,21 @@ class Guarded {
 
 inline Guarded &guarded = *new Guarded;
 
-// For those of the storages that are on the pool's own pages.
-EXPORT void guard_held(const da_pool *pool, c10::StorageImpl *const *storages, size_t count) {
-    guarded.add({DA(da_pool_list_pages), pool}, storages, count);
+// For those of the storages that are on the pool's own pages, at least until `unpin`.
+EXPORT void guard_held(const da_pool *pool, c10::StorageImpl *const *storages, size_t count,
+                       const void *pin) {
+    guarded.add({DA(da_pool_list_pages), pool}, storages, count, pin);
 }
 
 // For those that are on its family's sleeping pages.
 EXPORT void guard_sleeping(const da_pool *pool, c10::StorageImpl *const *storages, size_t count) {
-    guarded.add(Pages::sleeping(pool), storages, count);
+    guarded.add(Pages::sleeping(pool), storages, count, nullptr);
+}
+
+EXPORT void unpin(const void *pin) { guarded.unpin(pin); }
+
+// False for a view of another's memory, such as an array's or a KV cache's, whose context is that.
+EXPORT bool owns_its_memory(c10::StorageImpl *storage) {
+    const c10::DataPtr &memory = storage->_mutable_data_ptr_no_checks();
+    return memory.get() == memory.get_context();
 }
