@@ -5,11 +5,11 @@
 //! another                 │ copy 1    │ copy 2              │ copy 3   │
 //! ```
 
-#![forbid(unsafe_code)]
-
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
+
+use scopeguard::ScopeGuard;
 
 use crate::align::Alignment;
 use crate::device::pages::HUGE_PAGE;
@@ -84,13 +84,13 @@ fn beside<R>(
 ) -> Result<R> {
     let copy = Mutex::new(copy);
     let copy = || copy.lock().unwrap_or_else(PoisonError::into_inner)();
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, copy);
-        let result = work();
-        match thread {
-            Ok(thread) => thread.join().unwrap_or_else(|it| std::panic::resume_unwind(it))?,
-            Err(_) => copy()?,
-        }
-        result
-    })
+    // SAFETY: the guard joins the thread, also in a panic. `thread::scope` would do the same, but gives a
+    // C program's main thread a handle that valgrind reports as lost.
+    let Ok(thread) = (unsafe { std::thread::Builder::new().spawn_unchecked(copy) }) else {
+        return copy().and_then(|()| work());
+    };
+    let thread = scopeguard::guard(thread, |thread| _ = thread.join());
+    let result = work();
+    let copied = ScopeGuard::into_inner(thread).join();
+    copied.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(result)
 }
