@@ -8,6 +8,7 @@ use super::ranges::NodeId;
 use super::reference::HeapRef;
 use super::set::Heaps;
 use super::state::HeapState;
+use crate::device::Stream;
 use crate::lender::{Lender, Loan, Need, Offer, Priority, Refusal, Site, Taker, Terms};
 use crate::sync::thread_id;
 
@@ -82,8 +83,11 @@ impl<'a> Search<'a> {
         }
         let Search { heap: host, node, site, .. } = guest;
         let has_work = host.state.lock().has_unfinished_work();
+        // Only a graph's own memory is ordered by an edge in that graph.
+        let follow =
+            if self.need.is_for_graph { Stream::follow } else { Stream::follow_outside_captures };
         if let (Some(own), Some(hosts), true) = (self.need.stream, &host.stream, has_work)
-            && own.follow(hosts).is_err()
+            && follow(own, hosts).is_err()
         {
             host.end_with(|_, state| state.index.free(node));
             return false;
