@@ -1,12 +1,11 @@
 //! A temporary file, as a `Device`.
 
-use std::ffi::{CString, c_int};
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::ptr::NonNull;
 
@@ -72,16 +71,12 @@ impl FileDevice {
     }
 }
 
+/// A new file that only this user could open, for the moment that it has a name.
 fn unnamed_file(folder: &Path) -> io::Result<File> {
-    let pattern = folder.join("device-arena-XXXXXX").into_os_string().into_vec();
-    let mut path = CString::new(pattern)?.into_bytes_with_nul();
-    // SAFETY: the path ends with a nul, and `mkostemp` changes only the letters before that.
-    unsafe {
-        let descriptor = check(libc::mkostemp(path.as_mut_ptr().cast(), libc::O_CLOEXEC))?;
-        let file = File::from_raw_fd(descriptor);
-        check(libc::unlink(path.as_ptr().cast()))?;
-        Ok(file)
-    }
+    let path = folder
+        .join(format!("device-arena-{:016x}", RandomState::new().hash_one(std::process::id())));
+    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+    std::fs::remove_file(path).map(|()| file)
 }
 
 /// `ulimit -f`, beyond which the system would kill the process.
@@ -90,10 +85,6 @@ fn longest_file() -> usize {
     // SAFETY: it writes one `rlimit`.
     unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
     limit.rlim_cur as usize
-}
-
-fn check(status: c_int) -> io::Result<c_int> {
-    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) }
 }
 
 fn failure(verb: &str, len: usize, cause: io::Error) -> Error {
@@ -143,8 +134,9 @@ unsafe impl Device for FileDevice {
             let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
             let (file, start, len) = (self.file()?.as_raw_fd(), part.start, part.len());
             // SAFETY: it takes no pointer.
-            check(unsafe { libc::fallocate(file, mode, start as i64, len as i64) })
-                .map_err(|cause| failure("return", len, cause))?;
+            if unsafe { libc::fallocate(file, mode, start as i64, len as i64) } != 0 {
+                return Err(failure("return", len, io::Error::last_os_error()));
+            }
             self.held.lock().remove(part);
         }
         Ok(())
