@@ -260,6 +260,7 @@ def test_cycles_are_collected_before_a_child_refuses(pool: Pool) -> None:
 
 def test_a_refusal_does_not_disturb_a_tuple_that_another_thread_fills(pool: Pool) -> None:
     done, _kept = threading.Event(), mib(40)
+    sys.addaudithook(lambda *_: None)  # As libraries do. It cannot be removed.
 
     def fill_tuples() -> None:
         while not done.is_set():

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import inspect
 import itertools
@@ -85,32 +86,32 @@ def _has_ended(frame: types.FrameType) -> bool:
 
 
 def instances_of(*bases: type, frozen_too: bool = False) -> list[Any]:
-    """Those that the collector knows. With `frozen_too`, some may come twice."""
-    kinds, fresh = set[type](), list(bases)
-    while fresh:
-        kinds.update(fresh)
-        fresh = list(itertools.chain.from_iterable(map(type.__subclasses__, fresh)))
+    """Those that the collector knows. Some may come twice."""
     # One call fills, filters and empties the list, so no other thread runs while that has all
     # objects. It would break that thread's `tuple(generator)`, which needs the only reference to
-    # its result. A metaclass's hash would run Python code meanwhile, as would a collection
-    # before Python 3.12.
+    # its result. So no Python code may run meanwhile, as it would for a metaclass's hash or
+    # `isinstance`, for `id` under an audit hook, and in a collection before Python 3.12.
     objects: list[Any] = []
-    are_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))
+    tests = [functools.partial(type.__subclasscheck__, base) for base in bases]
     steps = itertools.chain(
         filter(None, map(objects.extend, itertools.starmap(gc.get_objects, [()]))),
-        itertools.compress(objects, are_wanted),
+        *(itertools.compress(objects, map(test, map(type, objects))) for test in tests),
         filter(None, itertools.starmap(objects.clear, [()])),
     )
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return [*steps, *(_frozen(kinds) if frozen_too else ())]
+        return [*steps, *(_frozen(bases) if frozen_too else ())]
     finally:
         if was_enabled:
             gc.enable()
 
 
-def _frozen(kinds: set[type]) -> list[Any]:
+def _frozen(bases: tuple[type, ...]) -> list[Any]:
+    kinds, fresh = set[type](), list(bases)
+    while fresh:
+        kinds.update(fresh)
+        fresh = list(itertools.chain.from_iterable(map(type.__subclasses__, fresh)))
     found: list[Any] = []
     has_rings = sys.version_info < (3, 15) and not sysconfig.get_config_var("Py_GIL_DISABLED")
     if has_rings and gc.get_freeze_count():
