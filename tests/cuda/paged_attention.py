@@ -110,7 +110,7 @@ def struct(*fields: int) -> ctypes.Array[c_size_t]:
 def open_cache(name: str, blocks: int = 0, window: int = 0, lower: int = 0) -> int:
     pool = get("da_pool_create", get("da_device_open", name.encode(), None), 32 << 20)
     zeroed, stream, keep_first, null_block = 1, 0, min(window, 4), 1
-    plane_token_bytes = 0
+    plane_token_bytes, save_prefixes = 0, 0
     options = struct(
         BLOCK_TOKENS,
         blocks,
@@ -121,6 +121,7 @@ def open_cache(name: str, blocks: int = 0, window: int = 0, lower: int = 0) -> i
         lower,
         null_block,
         plane_token_bytes,
+        save_prefixes,
     )
     return get("da_kv_cache_create", pool, PLANES, 2 * TOKEN, options)
 
