@@ -121,7 +121,11 @@ impl Lender {
                 _ if pending > 0 && self.could_share_a_page(need) => backoff.pause(),
                 Refusal::Addresses if self.evict_for_addresses(need) => {}
                 Refusal::Limit { .. } if need.priority == Priority::BeyondLimit => {
-                    return taker.book(need, Terms::Exceed);
+                    if pending == 0 {
+                        return taker.book(need, Terms::Exceed);
+                    }
+                    // Other loans are releasing free pages, which would add to the excess.
+                    backoff.pause();
                 }
                 _ => return Err(refusal),
             }
