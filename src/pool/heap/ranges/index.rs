@@ -13,7 +13,9 @@ use crate::lender::Grid;
 const TRIES: usize = 8;
 /// A block that takes under one in so many bytes of a free range goes to that range's far end. Large
 /// blocks start at the near end, so a small one that outlives them does not cut their room in two.
-const SMALL: usize = 8;
+/// Anything from 32 to 256 does about as well. Below that, a model's activations count as small, and
+/// a range fills from both ends.
+const SMALL: usize = 128;
 
 pub struct Index {
     nodes: Vec<Node>,
