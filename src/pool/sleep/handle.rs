@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::captures::{between_captures, outside_captures};
-use super::falling::put_away;
+use super::falling::{fall, put_away};
 use super::saved::Nap;
 use super::waking::{bring_back, take_room};
 use crate::error::{Error, Result, error};
@@ -148,52 +148,33 @@ impl Pool {
     /// As [`sleep`](Self::sleep).
     unsafe fn fall_asleep(&self, nap: Nap) -> Result<Slept> {
         let (pool, lender) = (&**self.state(), &*self.state().lender);
-        let (device, id) = (lender.device(), lender.device().id());
-        outside_captures(device)?;
-        let token = Token(Arc::new(nap));
-        let (nap, mut transit) = (Nap::of(&token), Transit::to_sleep(lender, pool.id)?);
+        let (device, token) = (lender.device().id(), Token(Arc::new(nap)));
+        outside_captures(lender.device())?;
+        let mut transit = Transit::to_sleep(lender, pool.id)?;
+        let (held, _) = lender.held(pool.id);
+        self.prepare_for_sleep(&transit, Nap::of(&token))?;
+        // SAFETY: the caller's promise.
+        let saved_bytes = unsafe { fall(pool, &mut transit, &token)? };
+        let freed_bytes = held.saturating_sub(lender.held(pool.id).0);
+        defer(move || tracing::debug!(%device, freed_bytes, saved_bytes, "pool fell asleep"));
+        Ok(Slept { freed_bytes, saved_bytes })
+    }
+
+    /// Refuses a sleep that would harm another pool, and returns the pages that need no saving.
+    fn prepare_for_sleep(&self, transit: &Transit<'_>, nap: &Nap) -> Result<()> {
         if nap.shelf.is_none() && transit.has_other_pools_memory() {
+            let id = self.device().id();
             return Err(error!(
                 InvalidInput,
                 "{id}: cannot discard a pool that another sleeps in, or is built on"
             ));
         }
         transit.check_bills()?;
-        let (held, _) = lender.held(pool.id);
-        device.synchronize()?;
+        self.state().lender.device().synchronize()?;
         if nap.shelf.is_some() {
             transit.each_borrower(|borrower| _ = borrower.shed(Shedding::Spill));
         }
-        self.trim()?;
-
-        let (earlier, mut can_undo) =
-            (lender.with(|state| state.sleep.nap(pool.id).cloned()), true);
-        transit.mark_asleep(&token);
-        // Meanwhile a waiter may have been admitted, or a spill queued to one of the caches.
-        let idle = transit.check_bills().and_then(|()| between_captures(|| device.synchronize()));
-        let mut saved_bytes = 0;
-        let outcome = idle.and_then(|()| {
-            if nap.shelf.is_none() {
-                can_undo = false;
-                earlier.iter().for_each(|earlier| transit.merge(earlier, &token));
-                transit.each_borrower(|borrower| _ = borrower.shed(Shedding::Discard));
-            }
-            // SAFETY: the caller's promise, and the device has just finished its work.
-            between_captures(|| unsafe { put_away(pool, &transit, nap, &mut saved_bytes) })
-        });
-        if outcome.is_err()
-            && can_undo
-            && let Ok(_room) = take_room(pool, &transit, nap, (Arrival::RUNNING, Hooks::none()))
-        {
-            // The first error is the one to give.
-            let _ = between_captures(|| bring_back(pool, &transit));
-        }
-        outcome?;
-        let freed_bytes = held.saturating_sub(lender.held(pool.id).0);
-        // Descendants that had woken first are to wake with this pool again.
-        earlier.iter().for_each(|earlier| transit.merge(earlier, &token));
-        defer(move || tracing::debug!(device = %id, freed_bytes, saved_bytes, "pool fell asleep"));
-        Ok(Slept { freed_bytes, saved_bytes })
+        self.trim()
     }
 
     fn try_wake(&self, arrival: Arrival, hooks: Hooks) -> Result<(), Refused> {
