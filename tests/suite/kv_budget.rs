@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use device_arena::ErrorKind::OutOfMemory;
 use device_arena::{
-    Alignment, CpuDevice, Data, Device, DeviceId, KvCache, Pool, Result, Sequence, Stream,
-    WrappedDevice,
+    CpuDevice, Data, Device, KvCache, Pool, Result, Sequence, Stream, WrappedDevice,
 };
 
 use crate::kv_cache::{grown, open, prompt, publish};
@@ -151,21 +150,10 @@ fn unreliable_pool(limit: usize) -> (Pool, Arc<Faults>) {
 
 // SAFETY: the CPU device keeps every promise.
 unsafe impl Device for Unreliable {
-    fn id(&self) -> DeviceId {
-        self.0.id()
-    }
+    same_sizes_as_the_inner_device!();
     fn data(&self) -> Data {
         // Nothing then copies to it but through `write`.
         Data::Device(self.0.data().address().unwrap())
-    }
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-    fn capacity(&self) -> usize {
-        self.0.capacity()
-    }
-    fn page_size(&self) -> Option<Alignment> {
-        self.0.page_size()
     }
     fn commit(&self, range: Range<usize>) -> Result<()> {
         self.0.commit(if self.1.is_full.load(SeqCst) { 0..2 * self.capacity() } else { range })

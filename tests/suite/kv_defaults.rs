@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use device_arena::ErrorKind::InvalidInput;
-use device_arena::{Alignment, CpuDevice, Data, Device, DeviceId, KvCache, Pool, Result, Sequence};
+use device_arena::{CpuDevice, Data, Device, KvCache, Pool, Result, Sequence};
 
 use crate::events::events;
 use crate::kv_cache::{grown, open, prompt, publish};
@@ -86,20 +86,9 @@ struct Contained(CpuDevice, Arc<AtomicUsize>);
 
 // SAFETY: the CPU device keeps every promise.
 unsafe impl Device for Contained {
-    fn id(&self) -> DeviceId {
-        self.0.id()
-    }
+    same_sizes_as_the_inner_device!();
     fn data(&self) -> Data {
         self.0.data()
-    }
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-    fn capacity(&self) -> usize {
-        self.0.capacity()
-    }
-    fn page_size(&self) -> Option<Alignment> {
-        self.0.page_size()
     }
     fn commit(&self, range: Range<usize>) -> Result<()> {
         assert!(self.1.fetch_add(range.len(), SeqCst) + range.len() <= 64 * MIB, "killed");

@@ -6,9 +6,7 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use device_arena::ErrorKind::OutOfMemory;
-use device_arena::{
-    Alignment, Arena, CpuDevice, Data, Device, DeviceId, Pool, Result, WrappedDevice,
-};
+use device_arena::{Arena, CpuDevice, Data, Device, Pool, Result, WrappedDevice};
 
 use crate::{MIB, cpu, cpu_pool, refused};
 
@@ -142,20 +140,9 @@ impl Stalling {
 
 // SAFETY: the CPU device keeps every promise.
 unsafe impl Device for Stalling {
-    fn id(&self) -> DeviceId {
-        self.0.id()
-    }
+    same_sizes_as_the_inner_device!();
     fn data(&self) -> Data {
         self.0.data()
-    }
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-    fn capacity(&self) -> usize {
-        self.0.capacity()
-    }
-    fn page_size(&self) -> Option<Alignment> {
-        self.0.page_size()
     }
     fn trim(&mut self, keep: usize) -> Result<()> {
         self.0.trim(keep)

@@ -1,5 +1,23 @@
 //! Behaviour on the host, by layer.
 
+/// For a `Device` whose field 0 is another: its name and its sizes.
+macro_rules! same_sizes_as_the_inner_device {
+    () => {
+        fn id(&self) -> device_arena::DeviceId {
+            self.0.id()
+        }
+        fn size(&self) -> usize {
+            self.0.size()
+        }
+        fn capacity(&self) -> usize {
+            self.0.capacity()
+        }
+        fn page_size(&self) -> Option<device_arena::Alignment> {
+            self.0.page_size()
+        }
+    };
+}
+
 mod arena;
 mod bridges;
 mod checkpoint;

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use device_arena::pool::{Change, Slept};
 use device_arena::{
-    Alignment, Arena, CpuDevice, DType, Data, Device, DeviceId, Error, ErrorKind, Pool, PoolBlock,
-    Result, Shape, ShapeCache, WrappedDevice,
+    Arena, CpuDevice, DType, Data, Device, Error, ErrorKind, Pool, PoolBlock, Result, Shape,
+    ShapeCache, WrappedDevice,
 };
 
 use crate::{MIB, cpu, cpu_pool, refused};
@@ -422,20 +422,9 @@ impl Failing {
 
 // SAFETY: everything goes to the inner device.
 unsafe impl Device for Failing {
-    fn id(&self) -> DeviceId {
-        self.0.id()
-    }
+    same_sizes_as_the_inner_device!();
     fn data(&self) -> Data {
         self.0.data()
-    }
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-    fn capacity(&self) -> usize {
-        self.0.capacity()
-    }
-    fn page_size(&self) -> Option<Alignment> {
-        self.0.page_size()
     }
     fn commit(&self, range: Range<usize>) -> Result<()> {
         self.count().and_then(|()| self.0.commit(range))
