@@ -33,9 +33,10 @@ fn check_all<T>(copy: impl Fn(&Checkpoint, &str) -> T, bytes: impl Fn(&T) -> &[u
     let tensors = Vec::from_iter(checkpoint.names().map(|name| copy(&checkpoint, name)));
     let ratio = (resident_peak() - before) as f64 / WEIGHTS as f64;
     assert!((0.95..1.15).contains(&ratio), "{ratio} times the weights");
+    let pattern = Vec::from_iter(0..251).repeat(100);
     for (name, tensor) in checkpoint.names().zip(&tensors) {
-        let places = name.parse::<usize>().unwrap()..;
-        assert!(places.zip(bytes(tensor)).all(|(at, &byte)| byte == (at % 251) as u8), "{name}");
+        let expected = &pattern[name.parse::<usize>().unwrap() % 251..];
+        assert!(bytes(tensor).chunks(251 * 99).all(|part| expected.starts_with(part)), "{name}");
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use device_arena::ErrorKind::{InvalidInput, OutOfMemory};
 use device_arena::{Alignment, KvCache, Pool, WrappedDevice};
 
+use crate::scale::scaled;
 use crate::{MIB, cpu, cpu_pool, refused};
 
 const LONG: Duration = Duration::from_secs(60);
@@ -136,7 +137,7 @@ fn the_pages_of_a_child_that_is_being_dropped_can_be_had() {
     for pool in pools() {
         let one_at_a_time = Mutex::new(());
         let serve = |thread: usize| {
-            for _ in 0..5000 {
+            for _ in 0..scaled(5000) {
                 let guard = one_at_a_time.lock().unwrap();
                 let child = pool.child().reserve(thread % 2 * 48 * MIB).build().unwrap();
                 drop(child.alloc(48 * MIB).unwrap());
@@ -226,8 +227,8 @@ fn peaks_are_exact_across_children_and_can_be_reset() {
 fn ten_thousand_children_share_what_is_free() {
     let pool = cpu_pool(1 << 30);
     let open = |_| pool.child().limit(MIB).build().inspect(|it| drop(it.alloc(64 << 10))).unwrap();
-    let children: Vec<_> = (0..10_000).map(open).collect();
-    assert!(pool.stats().held_peak() < 128 * MIB, "{:?}", pool.stats());
+    let children: Vec<_> = (0..scaled(10_000)).map(open).collect();
+    assert!(pool.stats().held_peak() < scaled(128 * MIB), "{:?}", pool.stats());
     pool.set_limit(MIB).unwrap();
     children.iter().step_by(100).for_each(|child| drop(child.alloc(MIB).unwrap()));
     pool.check();

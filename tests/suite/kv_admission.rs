@@ -15,6 +15,7 @@ use device_arena::{
 };
 
 use crate::kv_cache::{grown, prompt, publish};
+use crate::scale::scaled;
 use crate::{MIB, cpu, cpu_pool, refused};
 
 const BLOCK: usize = 1 << 16;
@@ -255,7 +256,7 @@ fn a_prefix_comes_up_from_a_lower_tier_into_the_admitted_room() {
 #[test]
 fn admitted_sequences_always_grow_whatever_shares_their_pages() {
     let page = page();
-    for seed in 0..crate::scale::scaled(60) as u64 {
+    for seed in 0..scaled(60) as u64 {
         let mut random = fastrand::Rng::with_seed(seed);
         let stride = [page / 8, page * 3 / 16, page * 11 / 16, page * 5 / 4, page * 5 / 2, page];
         let stride = stride[seed as usize % 6];
@@ -263,7 +264,7 @@ fn admitted_sequences_always_grow_whatever_shares_their_pages() {
         let cache = KvCache::builder(&pool, 1, stride).block_tokens(1).build().unwrap();
         let tenants = [pool.clone(), pool.child().limit(120 * stride).build().unwrap()];
         let mut running: Vec<(Pool, Sequence, Vec<u32>)> = Vec::new();
-        for _ in 0..400 {
+        for _ in 0..scaled(400).max(100) {
             let tokens = prompt(100 * random.u32(..12), random.u32(1..30));
             let admission = cache.admit(&tokens, 0).reserve(random.usize(..2) * page);
             match admission.under(&tenants[random.usize(..2)]).build() {

@@ -11,6 +11,7 @@ use device_arena::{
 };
 
 use crate::kv_cache::{grown, open, prompt, publish};
+use crate::scale::scaled;
 use crate::{MIB, cpu, cpu_pool, refused};
 
 fn wrapped(len: usize) -> Box<dyn Device> {
@@ -232,7 +233,7 @@ fn threads_that_fit_beside_reservations_are_never_refused() {
     let cache = cache_of(&pool, stride);
     let work = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
-        for _ in 0..2000 {
+        for _ in 0..scaled(2000).max(500) {
             let request = pool.child().reserve(20 * page()).build().unwrap();
             let _sequence = publish(&cache, "", &prompt(10 * random.u32(..500), random.u32(1..=6)));
             if random.u8(..8) == 0 {

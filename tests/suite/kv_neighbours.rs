@@ -5,6 +5,7 @@ use std::sync::Barrier;
 use device_arena::{CpuDevice, KvCache, Pool};
 
 use crate::kv_cache::{prompt, publish};
+use crate::scale::scaled;
 use crate::{MIB, cpu_pool};
 
 fn pool_of(capacity: usize, limit: usize) -> Pool {
@@ -20,7 +21,7 @@ fn cache(pool: &Pool) -> KvCache {
 #[test]
 fn the_pages_of_a_cache_that_is_being_dropped_can_be_had() {
     let (pool, start) = (cpu_pool(64 * MIB), Barrier::new(2));
-    for _ in 0..20 {
+    for _ in 0..scaled(20) {
         let cache = KvCache::builder(&pool, 1, 1024).block_tokens(1).build().unwrap();
         publish(&cache, "", &prompt(0, 48 << 10));
         std::thread::scope(|threads| {

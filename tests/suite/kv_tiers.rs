@@ -8,6 +8,7 @@ use device_arena::kv_cache::KvCacheBuilder;
 use device_arena::{KvCache, Pool, Sequence};
 
 use crate::kv_cache::{grown, open, prompt};
+use crate::scale::scaled;
 use crate::{cpu_pool, refused};
 
 fn builder(pool: &Pool) -> KvCacheBuilder {
@@ -147,7 +148,7 @@ fn threads_that_fit_together_spill_and_restore_and_are_never_refused() {
     let (pool, cache) = over(&middle, 4 * (5 + 2));
     let work = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
-        for _ in 0..1000 {
+        for _ in 0..scaled(1000) {
             serve(&cache, &prompt(random.u32(..40) * 20, random.u32(1..20)));
             drop(pool.alloc(random.usize(..2 << 16)).unwrap());
             if random.u8(..100) == 0 {

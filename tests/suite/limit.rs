@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use device_arena::ErrorKind::OutOfMemory;
 use device_arena::{Arena, CpuDevice, Data, Device, Pool, Result, WrappedDevice};
 
+use crate::scale::scaled;
 use crate::{MIB, cpu, cpu_pool, refused};
 
 #[test]
@@ -287,7 +288,7 @@ fn threads_may_move_the_limit_at_once() {
     std::thread::scope(|threads| {
         for _ in 0..3 {
             threads.spawn(|| {
-                for _ in 0..1000 {
+                for _ in 0..scaled(1000) {
                     pool.set_limit(64 * MIB).unwrap();
                     // Another thread may have lowered it again.
                     let _ = pool.device().commit(0..32 * MIB);

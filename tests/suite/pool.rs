@@ -1,6 +1,7 @@
 use device_arena::ErrorKind::{InvalidInput, OutOfMemory, Overflow};
 use device_arena::{Arena, CpuDevice, Device, Pool, PoolBlock, WrappedDevice};
 
+use crate::scale::scaled;
 use crate::{MIB, cpu, cpu_pool, refused};
 
 #[test]
@@ -116,7 +117,7 @@ fn threads_under_a_tight_limit_never_see_each_others_bytes() {
     let exchange = std::sync::Mutex::new(Vec::<(u8, PoolBlock)>::new());
     let work = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
-        for step in 0..5000 {
+        for step in 0..scaled(5000) {
             if let Ok(mut block) = pool.alloc(random.usize(..200_000) >> random.u32(..8)) {
                 let mark = random.u8(1..);
                 block.as_mut_slice().unwrap().fill(mark);

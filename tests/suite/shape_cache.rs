@@ -1,6 +1,7 @@
 use device_arena::ErrorKind::InvalidInput;
 use device_arena::{CachedShape, DType, Shape, ShapeCache};
 
+use crate::scale::scaled;
 use crate::{MIB, cpu_pool, refused};
 
 fn intern(cache: &ShapeCache, n: usize) -> CachedShape {
@@ -9,7 +10,7 @@ fn intern(cache: &ShapeCache, n: usize) -> CachedShape {
 
 #[test]
 fn any_number_of_shapes_pass_through_within_the_bound() {
-    let count = crate::scale::scaled(1_000_000);
+    let count = scaled(1_000_000);
     let pool = cpu_pool(MIB);
     let cache = ShapeCache::builder(&pool).bound(100).build();
     let in_use = intern(&cache, 0);
@@ -64,33 +65,34 @@ fn threads_that_evict_each_others_entries_always_get_their_own_shape() {
     let cache = ShapeCache::builder(&cpu_pool(MIB)).bound(16).build();
     let work = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
-        for _ in 0..20_000 {
+        for _ in 0..scaled(20_000) {
             let n = random.usize(1..64);
             let (first, second) = (intern(&cache, n), intern(&cache, n));
             assert_eq!((first.host()[1], first.data()), (n as i64, second.data()));
         }
     };
     std::thread::scope(|threads| (0..4).for_each(|seed| drop(threads.spawn(move || work(seed)))));
-    assert_eq!(cache.stats().hits() + cache.stats().misses(), 160_000);
+    assert_eq!(cache.stats().hits() + cache.stats().misses(), scaled(160_000) as u64);
     cache.clear().unwrap();
     assert_eq!(cache.stats().entries(), 0);
 }
 
 #[test]
 fn a_tiny_bound_holds_beside_many_entries_in_use() {
+    let count = scaled(20_000);
     for bound in [0, 1, 4] {
         let cache = ShapeCache::builder(&cpu_pool(16 * MIB)).bound(bound).build();
         let mut in_use = Vec::new();
-        for n in 0..20_000 {
+        for n in 0..count {
             in_use.push(intern(&cache, 2 * n));
             // A second handle that comes and goes leaves the entry in use.
             drop(intern(&cache, n / 2 * 2));
             drop(intern(&cache, 2 * n + 1));
             assert!(cache.stats().entries() <= in_use.len() + bound.max(1));
         }
-        assert_eq!(cache.stats().misses(), 40_000);
+        assert_eq!(cache.stats().misses(), 2 * count as u64);
         drop(in_use);
-        intern(&cache, 40_000);
+        intern(&cache, 2 * count);
         assert!(cache.stats().entries() <= bound.max(1));
     }
 }

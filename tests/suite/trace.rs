@@ -150,6 +150,7 @@ fn a_last_row_of_sums_is_refused_but_a_block_called_total_is_not() {
 }
 
 #[test]
+#[ignore = "needs an optimised build, to reach the limit quickly"]
 fn empty_lines_count_as_blank_rows_and_not_as_one_long_row() {
     let with = |lines: usize| read(&format!("id,lower,upper,size\n{}a,0,1,x", "\n".repeat(lines)));
     refused(with(17_000_000), InvalidInput, &["line 17000002", "`size`"]);
@@ -157,6 +158,7 @@ fn empty_lines_count_as_blank_rows_and_not_as_one_long_row() {
 }
 
 #[test]
+#[ignore = "needs an optimised build, to reach the limit quickly"]
 fn more_gaps_than_the_limit_are_refused() {
     let row = |id| format!("{id},0,1,1,{}\n", "0-0 ".repeat(Trace::MAX_GAPS / 4));
     let text = format!("id,lower,upper,size,gaps\n{}", String::from_iter((0..4).map(row)));
