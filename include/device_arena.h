@@ -63,7 +63,7 @@
 
 #define DA_VERSION_MAJOR 0
 
-#define DA_VERSION_MINOR 3
+#define DA_VERSION_MINOR 4
 
 #define DA_VERSION_PATCH 0
 

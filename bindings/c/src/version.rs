@@ -1,7 +1,7 @@
 //! The version, for the preprocessor and at run time.
 
 pub const DA_VERSION_MAJOR: u32 = 0;
-pub const DA_VERSION_MINOR: u32 = 3;
+pub const DA_VERSION_MINOR: u32 = 4;
 pub const DA_VERSION_PATCH: u32 = 0;
 
 /// This header's version as one number that only grows: 1.2.3 is 1002003.
