@@ -349,4 +349,12 @@ linked! {
         capture(&own_stream(), || on_another_thread(free));
         assert_eq!(pool.stats().live_bytes(), 0);
     }
+
+    fn a_free_on_another_gpus_stream_spares_that_streams_capture(_) {
+        let ((_pool, near), far) = (serve(0, 2 * MIB), own_stream_on(1));
+        let block = filled(&near, 2 * MIB, 1).leak();
+        // SAFETY: the block is live, and freed once.
+        capture(&far, || unsafe { result::free_async(block, far.cu_stream()) }.unwrap());
+        assert!(holds(&filled(&near, 2 * MIB, 2), 2));
+    }
 }

@@ -78,12 +78,8 @@ fn follow_current_context(served: &Served, own: &Stream, handle: Handle) -> Resu
         return Ok(());
     }
     let (_steady, stream) = (own.hold_off_captures(), handle.cast());
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    // SAFETY: a default stream is always alive, and the driver writes one status.
-    let is_eager = unsafe { sys::cuStreamIsCapturing(stream, &mut status) }
-        == CUresult::CUDA_SUCCESS
-        && status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    if !is_eager || own.raw().is_capturing() {
+    // SAFETY: a default stream is always alive.
+    if !unsafe { is_eager(handle) } || own.raw().is_capturing() {
         return Ok(());
     }
     let mut event = ptr::null_mut();
@@ -94,6 +90,17 @@ fn follow_current_context(served: &Served, own: &Stream, handle: Handle) -> Resu
         call!(id, cuEventRecord(*event, stream))?;
         Queue::of(own)?.in_context(|| call!(id, cuStreamWaitEvent(stream, *event, 0)))?
     }
+}
+
+/// Whether the stream runs its work, and is in no capture.
+///
+/// # Safety
+/// As [`find`].
+pub unsafe fn is_eager(handle: Handle) -> bool {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: the stream is alive, and the driver writes one status.
+    let code = unsafe { sys::cuStreamIsCapturing(handle.cast(), &mut status) };
+    code == CUresult::CUDA_SUCCESS && status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
 }
 
 /// Has the last clone of the result destroy the stream. `None` if no pool has seen it.
