@@ -101,7 +101,9 @@ unsafe fn describe(
     // SAFETY: the caller's promise.
     let (name, options) =
         unsafe { (CStr::from_ptr(name), da_device_options::read_options(options)?) };
-    let id: DeviceId = name.to_string_lossy().parse()?;
+    let id: DeviceId = name.to_string_lossy().parse().map_err(|_| {
+        error!(InvalidInput, "{name:?} is not a device; try cpu, cuda:N, pinned:N or file:FOLDER")
+    })?;
     if id.kind() == DeviceKind::OpenCl {
         return Err(error!(
             Unavailable,
