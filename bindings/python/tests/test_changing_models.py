@@ -215,6 +215,36 @@ def test_a_module_of_the_users_is_followed_to_its_variables(
     assert [compare(cache, **PROMPT) for _ in range(2)] == [0, hits]
 
 
+def test_a_module_that_acts_only_in_long_prompts_gets_a_plain_call(
+    llama: PreTrainedModel, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setitem(STEERING, "strength", 1.0)
+    llama.model.embed_tokens = Steered(llama.model.embed_tokens, lambda _: (0, slice(300, None)))
+    cache = PrefixCache(Pool(), llama)
+    assert [compare(cache, **padded(text(0, length))) for length in (40, 200, 400)] == [0, 32, 0]
+    assert list(cache.stats().plain_reasons.values()) == [1]
+
+
+def test_a_trial_sees_what_has_left_the_window(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setitem(STEERING, "strength", 1.0)
+    model = build(transformers.MistralConfig(**SIZES, sliding_window=5))
+    model.model.embed_tokens = Steered(model.model.embed_tokens, lambda _: (0, slice(3, 5)))
+    cache = PrefixCache(Pool(), model)
+    assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 0]
+    assert cache.stats().plain_calls == 2
+
+
+def test_a_growing_chat_needs_a_trial_only_when_it_has_doubled(
+    llama: PreTrainedModel, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    llama.model.embed_tokens = Steered(llama.model.embed_tokens, lambda ids: ids == 0)
+    cache, widths = PrefixCache(Pool(), llama), []
+    monkeypatch.setattr(_cacheable, "check_split", lambda _, width: widths.append(width))
+    for length in 40, 50, 64, 65, 100, 20:
+        compare(cache, **padded(text(0, length)))
+    assert widths == [64, 128]
+
+
 def test_a_call_in_which_the_weights_change_saves_nothing(llama: PreTrainedModel) -> None:
     cache, weight = PrefixCache(Pool(), llama), llama.model.layers[2].mlp.up_proj.weight.data[:8]
 
@@ -265,7 +295,8 @@ def test_another_thread_can_clear_during_any_trial_run(
         patch.setattr(_cacheable, "run", clear_and_run)
         compare(cache, **PROMPT)
     assert len(runs) > 2
-    assert compare(cache, **PROMPT) == 32
+    # A call that was running at a clear saves nothing.
+    assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 32]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -60,10 +60,13 @@ def run(model: Any, past: Any, positions: range) -> None:
         "input_ids": [[(7919 * (at + 1)) % words for at in positions]],
         "position_ids": [list(positions)],
     }
+    options = {cache_argument(model): past, "use_cache": True}
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        options["logits_to_keep"] = 1
     try:
         with torch.no_grad():
             tensors = {name: torch.tensor(it, device=device) for name, it in inputs.items()}
-            model.forward(**tensors, **{cache_argument(model): past}, use_cache=True)
+            model.forward(**tensors, **options)
     except REFUSALS:
         raise
     except Exception as cause:
@@ -101,19 +104,39 @@ def check_model(model: Any) -> None:
         raise Uncacheable("the model is spread over several devices")
 
 
+def trial_width(model: Any, width: int) -> int:
+    """The next power of two that the model can take, so that a growing chat needs few trials."""
+    ample = 1 << (width - 1).bit_length()
+    longest = getattr(model.config, "max_position_embeddings", None) or ample
+    return max(12, width, min(ample, longest))
+
+
 def check_split(model: Any, width: int) -> None:
     """Raises `Uncacheable` unless a prompt of that width gives in parts what it does whole."""
-    whole, split = (transformers.DynamicCache(config=model.config) for _ in range(2))
-    ends = (0, 7, (width := min(max(width, 12), 256)) - 1, width)
-    run(model, whole, range(width))
-    for start, stop in itertools.pairwise(ends):
-        run(model, split, range(start, stop))
-    for one, other in zip(whole.layers, split.layers, strict=True):
-        if getattr(one, "values", None) is not None:
-            noise = max(16 * torch.finfo(one.values.dtype).eps, 2e-3)
-            right, got = (it.values.cpu().float().transpose(0, 2).flatten(1) for it in (one, other))
-            if ((got - right).norm(dim=1) > noise * right.norm(dim=1)).any():
-                raise Uncacheable("the model's result depends on how the prompt is split")
+    whole, split = _values(model, 0, width), _values(model, 0, 7, width - 1, width)
+    for layer, parts in whole.items():
+        noise = max(16 * torch.finfo(parts[0].dtype).eps, 2e-3)
+        right, got = (torch.cat(it).float().flatten(1) for it in (parts, split[layer]))
+        if ((got - right).norm(dim=1) > noise * right.norm(dim=1)).any():
+            raise Uncacheable("the model's result depends on how the prompt is split")
+
+
+def _values(model: Any, *ends: int) -> dict[int, list[torch.Tensor]]:
+    """Each layer's values, token first, for the parts between `ends`. A window would drop some."""
+    seen: dict[int, list[torch.Tensor]] = {}
+
+    def update(keys: torch.Tensor, values: torch.Tensor, layer: int, *rest: Any, **kw: Any) -> Any:
+        seen.setdefault(layer, []).append(values.transpose(0, 2).to("cpu", copy=True))
+        return transformers.DynamicCache.update(past, keys, values, layer, *rest, **kw)
+
+    past = transformers.DynamicCache(config=model.config)
+    past.update = update
+    try:
+        for start, stop in itertools.pairwise(ends):
+            run(model, past, range(start, stop))
+    finally:
+        del past.update
+    return seen
 
 
 def check_wrapper(wrapper: Any) -> None:

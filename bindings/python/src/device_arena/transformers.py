@@ -41,13 +41,15 @@ class PrefixStats(KvStats):
     """Why, with the number of calls for each reason."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class _State:
     """One thing that the model computes, such as with one adapter. It has prefixes of its own."""
 
     fingerprint: Fingerprint
     number: int
     obstacle: str | None
+    tried_width: int = 0
+    """The longest prompt that has been seen to give in parts what it does whole."""
 
     def name_space(self, given: str) -> str:
         return f"{self.number}:{given}"
@@ -148,7 +150,9 @@ class PrefixCache:
             _cacheable.check_model(model)
         batch = _cacheable.read_call(model, inputs.pop("generation_config", None), inputs)
         fingerprint = _fingerprint.take(model)
-        state, kinds, clears = self._find_state(fingerprint, batch.width)
+        state, kinds, clears = self._find_state(fingerprint)
+        if fingerprint.is_foreign and not state.obstacle and batch.width > state.tried_width:
+            self._try_split(state, _cacheable.trial_width(model, batch.width))
         if state.obstacle:
             raise Uncacheable(state.obstacle)
 
@@ -173,7 +177,7 @@ class PrefixCache:
         call.finish()
         return output
 
-    def _find_state(self, fingerprint: Fingerprint, width: int) -> tuple[_State, list[Layers], int]:
+    def _find_state(self, fingerprint: Fingerprint) -> tuple[_State, list[Layers], int]:
         """Also gives the kinds of layer, and the number of clears, that go with the state."""
         with self._lock:
             if found := self._use_state(fingerprint):
@@ -182,8 +186,6 @@ class PrefixCache:
         try:
             _cacheable.check_model(self._model)
             kinds = self._fit_kinds()
-            if fingerprint.is_foreign:
-                _cacheable.check_split(self._model, width)
         except Uncacheable as reason:
             obstacle = str(reason)
         with self._lock:
@@ -198,6 +200,13 @@ class PrefixCache:
                 state = _State(fingerprint, next(self._numbers), obstacle)
                 self._states = [state, *self._states][:_MOST_STATES]
             return state, self._kinds, self._clears
+
+    def _try_split(self, state: _State, width: int) -> None:
+        try:
+            _cacheable.check_split(self._model, width)
+            state.tried_width = max(state.tried_width, width)
+        except Uncacheable as reason:
+            state.obstacle = str(reason)
 
     def _use_state(self, fingerprint: Fingerprint) -> _State | None:
         state = next((it for it in self._states if it.fingerprint == fingerprint), None)
