@@ -21,6 +21,11 @@ conda() {
     touch "$cache/$1/complete"
 }
 
+# Installs conda-forge's PyTorch in the cache's folder `torch`, unless it is there.
+torch_for_cpu() {
+    conda torch python=3.13 pytorch-cpu=2.14.1 numpy
+}
+
 # Installs PyPI's CUDA wheel of PyTorch $1 in the cache's torch-cuda-$1, unless it is there, and
 # makes sure that it has the other packages that are named.
 torch_for_cuda() {

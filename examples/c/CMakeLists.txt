@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.13)
 project(device_arena_examples C CXX)
 
-find_package(device_arena 0.3 REQUIRED)
+find_package(device_arena 0.4 REQUIRED)
 
 add_executable(engine engine.c)
 target_link_libraries(engine PRIVATE device_arena::device_arena)
