@@ -985,6 +985,10 @@ da_status da_pool_watch(const da_pool *pool, da_watcher watcher, void *context);
 // those are the pages that serve its own blocks, other than resizable ones and a KV cache's.
 da_status da_pool_list_pages(const da_pool *pool, da_range_visitor visitor, void *context);
 
+// The same for the pages that would sleep with it: those of its blocks, its KV caches and its
+// descendants, unless they are asleep already.
+da_status da_pool_list_awake_pages(const da_pool *pool, da_range_visitor visitor, void *context);
+
 // The same for the pages of every sleeping pool in its family.
 da_status da_pool_list_sleeping_pages(const da_pool *pool, da_range_visitor visitor, void *context);
 

@@ -402,6 +402,20 @@ fn a_pool_that_another_sleeps_in_can_sleep_but_not_discard() {
 }
 
 #[test]
+fn the_awake_pages_are_those_that_then_sleep() {
+    let (pool, model, host) = pools();
+    let _of_the_parent = pool.alloc(MIB).unwrap();
+    let _of_a_dropped_child = model.child().build().unwrap().alloc(2 * MIB).unwrap();
+    let mut growable = model.growable(8 * MIB).unwrap();
+    growable.resize(MIB).unwrap();
+    let awake = model.awake_pages();
+    assert_eq!(awake.iter().map(Range::len).sum::<usize>(), 3 * MIB);
+    sleep(&model, &host).unwrap();
+    assert_eq!((pool.sleeping_pages(), model.awake_pages()), (awake, vec![]));
+    assert_eq!(pool.awake_pages().iter().map(Range::len).sum::<usize>(), MIB);
+}
+
+#[test]
 fn a_full_target_leaves_the_pool_awake_and_whole() {
     let (pool, model, _) = pools();
     let (block, small) = (marked(&model, 48 * MIB, 1), cpu_pool(30 * MIB));

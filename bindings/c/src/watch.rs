@@ -71,6 +71,18 @@ pub unsafe extern "C" fn da_pool_list_pages(
     unsafe { visit(pool, Pool::held_pages, visitor, context) }
 }
 
+/// The same for the pages that would sleep with it: those of its blocks, its KV caches and its
+/// descendants, unless they are asleep already.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn da_pool_list_awake_pages(
+    pool: Option<&da_pool>,
+    visitor: da_range_visitor,
+    context: *mut c_void,
+) -> da_status {
+    // SAFETY: the header's contract.
+    unsafe { visit(pool, Pool::awake_pages, visitor, context) }
+}
+
 /// The same for the pages of every sleeping pool in its family.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn da_pool_list_sleeping_pages(

@@ -299,3 +299,18 @@ def test_a_model_that_is_loaded_in_a_child_sleeps_with_it(pool: Pool, tmp_path: 
     child.wake()
     for loaded, weight in zip(model.parameters(), saved.parameters(), strict=True):
         assert torch.equal(loaded.cpu(), weight)
+
+
+def test_a_discard_keeps_a_buffer_and_spares_a_capture(pool: Pool) -> None:
+    module, captured, side = torch.nn.Module(), CUDAGraph(), Stream()
+    with pool.child() as child, stream(side):
+        delay()
+        module.register_buffer("table", filled(3), persistent=False)
+    child.sleep_discarding()
+    child.wake()
+    with graph(captured):
+        with pytest.raises(RuntimeError, match="capture"):
+            child.sleep_discarding()
+        output = module.table.clone()
+    captured.replay()
+    assert values(output) == {3}

@@ -297,6 +297,14 @@ def test_a_setting_that_would_register_pages_for_good_is_refused(
 
 
 @pytest.mark.pool
+def test_nccl_is_told_not_to_register_a_graphs_buffers(
+    run_python: Callable[[str], str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.delenv("NCCL_GRAPH_REGISTER", raising=False)
+    assert run_python("import os; print(os.environ['NCCL_GRAPH_REGISTER'])") == "0\n"
+
+
+@pytest.mark.pool
 @pytest.mark.stand_in
 def test_memory_can_be_exported_and_its_pages_still_move() -> None:
     import stand_in

@@ -335,7 +335,7 @@ def test_a_cancelled_wake_ends_on_a_busy_pool(pool: Pool) -> None:
 
 def test_the_manuals_update_of_weights_gives_their_logits(pool: Pool) -> None:
     manual = (Path(__file__).parents[3] / "docs/sleep.md").read_text()
-    [listing] = (it for it in re.findall(r"```python\n(.*?)```", manual, re.S) if "buffers" in it)
+    [listing] = (it for it in re.findall(r"```python\n(.*?)```", manual, re.S) if "# ..." in it)
     with pool.child() as child:
         model = build(CONFIGS["full"]())
     trained = copy.deepcopy(model)
@@ -383,13 +383,60 @@ def test_a_model_sleeps_with_its_child(pool: Pool, tmp_path: Path, way: str) -> 
     assert model.generate(**PROMPT, max_new_tokens=4).equal(expected)
 
 
+@pytest.mark.parametrize("sleeps_first", [False, True])
+@pytest.mark.parametrize("is_root", [False, True])
+def test_a_checkpoint_is_all_that_a_discarded_model_needs(
+    pool: Pool, is_root: bool, sleeps_first: bool
+) -> None:
+    with pool.child() as child, child.child():
+        model = build(CONFIGS["full"]())
+    checkpoint, sleeper = io.BytesIO(), pool if is_root else child
+    torch.save(model.state_dict(), checkpoint)
+    with torch.no_grad():
+        expected = model(**PROMPT).logits.tolist()
+        if sleeps_first:
+            sleeper.sleep(Pool())
+        sleeper.sleep_discarding()
+        sleeper.wake()
+        assert not any(it.any() for it in model.parameters())
+        model.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue())))
+        assert model(**PROMPT).logits.tolist() == expected
+
+
+def test_a_discard_keeps_only_a_modules_small_tensors_that_no_checkpoint_has(pool: Pool) -> None:
+    module, other = torch.nn.Module(), pool.child()
+    with pool.child() as child, torch.inference_mode():
+        module.register_buffer("saved", torch.ones(4))
+        module.register_buffer("cache", mib(17).fill_(1), persistent=False)
+        module.table, module.replaced = torch.arange(12).reshape(3, 4).T[1:], torch.ones(4)
+    child.sleep_discarding()
+    module.replaced = torch.full((4,), 2)
+    other.sleep_discarding(), other.wake()
+    with refused():
+        module.table.sum()
+    child.wake()
+    assert (module.saved.max(), module.cache.max(), module.replaced.min()) == (0, 0, 2)
+    assert module.table.tolist() == [[1, 5, 9], [2, 6, 10], [3, 7, 11]]
+
+
+def test_a_modules_view_of_a_kv_cache_is_not_read(pool: Pool) -> None:
+    cache, layer = KvCache(pool, 1, 4096, max_blocks=200), torch.nn.Module()
+    layer.keys = torch.from_dlpack(cache.raw_plane(0))
+    sequence = cache.lookup()
+    sequence.grow(1)
+    layer.keys[sequence.table()[0]] = 7
+    pool.sleep_discarding()
+    pool.wake()
+    assert layer.keys[sequence.table()[0]].max() == 0
+
+
 def test_a_prefix_cache_keeps_its_prefixes_if_the_weights_are_the_same(pool: Pool) -> None:
     engine, host = pool.child(), Pool()
     weights, prefixes = engine.child(), engine.child()
     with weights:
         model = build(CONFIGS["full"]())
     cache = PrefixCache(prefixes, model)
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = list(model.parameters())
     copies = [it.clone() for it in tensors]
     assert compare(cache, **PROMPT) == 0
 

@@ -182,6 +182,13 @@ impl Sleep {
 }
 
 impl State {
+    /// The pages that have memory, of `top` and its descendants.
+    pub fn awake_pages(&self, top: PoolId) -> RangeSet {
+        let Sleep { owners, absent, .. } = &self.sleep;
+        let within = owners.iter().filter(|(_, pool)| self.budget.is_within(**pool, top));
+        within.flat_map(|(run, _)| absent.missing(run)).collect()
+    }
+
     /// The pools within `top` that have their room, or some memory.
     pub fn not_fully_asleep(&self, top: PoolId) -> Vec<PoolId> {
         let Sleep { owners, absent, .. } = &self.sleep;

@@ -72,6 +72,13 @@ impl Pool {
         self.state().lender.with(present)
     }
 
+    /// The same for the pages that would [sleep](Self::sleep) with it: those of its blocks, its KV
+    /// caches and its descendants, unless they are asleep already.
+    pub fn awake_pages(&self) -> Vec<Range<usize>> {
+        let pool = self.state();
+        pool.lender.with(|state| state.awake_pages(pool.id)).iter().collect()
+    }
+
     /// The same for the pages of every sleeping pool in its family. With these an engine can tell
     /// which of its own objects are asleep.
     pub fn sleeping_pages(&self) -> Vec<Range<usize>> {

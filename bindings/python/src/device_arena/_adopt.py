@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from . import _process
+from . import _process, _torch_shim
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -18,10 +18,10 @@ def plain_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
     attributes = (value for part in module.modules() for value in vars(part).values())
     gradients = (parameter.grad for parameter in module.parameters())
     found = (*module.parameters(), *gradients, *module.buffers(), *attributes)
-    return list({id(it): it for it in found if _is_plain(it)}.values())
+    return list({id(it): it for it in found if is_plain(it)}.values())
 
 
-def _is_plain(it: object) -> bool:
+def is_plain(it: object) -> bool:
     return isinstance(it, torch.Tensor) and is_strided(it) and it.grad_fn is None and has_memory(it)
 
 
@@ -39,6 +39,13 @@ def has_memory(tensor: torch.Tensor) -> bool:
         return False
     end = tensor.storage_offset() * tensor.element_size() + _extent(tensor)
     return bool(end <= tensor.untyped_storage().nbytes())
+
+
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """False for a view of another's memory, such as an array's or a KV cache's."""
+    ask, storage = _torch_shim.load(tensor.device.type).owns_its_memory, tensor.untyped_storage()
+    ask.restype = ctypes.c_bool
+    return bool(storage.resizable() or ask(ctypes.c_void_p(storage._cdata)))
 
 
 def move(tensors: Iterable[torch.Tensor]) -> None:

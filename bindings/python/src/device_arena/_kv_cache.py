@@ -287,7 +287,8 @@ class KvCache:
     def use_on(self, stream: int) -> None:
         """Prepares the cache for work on a CUDA stream other than the default one.
 
-        `stream` is a handle such as `torch.cuda.Stream().cuda_stream`. It must outlive the pool.
+        `stream` is a handle such as `torch.cuda.Stream().cuda_stream`. PyTorch never destroys its
+        streams. Any other library's must outlive the pool.
         """
         library.da_kv_cache_use_on(self._handle, count(stream, "stream"))
 

@@ -24,7 +24,6 @@ from ._library import (
     OutOfMemoryError,
     PoolOptions,
     PoolStats,
-    VisitRange,
     Write,
     library,
     read_size,
@@ -314,7 +313,11 @@ class Pool:
         return _sleep.sleep(self, to)
 
     def sleep_discarding(self) -> _sleep.Slept:
-        """As `sleep`, but saves nothing. Tensors wake as zeros, and KV caches lose prefixes."""
+        """As `sleep`, but tensors wake as zeros, and KV caches lose their prefixes.
+
+        A module's non-persistent buffers, and the tensors that are its attributes, are kept if they
+        are dense and have at most 16 MiB each. `load_state_dict` would not restore them.
+        """
         return _sleep.sleep(self, None)
 
     def wake(self, *, wait: Time = 0) -> None:
@@ -508,14 +511,6 @@ class Pool:
         """The pool that serves this context, for an engine that has been given this one."""
         pools = [cast(Pool, it.pool) for it in _interpreter.open_scopes() if it.label is None]
         return next((it for it in pools if it._family is self._family), self)
-
-    def _pages(self) -> list[range]:
-        """The addresses of the pages that serve the blocks of `_descendants`."""
-        runs: list[range] = []
-        visit = VisitRange(lambda _, start, size: runs.append(range(start, start + size)))
-        for pool in self._descendants():
-            library.da_pool_list_pages(pool._handle, visit, None)
-        return runs
 
     def __repr__(self) -> str:
         if self._parent:

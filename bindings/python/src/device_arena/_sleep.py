@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from . import _waiting
 from ._handle import WokenHandle
-from ._library import Error, OutOfMemoryError, PoolStats, library
+from ._library import Error, OutOfMemoryError, PoolStats, VisitRange, library
 
 if TYPE_CHECKING:
     from ._pool import Pool
@@ -100,7 +100,7 @@ def sleep(pool: "Pool", target: "Pool | None") -> Slept:
         handles = [it.handle for it in private] if pool._parent else []
         # Only a saved one can be brought back if the pool itself is refused.
         order = [*handles, pool._handle] if target else [pool._handle, *handles]
-        with _guarding(pool, [it.handle for it in private] + _handles_within(pool)):
+        with _guarding(pool, [it.handle for it in private] + [pool._handle]):
             try:
                 parts = [_put_to_sleep(it, target) for it in order]
             except BaseException:
@@ -112,8 +112,13 @@ def sleep(pool: "Pool", target: "Pool | None") -> Slept:
     return Slept(sum(it.freed_bytes for it in parts), sum(it.saved_bytes for it in parts))
 
 
-def _handles_within(pool: "Pool") -> list[c_void_p]:
-    return [it._handle for it in pool._descendants()]
+def awake_pages(*handles: c_void_p) -> list[range]:
+    """The addresses of the pages that would sleep with these pools."""
+    runs: list[range] = []
+    visit = VisitRange(lambda _, start, size: runs.append(range(start, start + size)))
+    for handle in handles:
+        library.da_pool_list_awake_pages(handle, visit, None)
+    return runs
 
 
 def _join_nap(pool: "Pool", target: "Pool | None") -> list[PrivatePool]:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from . import _garbage, _interpreter, _sleep, _torch_shim
+from ._buffers import Buffers
 from ._library import AsleepError, Error
 from ._pool import Pool
 
@@ -38,6 +39,7 @@ class Engine:
     def __init__(self, kind: str) -> None:
         self._kind, self._shim = kind, _torch_shim.load(kind)
         self._graphs = _Graphs() if kind == "cuda" else None
+        self._buffers = Buffers(kind)
 
     def _serves(self, pool: Pool) -> bool:
         return pool.device.startswith(self._kind)
@@ -69,9 +71,12 @@ class Engine:
         found.check_opaque(pool)
         pin = c_void_p(id(found))
         try:
-            # Other threads' calls are refused from now on, and not only after the copies.
-            for part in parts:
-                self._shim.guard_held(part, *found.addresses, pin)
+            # No other thread is then copying the buffers when their pages go.
+            with _sleep.bookkeeping:
+                self._buffers.save(_sleep.awake_pages(*parts))
+                # Other threads' calls are refused from now on, and not only after the copies.
+                for part in parts:
+                    self._shim.guard_held(part, *found.addresses, pin)
             yield
         finally:
             try:
@@ -85,9 +90,11 @@ class Engine:
 
     def settle(self, pool: Pool) -> None:
         if self._serves(pool):
-            self._shim.settle(pool._handle)
-            if self._graphs:
-                self._graphs.settle(pool)
+            with _sleep.bookkeeping:
+                self._shim.settle(pool._handle)
+                if self._graphs:
+                    self._graphs.settle(pool)
+                self._buffers.restore()
 
 
 class _PrivatePools(c_void_p):
@@ -141,7 +148,8 @@ class _Found:
             self._storages[it._cdata] = it
 
     def check_opaque(self, pool: Pool) -> None:
-        if self._opaque and any(it in run for run in pool._pages() for it in self._opaque):
+        pages = _sleep.awake_pages(pool._handle) if self._opaque else []
+        if any(it in run for run in pages for it in self._opaque):
             raise Error(
                 "the pool has an mkldnn tensor, which PyTorch would use unchecked while it is "
                 "asleep; call to_dense() on it, or make it outside the pool"

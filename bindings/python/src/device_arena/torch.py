@@ -110,19 +110,13 @@ def _adopt_into_children(module: torch.nn.Module) -> None:
         child = pool._serving()
         if child is pool or not child._parent:
             continue
-        pages, moving = child._pages(), []
+        pages, moving = _sleep.awake_pages(child._handle), []
         for it in _adopt.plain_tensors(module):
             if it.device == device and not any(it.data_ptr() in run for run in pages):
                 is_outside = it.data_ptr() not in pool._family.addresses
-                if is_outside or _owns_its_memory(it):
+                if is_outside or _adopt.owns_its_memory(it):
                     moving.append(it)
         _adopt.move(moving)
-
-
-def _owns_its_memory(tensor: torch.Tensor) -> bool:
-    ask, storage = _torch_shim.load(tensor.device.type).owns_its_memory, tensor.untyped_storage()
-    ask.restype = ctypes.c_bool
-    return bool(storage.resizable() or ask(ctypes.c_void_p(storage._cdata)))
 
 
 @functools.cache
@@ -170,6 +164,8 @@ def _use_on_gpu(pool: Pool, gpu: int) -> None:
         for name in _NCCL_HOOK, _NCCL_HOOK.removeprefix("TORCH_"):
             if os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true"):
                 raise Error(f"{name} would have NCCL use pages after they have moved; unset it")
+        # NCCL would register a graph's buffers, and go on using their old pages after a sleep.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     use_pool = _torch_shim.load("cuda").use_pool
     use_pool.restype = ctypes.c_bool
     if not use_pool(pool._handle, gpu):

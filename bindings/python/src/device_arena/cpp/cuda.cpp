@@ -529,5 +529,8 @@ EXPORT const da_pool *take_private_pool(std::vector<PrivatePool> *list,
 
 EXPORT void drop_private_pools(std::vector<PrivatePool> *list) { delete list; }
 
+// The graph captures that are under way, on any thread.
+EXPORT int count_captures() { return PrivatePools::captures; }
+
 // What this thread frees meanwhile stays allocated for good.
 EXPORT void ignore_frees(bool value) { ignores_frees = value; }

@@ -9,7 +9,7 @@
 
 #include "library.h"
 
-// Runs of pages, as da_pool_list_pages or da_pool_list_sleeping_pages gives them.
+// Runs of pages, as da_pool_list_awake_pages or da_pool_list_sleeping_pages gives them.
 class Pages {
   public:
     Pages(decltype(&da_pool_list_pages) list, const da_pool *pool) {
@@ -109,10 +109,10 @@ class Guarded {
 
 inline Guarded &guarded = *new Guarded;
 
-// For those of the storages that are on the pool's own pages, at least until `unpin`.
+// For those of the storages that would sleep with the pool, at least until `unpin`.
 EXPORT void guard_held(const da_pool *pool, c10::StorageImpl *const *storages, size_t count,
                        const void *pin) {
-    guarded.add({DA(da_pool_list_pages), pool}, storages, count, pin);
+    guarded.add({DA(da_pool_list_awake_pages), pool}, storages, count, pin);
 }
 
 // For those that are on its family's sleeping pages.
