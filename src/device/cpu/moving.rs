@@ -40,7 +40,7 @@ impl Pages {
             // SAFETY: it is a whole page of the claim.
             unsafe { system::is_locked(self.claim.at(run.start..run.start + self.page.get())) }
         };
-        if system::may_fail_half_way() || to.iter().any(is_locked) {
+        if !system::can_move() || to.iter().any(is_locked) {
             return Ok(false);
         }
         let undo = scopeguard::guard((), |()| {

@@ -80,8 +80,8 @@ pub unsafe fn back(_: Pages) -> Result<()> {
 
 #[cfg(target_os = "linux")]
 pub use linux::{
-    Move, absent_bytes, collapse, discard, is_locked, map_anew, may_fail_half_way, move_pages,
-    populate, split, zero_sparingly,
+    Move, absent_bytes, can_move, collapse, discard, is_locked, map_anew, move_pages, populate,
+    split, zero_sparingly,
 };
 
 /// Returns the pages, which nothing uses. Outside Linux `MADV_DONTNEED` promises nothing, but a
@@ -102,6 +102,8 @@ mod linux {
     const MADV_DONTNEED_LOCKED: c_int = 24;
     const MADV_COLLAPSE: c_int = 25;
     const MREMAP_DONTUNMAP: c_int = 4;
+
+    const MOVE: c_int = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | MREMAP_DONTUNMAP;
 
     unsafe fn advise(pages: Pages, advice: c_int) -> Result<()> {
         // SAFETY: the caller's promise.
@@ -193,13 +195,44 @@ mod linux {
         }
     }
 
-    /// Under strict overcommit a move is charged for after its target is unmapped. If another process
-    /// took the last memory just then, the claim would have a gap that any `mmap` could fill.
-    pub fn may_fail_half_way() -> bool {
-        static IS_STRICT: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-            std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
-        });
-        *IS_STRICT
+    /// Whether a move is sure to leave no gap in the claim, which any `mmap` could fill.
+    pub fn can_move() -> bool {
+        static CAN_MOVE: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| !is_overcommit_strict() && a_move_keeps_its_source());
+        *CAN_MOVE
+    }
+
+    /// A move is then charged for after its target is unmapped, and fails half-way if another process
+    /// takes the last memory just then.
+    fn is_overcommit_strict() -> bool {
+        std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
+    }
+
+    /// Tries it on two new pages. qemu's user mode accepts `MREMAP_DONTUNMAP`, and then takes the
+    /// source for unmapped.
+    fn a_move_keeps_its_source() -> bool {
+        let page = page_size();
+        // SAFETY: the pages are new, and the source is not touched once it may be another's. It holds
+        // an empty path, so `access` fails with `EFAULT` only if it cannot read that.
+        unsafe {
+            let source = libc::mmap(std::ptr::null_mut(), 2 * page, OPEN, PRIVATE, -1, 0);
+            if source == libc::MAP_FAILED {
+                return false;
+            }
+            let target = source.byte_add(page);
+            let has_moved = libc::mremap(source, page, page, MOVE, target) == target;
+            libc::access(source.cast(), libc::F_OK);
+            let is_kept = !failed_with(libc::EFAULT);
+            if is_kept {
+                libc::munmap(source, page);
+            }
+            libc::munmap(target, page);
+            has_moved && is_kept
+        }
+    }
+
+    fn failed_with(code: c_int) -> bool {
+        Error::last_os_error().raw_os_error() == Some(code)
     }
 
     pub enum Move {
@@ -215,7 +248,6 @@ mod linux {
     pub unsafe fn move_pages(from: Pages, to: Pages) -> Move {
         let (source, len) = (from.as_ptr().cast(), from.len());
         let target: *mut libc::c_void = to.as_ptr().cast();
-        let failed_with = |code| Error::last_os_error().raw_os_error() == Some(code);
         // SAFETY: the caller's promise.
         unsafe {
             // Most kernels unmap the target before they find that the source is several mappings,
@@ -225,8 +257,7 @@ mod linux {
             if !failed_with(libc::ENOMEM) {
                 return Move::Refused;
             }
-            let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | MREMAP_DONTUNMAP;
-            if libc::mremap(source, len, len, flags, target) == target {
+            if libc::mremap(source, len, len, MOVE, target) == target {
                 Move::Done
             } else if failed_with(libc::EINVAL)
                 || (!map_closed(to, libc::MAP_FIXED_NOREPLACE) && failed_with(libc::EEXIST))
