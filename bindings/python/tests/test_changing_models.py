@@ -17,6 +17,7 @@ from test_transformers import SIZES, build, compare, padded, text
 from transformers import PreTrainedModel, masking_utils
 from transformers.models.llama import modeling_llama
 
+import device_arena.torch
 from device_arena import Pool, _cacheable, _checksum, _fingerprint
 from device_arena.transformers import PrefixCache, disable_prefix_cache, enable_prefix_cache
 
@@ -232,6 +233,18 @@ def test_a_trial_sees_what_has_left_the_window(monkeypatch: pytest.MonkeyPatch) 
     cache = PrefixCache(Pool(), model)
     assert [compare(cache, **PROMPT) for _ in range(2)] == [0, 0]
     assert cache.stats().plain_calls == 2
+
+
+def test_a_trials_memory_grows_only_as_the_prompt_does(llama: PreTrainedModel) -> None:
+    def peak(width: int) -> int:
+        device_arena.torch.use(pool := Pool())
+        try:
+            _cacheable.check_split(llama, width)
+        finally:
+            device_arena.torch.stop_using(pool)
+        return pool.stats().live_peak
+
+    assert peak(2048) < 5 * peak(512)
 
 
 def test_a_growing_chat_needs_a_trial_only_when_it_has_doubled(

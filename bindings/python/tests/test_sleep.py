@@ -403,19 +403,23 @@ def test_a_checkpoint_is_all_that_a_discarded_model_needs(
         assert model(**PROMPT).logits.tolist() == expected
 
 
-def test_a_discard_keeps_only_a_modules_small_tensors_that_no_checkpoint_has(pool: Pool) -> None:
+def test_a_discard_keeps_only_a_modules_tensors_that_no_checkpoint_has(pool: Pool) -> None:
     module, other = torch.nn.Module(), pool.child()
     with pool.child() as child, torch.inference_mode():
         module.register_buffer("saved", torch.ones(4))
-        module.register_buffer("cache", mib(17).fill_(1), persistent=False)
+        module.register_buffer("mask", mib(17).fill_(1), persistent=False)
         module.table, module.replaced = torch.arange(12).reshape(3, 4).T[1:], torch.ones(4)
+    child.sleep(Pool())
+    with pytest.raises(Error, match="wake the pool before"):
+        child.sleep_discarding()
+    child.wake()
     child.sleep_discarding()
     module.replaced = torch.full((4,), 2)
     other.sleep_discarding(), other.wake()
     with refused():
         module.table.sum()
     child.wake()
-    assert (module.saved.max(), module.cache.max(), module.replaced.min()) == (0, 0, 2)
+    assert (module.saved.max(), module.mask.min(), module.replaced.min()) == (0, 1, 2)
     assert module.table.tolist() == [[1, 5, 9], [2, 6, 10], [3, 7, 11]]
 
 

@@ -1,7 +1,7 @@
 """Keeps a module's tensors that no checkpoint has, such as rotary frequencies, through a discard.
 
-`load_state_dict` would leave them as zeros, and the model would give wrong logits. They are copied
-before every sleep, since a pool that is already asleep can be discarded too.
+`load_state_dict` would leave them as zeros, and the model would give wrong logits. A pool that is
+already asleep can be discarded too, so a sleep that saves its pages also copies the small ones.
 """
 
 import contextlib
@@ -11,19 +11,20 @@ from collections.abc import Iterator
 
 import torch
 
-from . import _adopt, _garbage, _torch_shim
+from . import _adopt, _torch_shim
 from ._library import Error
 
-_LARGEST = 16 << 20
-"""The bytes of one tensor. A larger one is taken for a cache, which a discard is meant to free."""
+_SMALL = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Copy:
     tensor: weakref.ref[torch.Tensor]
     addresses: range
-    contents: torch.Tensor
-    """On Python's heap, and so in no pool."""
+    contents: torch.Tensor | None
+    """On Python's heap, and so in no pool. None if only the pool's own saved copy has them."""
+    home: bytes
+    """The path of the pool that it fell asleep with."""
 
 
 class Buffers:
@@ -33,15 +34,26 @@ class Buffers:
         self._kind = kind
         self._copies: set[_Copy] = set()
 
-    def save(self, pages: list[range]) -> None:
+    def check_discard(self, path: bytes) -> None:
+        """Raises if discarding this sleeping pool could lose the only copy of one."""
+        homes = (it.home for it in self._copies if it.contents is None and it.tensor() is not None)
+        if path.startswith(tuple(homes)):
+            raise Error(
+                "the pool's saved copy is the only one of a large tensor that no checkpoint has; "
+                "wake the pool before you discard it"
+            )
+
+    def save(
+        self, modules: list[torch.nn.Module], pages: list[range], home: bytes, is_discarding: bool
+    ) -> None:
         """Copies those that are awake, and on these pages."""
         with torch._C.DisableTorchFunction():
-            found = {id(it): it for it in self._candidates(pages)}.values()
+            found = {id(it): it for it in self._candidates(modules, pages)}.values()
             for device in {it.device for it in found if it.is_cuda}:
                 if _torch_shim.load("cuda").count_captures():
                     raise Error(f"{device}: a pool cannot sleep or wake during graph capture")
                 torch.cuda.synchronize(device)
-            self._copies |= {_copy_of(it) for it in found}
+            self._copies |= {_copy_of(it, home, is_discarding) for it in found}
 
     def restore(self) -> None:
         """Writes back those that have woken."""
@@ -50,15 +62,16 @@ class Buffers:
                 if _put_back(copy):
                     self._copies.discard(copy)
 
-    def _candidates(self, pages: list[range]) -> Iterator[torch.Tensor]:
-        for module in _garbage.instances_of(torch.nn.Module, frozen_too=True):
+    def _candidates(
+        self, modules: list[torch.nn.Module], pages: list[range]
+    ) -> Iterator[torch.Tensor]:
+        for module in modules:
             for tensor in _outside_checkpoints(module):
                 # One that is asleep already raises.
                 with contextlib.suppress(RuntimeError):
                     if tensor.device.type == self._kind and _adopt.is_plain(tensor):
-                        span = _adopt.span(tensor)
-                        is_inside = any(span.start in it for it in pages)
-                        if is_inside and len(span) <= _LARGEST and _adopt.owns_its_memory(tensor):
+                        is_inside = any(tensor.data_ptr() in it for it in pages)
+                        if is_inside and _adopt.owns_its_memory(tensor):
                             yield tensor
 
 
@@ -77,10 +90,12 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return view.set_(storage, addresses.start - storage.data_ptr(), (len(addresses),))
 
 
-def _copy_of(tensor: torch.Tensor) -> _Copy:
-    addresses = _adopt.span(tensor)
-    contents = torch.frombuffer(bytearray(len(addresses)), dtype=torch.uint8)
-    return _Copy(weakref.ref(tensor), addresses, contents.copy_(_bytes_of(tensor)))
+def _copy_of(tensor: torch.Tensor, home: bytes, is_discarding: bool) -> _Copy:
+    addresses, contents = _adopt.span(tensor), None
+    if is_discarding or len(addresses) <= _SMALL:
+        contents = torch.frombuffer(bytearray(len(addresses)), dtype=torch.uint8)
+        contents.copy_(_bytes_of(tensor))
+    return _Copy(weakref.ref(tensor), addresses, contents, home)
 
 
 def _put_back(copy: _Copy) -> bool:
@@ -90,6 +105,6 @@ def _put_back(copy: _Copy) -> bool:
             addresses = _adopt.span(tensor)
         except RuntimeError:
             return False
-        if addresses == copy.addresses:
+        if copy.contents is not None and addresses == copy.addresses:
             _bytes_of(tensor).copy_(copy.contents)
     return True

@@ -113,7 +113,9 @@ def trial_width(model: Any, width: int) -> int:
 
 def check_split(model: Any, width: int) -> None:
     """Raises `Uncacheable` unless a prompt of that width gives in parts what it does whole."""
-    whole, split = _values(model, 0, width), _values(model, 0, 7, width - 1, width)
+    # A part's mask has a row for each of its tokens, so the parts are short.
+    ends = (0, *range(7, width - 1, 128), width - 1, width)
+    whole, split = _values(model, 0, width), _values(model, *ends)
     for layer, parts in whole.items():
         noise = max(16 * torch.finfo(parts[0].dtype).eps, 2e-3)
         right, got = (torch.cat(it).float().flatten(1) for it in (parts, split[layer]))

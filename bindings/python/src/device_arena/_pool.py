@@ -315,8 +315,8 @@ class Pool:
     def sleep_discarding(self) -> _sleep.Slept:
         """As `sleep`, but tensors wake as zeros, and KV caches lose their prefixes.
 
-        A module's non-persistent buffers, and the tensors that are its attributes, are kept if they
-        are dense and have at most 16 MiB each. `load_state_dict` would not restore them.
+        A module's non-persistent buffers, and the dense tensors that are its attributes, are kept
+        in the process's heap. `load_state_dict` would not restore them.
         """
         return _sleep.sleep(self, None)
 

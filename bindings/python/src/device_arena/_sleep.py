@@ -61,7 +61,9 @@ class Engine(Protocol):
     def prepare(self, pool: "Pool") -> None:
         """The pool is about to sleep."""
 
-    def guard(self, pool: "Pool", parts: list[c_void_p]) -> contextlib.AbstractContextManager[None]:
+    def guard(
+        self, pool: "Pool", parts: list[c_void_p], is_discarding: bool
+    ) -> contextlib.AbstractContextManager[None]:
         """Makes the tensors in these pools refuse to be used, around their falling asleep."""
 
     def settle(self, pool: "Pool") -> None:
@@ -100,7 +102,7 @@ def sleep(pool: "Pool", target: "Pool | None") -> Slept:
         handles = [it.handle for it in private] if pool._parent else []
         # Only a saved one can be brought back if the pool itself is refused.
         order = [*handles, pool._handle] if target else [pool._handle, *handles]
-        with _guarding(pool, [it.handle for it in private] + [pool._handle]):
+        with _guarding(pool, [it.handle for it in private] + [pool._handle], target):
             try:
                 parts = [_put_to_sleep(it, target) for it in order]
             except BaseException:
@@ -234,7 +236,7 @@ def _undone_on_failure(pool: "Pool", private: list[c_void_p]) -> Iterator[None]:
         woken = [it for it in private if not _sleeps(it)]
         if nap and woken and _sleeps(pool._handle):
             # Another pool's sleep or wake may have let go of their tensors meanwhile.
-            with _falling(pool), _guarding(pool, woken):
+            with _falling(pool), _guarding(pool, woken, nap.target):
                 for handle in woken:
                     # One that stays awake has lost nothing.
                     with contextlib.suppress(Error):
@@ -254,10 +256,10 @@ def _falling(pool: "Pool") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _guarding(pool: "Pool", parts: list[c_void_p]) -> Iterator[None]:
+def _guarding(pool: "Pool", parts: list[c_void_p], target: "Pool | None") -> Iterator[None]:
     with contextlib.ExitStack() as guards:
         for engine in engines:
-            guards.enter_context(engine.guard(pool, parts))
+            guards.enter_context(engine.guard(pool, parts, is_discarding=target is None))
         yield
 
 

@@ -62,7 +62,7 @@ class Engine:
             self._graphs.prepare_for_sleep(pool)
 
     @contextlib.contextmanager
-    def guard(self, pool: Pool, parts: list[c_void_p]) -> Iterator[None]:
+    def guard(self, pool: Pool, parts: list[c_void_p], is_discarding: bool) -> Iterator[None]:
         if not self._serves(pool):
             yield
             return
@@ -73,7 +73,10 @@ class Engine:
         try:
             # No other thread is then copying the buffers when their pages go.
             with _sleep.bookkeeping:
-                self._buffers.save(_sleep.awake_pages(*parts))
+                path, pages = _full_path(pool), _sleep.awake_pages(*parts)
+                if is_discarding and pool.is_asleep:
+                    self._buffers.check_discard(path)
+                self._buffers.save(found.modules, pages, path, is_discarding)
                 # Other threads' calls are refused from now on, and not only after the copies.
                 for part in parts:
                     self._shim.guard_held(part, *found.addresses, pin)
@@ -120,8 +123,9 @@ class _Found:
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._opaque: list[int] = []
         fresh = _garbage.instances_of(
-            torch.Tensor, torch.UntypedStorage, torch.jit.ScriptModule, frozen_too=True
+            torch.Tensor, torch.UntypedStorage, torch.nn.Module, frozen_too=True
         )
+        self.modules = [it for it in fresh if issubclass(type(it), torch.nn.Module)]
         seen = dict[int, object]()
         with torch._C.DisableTorchFunction():
             while fresh:
