@@ -158,7 +158,7 @@ def main() -> None:
     results = {}
     for name in arguments.allocators:
         environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": SETTINGS[name]}
-        command = [sys.executable, *sys.argv, "--as-child", name]
+        command = [sys.executable, __file__, "--as-child", name, *sys.argv[1:]]
         results[name] = json.loads(subprocess.check_output(command, env=environment))
     for title in next(iter(results.values())):
         show(title, {name: tables[title] for name, tables in results.items()})

@@ -143,7 +143,9 @@ def main() -> None:
         return
     results, summary = [], []
     for allocator in ("pytorch", "pool"):
-        output = subprocess.check_output([sys.executable, *sys.argv, "--as-child", allocator])
+        output = subprocess.check_output(
+            [sys.executable, __file__, "--as-child", allocator, *sys.argv[1:]]
+        )
         figures = json.loads(output.splitlines()[-1])
         results.append(torch.tensor(figures["results"]))
         summary.append(f"{allocator} {figures['seconds']:.2f} s, {figures['held'] >> 20} MiB")

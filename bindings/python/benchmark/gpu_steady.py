@@ -106,7 +106,7 @@ def main() -> None:
         return
     for name, setting in SETTINGS.items():
         environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": setting}
-        command = [sys.executable, *sys.argv, "--as-child", name]
+        command = [sys.executable, __file__, "--as-child", name, *sys.argv[1:]]
         results = json.loads(subprocess.check_output(command, env=environment))
         show(name, results, list(CALLS) if arguments.stand_in else ["ms"])
 
