@@ -103,7 +103,7 @@ fn arena_reset(arena: &mut Arena) {
 #[library_benchmark]
 #[bench::ten_live(pool(10))]
 #[bench::a_thousand_live(pool(1000))]
-#[bench::a_million_live(pool(1_000_000))]
+#[bench::a_hundred_thousand_live(pool(100_000))]
 #[bench::diagnostics_off_again(pool_that_used_diagnostics())]
 #[bench::recording(recording_pool())]
 fn pool_alloc_and_free(pool: &Pool) {
@@ -112,7 +112,7 @@ fn pool_alloc_and_free(pool: &Pool) {
 
 // Eight blocks, of which each step replaces one with a block of another size.
 #[library_benchmark]
-#[bench::a_million_live(pool(1_000_000))]
+#[bench::a_hundred_thousand_live(pool(100_000))]
 fn pool_replace(pool: &Pool) {
     let (mut blocks, mut step) = ([const { None }; 8], 0usize);
     repeat(|_| {
