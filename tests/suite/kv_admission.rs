@@ -307,7 +307,10 @@ fn threads_that_wait_are_all_admitted_and_never_refused_their_room() {
 }
 
 fn page() -> usize {
-    cpu().page_size().unwrap().get()
+    // Opening a device is slow under qemu.
+    static PAGE: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| cpu().page_size().unwrap().get());
+    *PAGE
 }
 
 /// A cache whose blocks have one token each.

@@ -19,7 +19,10 @@ fn wrapped(len: usize) -> Box<dyn Device> {
 }
 
 fn page() -> usize {
-    cpu().page_size().unwrap().get()
+    // Opening a device is slow under qemu.
+    static PAGE: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| cpu().page_size().unwrap().get());
+    *PAGE
 }
 
 /// Each block has one token of `stride` bytes.
