@@ -288,10 +288,12 @@ mod linux {
     /// Fills the resident pages with zeros, and discards the rest, which may be in swap. The pages
     /// are open, and nothing else refers to them. False if they have to be filled after all.
     pub unsafe fn zero_sparingly(pages: Pages) -> bool {
-        let (page, mut states) = (page_size(), [0u8; 4096]);
+        // There is room for pages of 4 KiB, which qemu reports whatever its guest's are.
+        const STEP: usize = 16 << 20;
+        let (page, mut states) = (page_size(), [0u8; STEP / 4096]);
         let mut done = 0;
         while done < pages.len() {
-            let len = (pages.len() - done).min(states.len() * page);
+            let len = (pages.len() - done).min(STEP);
             // SAFETY: the caller's promise, and `states` has a byte for each page.
             unsafe {
                 let start = pages.cast::<u8>().add(done).as_ptr().cast();
