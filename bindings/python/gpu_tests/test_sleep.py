@@ -11,7 +11,7 @@ import torch
 from tensors import MIB, delay, empty, filled, limit_to, values
 from torch.cuda import CUDAGraph, Stream, graph, memory_allocated, memory_reserved, stream
 
-from device_arena import AsleepError, OutOfMemoryError, Pool, _sleep
+from device_arena import AsleepError, Error, OutOfMemoryError, Pool, _sleep
 
 pytestmark = pytest.mark.pool
 
@@ -309,7 +309,7 @@ def test_a_discard_keeps_a_buffer_and_spares_a_capture(pool: Pool) -> None:
     child.sleep_discarding()
     child.wake()
     with graph(captured):
-        with pytest.raises(RuntimeError, match="capture"):
+        with pytest.raises(Error, match="capture"):
             child.sleep_discarding()
         output = module.table.clone()
     captured.replay()
