@@ -1,8 +1,8 @@
 //! Tells AddressSanitizer which host bytes belong to a block. In any other build, does nothing.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::{Data, Device};
 
@@ -17,10 +17,21 @@ pub(crate) fn gap(device: &dyn Device, limited: bool) -> usize {
     )
 }
 
+static PAUSES: AtomicUsize = AtomicUsize::new(0);
+
+/// Poisons nothing until the result is dropped. That is for copies of whole pages, on which other
+/// threads may free blocks.
+pub(crate) fn pause() -> impl Drop {
+    PAUSES.fetch_add(1, SeqCst);
+    scopeguard::guard((), |()| _ = PAUSES.fetch_sub(1, SeqCst))
+}
+
 /// Makes any access to `range` of the memory at `base` an error.
 #[inline]
 pub(crate) fn forbid(base: Data, range: Range<usize>) {
-    mark(base, range, true);
+    if ENABLED && PAUSES.load(SeqCst) == 0 {
+        mark(base, range, true);
+    }
 }
 
 /// Undoes [`forbid`].

@@ -13,6 +13,7 @@ use scopeguard::ScopeGuard;
 
 use crate::align::Alignment;
 use crate::device::pages::HUGE_PAGE;
+use crate::device::poison;
 use crate::error::Result;
 use crate::lender::PoolId;
 use crate::range_set::RangeSet;
@@ -62,6 +63,7 @@ pub fn overlap<T: Send>(
     copy: impl Fn(&mut T) -> Result<()> + Sync,
     mut finish: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
+    let _no_poison = poison::pause();
     let mut prepared = batches.into_iter().map(prepare);
     let (mut copied, mut next) = (None, prepared.next().transpose()?);
     while let Some(mut batch) = next {
