@@ -361,7 +361,7 @@ fn a_pool_can_sleep_in_a_relative_under_one_limit() {
 fn a_target_needs_no_pages_but_the_sleeper_does() {
     let (_, model, _) = pools();
     let block = marked(&model, 6 * MIB, 1);
-    let fixed = Pool::new(WrappedDevice::from_slice(vec![0; 6 * MIB + 256].leak())).unwrap();
+    let fixed = Pool::new(WrappedDevice::from_vec(vec![0; 6 * MIB + 256])).unwrap();
     sleep(&model, &fixed).unwrap();
     refused(sleep(&fixed, &cpu_pool(MIB)), ErrorKind::Unavailable, &["without pages"]);
     model.wake().unwrap();
