@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import itertools
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -73,6 +74,24 @@ def run(model: Any, past: Any, positions: range) -> None:
         raise Uncacheable(f"a trial run of the model raised {type(cause).__name__}") from cause
 
 
+def run_watched(
+    model: Any, ends: Iterable[int], watch: Callable[[torch.Tensor, torch.Tensor, int], None]
+) -> None:
+    """Runs the parts between `ends`, and shows `watch` each layer's new keys and values."""
+
+    def update(keys: torch.Tensor, values: torch.Tensor, layer: int, *rest: Any, **kw: Any) -> Any:
+        watch(keys, values, layer)
+        return transformers.DynamicCache.update(past, keys, values, layer, *rest, **kw)
+
+    past = transformers.DynamicCache(config=model.config)
+    past.update = update
+    try:
+        for start, stop in itertools.pairwise(ends):
+            run(model, past, range(start, stop))
+    finally:
+        del past.update
+
+
 def check_model(model: Any) -> None:
     """Raises `Uncacheable` if the model's kind rules a cache out."""
     config, arguments = model.config, inspect.signature(model.forward).parameters
@@ -127,17 +146,10 @@ def _values(model: Any, *ends: int) -> dict[int, list[torch.Tensor]]:
     """Each layer's values, token first, for the parts between `ends`. A window would drop some."""
     seen: dict[int, list[torch.Tensor]] = {}
 
-    def update(keys: torch.Tensor, values: torch.Tensor, layer: int, *rest: Any, **kw: Any) -> Any:
+    def watch(_keys: torch.Tensor, values: torch.Tensor, layer: int) -> None:
         seen.setdefault(layer, []).append(values.transpose(0, 2).to("cpu", copy=True))
-        return transformers.DynamicCache.update(past, keys, values, layer, *rest, **kw)
 
-    past = transformers.DynamicCache(config=model.config)
-    past.update = update
-    try:
-        for start, stop in itertools.pairwise(ends):
-            run(model, past, range(start, stop))
-    finally:
-        del past.update
+    run_watched(model, ends, watch)
     return seen
 
 

@@ -76,19 +76,13 @@ class _Enough(BaseException):
 def _probe(model: Any, last_layer: int | None) -> list[int]:
     seen: list[torch.Tensor] = []
 
-    def update(keys: torch.Tensor, values: torch.Tensor, layer: int, *rest: Any, **kw: Any) -> Any:
+    def watch(keys: torch.Tensor, values: torch.Tensor, layer: int) -> None:
         seen.extend(it.clone(memory_format=torch.contiguous_format) for it in (keys, values))
         if layer == last_layer:
             raise _Enough
-        return transformers.DynamicCache.update(past, keys, values, layer, *rest, **kw)
 
-    past = transformers.DynamicCache(config=model.config)
-    past.update = update
-    try:
-        with contextlib.suppress(_Enough):
-            _cacheable.run(model, past, range(3))
-    finally:
-        del past.update
+    with contextlib.suppress(_Enough):
+        _cacheable.run_watched(model, (0, 3), watch)
     return _checksum.of([it for it in seen if it.numel()])
 
 
