@@ -16,7 +16,7 @@ use device_arena::{
 
 use crate::kv_cache::{grown, prompt, publish};
 use crate::scale::scaled;
-use crate::{MIB, cpu, cpu_pool, refused};
+use crate::{MIB, cpu, cpu_pool, page, refused};
 
 const BLOCK: usize = 1 << 16;
 
@@ -304,13 +304,6 @@ fn threads_that_wait_are_all_admitted_and_never_refused_their_room() {
     std::thread::scope(|threads| (0..4).for_each(|seed| drop(threads.spawn(move || work(seed)))));
     assert_eq!(pool.available(), 24 * BLOCK);
     pool.check();
-}
-
-fn page() -> usize {
-    // Opening a device is slow under qemu.
-    static PAGE: std::sync::LazyLock<usize> =
-        std::sync::LazyLock::new(|| cpu().page_size().unwrap().get());
-    *PAGE
 }
 
 /// A cache whose blocks have one token each.

@@ -12,17 +12,10 @@ use device_arena::{
 
 use crate::kv_cache::{grown, open, prompt, publish};
 use crate::scale::scaled;
-use crate::{MIB, cpu, cpu_pool, refused};
+use crate::{MIB, cpu, cpu_pool, page, refused};
 
 fn wrapped(len: usize) -> Box<dyn Device> {
     Box::new(WrappedDevice::from_vec(vec![0; len]))
-}
-
-fn page() -> usize {
-    // Opening a device is slow under qemu.
-    static PAGE: std::sync::LazyLock<usize> =
-        std::sync::LazyLock::new(|| cpu().page_size().unwrap().get());
-    *PAGE
 }
 
 /// Each block has one token of `stride` bytes.

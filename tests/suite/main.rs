@@ -54,12 +54,19 @@ mod plan_model;
 #[path = "../scale/mod.rs"]
 mod scale;
 
-use device_arena::{Arena, CpuDevice, ErrorKind, Pool, Result};
+use device_arena::{Arena, CpuDevice, Device, ErrorKind, Pool, Result};
 
 const MIB: usize = 1 << 20;
 
 fn cpu() -> CpuDevice {
     CpuDevice::builder().capacity(4 << 30).build().unwrap()
+}
+
+fn page() -> usize {
+    // Opening a device is slow under qemu.
+    static PAGE: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| cpu().page_size().unwrap().get());
+    *PAGE
 }
 
 /// With a limit, which also keeps AddressSanitizer's gaps out of the figures.
