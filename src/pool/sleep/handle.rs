@@ -160,7 +160,7 @@ impl Pool {
         Ok(Slept { freed_bytes, saved_bytes })
     }
 
-    /// Refuses a sleep that would harm another pool, and returns the pages that need no saving.
+    /// Refuses a sleep that would harm another pool, and releases the pages that need no saving.
     fn prepare_for_sleep(&self, transit: &Transit<'_>, nap: &Nap) -> Result<()> {
         if nap.shelf.is_none() && transit.has_other_pools_memory() {
             let id = self.device().id();
