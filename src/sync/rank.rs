@@ -3,11 +3,14 @@
 //! A thread that has a lock may take only those further down the list. Debug builds check that, and
 //! release builds spend nothing on it.
 //!
-//! Seven locks have no rank. One keeps waits for a whole GPU apart from captures, and one keeps a CUDA
-//! stream from being retired; those have only leaves under them. A CUDA context's gate is taken before
-//! `Streams`. One guards the flag that a waiting thread sleeps on. Two serve one-off work outside any
-//! pool: claiming addresses, and probing ONNX Runtime. One is taken before any other, while the CUDA
-//! allocator frees the memory of destroyed graphs.
+//! These locks have no rank:
+//!
+//! - The one under which the CUDA allocator frees the memory of destroyed graphs comes before any other.
+//! - A CUDA context's gate comes before `Streams`, and before the CUDA allocator's lock against new captures.
+//! - That lock, the one that keeps waits for a whole GPU apart from captures, and the one that keeps a
+//!   CUDA stream from being retired have only leaves, or the last of the three, under them.
+//! - One guards the flag that a waiting thread sleeps on.
+//! - Two serve one-off work outside any pool: claiming addresses, and probing ONNX Runtime.
 
 #![forbid(unsafe_code)]
 

@@ -357,4 +357,22 @@ linked! {
         capture(&far, || unsafe { result::free_async(block, far.cu_stream()) }.unwrap());
         assert!(holds(&filled(&near, 2 * MIB, 2), 2));
     }
+
+    fn a_free_on_another_gpus_stream_spares_a_capture_that_begins_meanwhile(_) {
+        let ((_pool, near), far) = (serve(0, 16 * MIB), own_stream_on(1));
+        let blocks: Vec<_> = (0..20_000).map(|_| near.alloc_zeros::<u8>(1).unwrap().leak()).collect();
+        near.synchronize().unwrap();
+        std::thread::scope(|threads| {
+            let freeing = threads.spawn(|| {
+                far.context().bind_to_thread().unwrap();
+                for &block in &blocks {
+                    // SAFETY: the block is live, and freed once.
+                    unsafe { result::free_async(block, far.cu_stream()) }.unwrap();
+                }
+            });
+            while !freeing.is_finished() {
+                capture(&far, || ());
+            }
+        });
+    }
 }

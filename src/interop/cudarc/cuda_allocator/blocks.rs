@@ -77,15 +77,17 @@ pub unsafe fn free_on(served: &Served, block: PoolBlock, handle: Handle) -> Resu
     let ordered = match unsafe { streams::find_in(served, handle) } {
         Ok(Some(stream)) if block.stream() == Some(&stream) => Ok(()),
         Ok(Some(stream)) => block.record_stream(&stream),
-        // A wait would ruin the stream's capture.
-        // SAFETY: the caller's promise.
-        Ok(None) if !unsafe { streams::is_eager(handle) } => {
-            park(block);
-            return Ok(());
+        // A pool cannot follow a stream of another context, so the host does, unless that would
+        // ruin the stream's capture.
+        Ok(None) => {
+            // SAFETY: the caller's promise.
+            let Some(_eager) = (unsafe { streams::keep_eager(handle) }) else {
+                park(block);
+                return Ok(());
+            };
+            // SAFETY: the caller's promise.
+            unsafe { wait_for(block.device_id(), handle) }
         }
-        // A pool cannot follow a stream of another context, so the host does.
-        // SAFETY: the caller's promise.
-        Ok(None) => unsafe { wait_for(block.device_id(), handle) },
         Err(error) => Err(error),
     };
     if ordered.is_err() {

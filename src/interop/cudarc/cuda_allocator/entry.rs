@@ -165,7 +165,7 @@ pub unsafe fn get_info(free: *mut usize, total: *mut usize) -> u32 {
 pub unsafe fn begin_capture(handle: Handle, mode: u32) -> u32 {
     // SAFETY: the caller keeps to `cuda.h`.
     unsafe {
-        let begin = || next::cuStreamBeginCapture_v2(handle, mode);
+        let begin = || streams::begin_capture(handle, mode);
         // `Pool::capture` and `Arena::capture` look after their own.
         if is_direct() {
             return begin();

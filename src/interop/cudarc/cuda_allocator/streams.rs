@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::ptr;
 
 use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
+use parking_lot::RwLock;
 
 use super::entry::Handle;
 use super::next;
@@ -19,6 +20,8 @@ use crate::sync::{Mutex, Rank};
 
 /// The streams that the program has made and not destroyed, by handle.
 static MADE: Mutex<BTreeMap<usize, Stream>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+/// Does for the streams of every context what a gate does for those of a pool's.
+static BEGINNING: RwLock<()> = RwLock::new(());
 
 thread_local!(
     /// The default streams, by context and handle.
@@ -79,7 +82,8 @@ fn follow_current_context(served: &Served, own: &Stream, handle: Handle) -> Resu
     }
     let (_steady, stream) = (own.hold_off_captures(), handle.cast());
     // SAFETY: a default stream is always alive.
-    if !unsafe { is_eager(handle) } || own.raw().is_capturing() {
+    let Some(_eager) = (unsafe { keep_eager(handle) }) else { return Ok(()) };
+    if own.raw().is_capturing() {
         return Ok(());
     }
     let mut event = ptr::null_mut();
@@ -92,15 +96,27 @@ fn follow_current_context(served: &Served, own: &Stream, handle: Handle) -> Resu
     }
 }
 
-/// Whether the stream runs its work, and is in no capture.
+/// `None` if the stream is in a capture. Otherwise, no capture begins until the result is dropped.
 ///
 /// # Safety
 /// As [`find`].
-pub unsafe fn is_eager(handle: Handle) -> bool {
+pub unsafe fn keep_eager(handle: Handle) -> Option<impl Drop> {
+    let no_beginning = BEGINNING.read();
     let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: the stream is alive, and the driver writes one status.
     let code = unsafe { sys::cuStreamIsCapturing(handle.cast(), &mut status) };
-    code == CUresult::CUDA_SUCCESS && status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
+    let is_eager = status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    (code == CUresult::CUDA_SUCCESS && is_eager).then_some(no_beginning)
+}
+
+/// Begins a capture, once no thread relies on [`keep_eager`].
+///
+/// # Safety
+/// As `cuStreamBeginCapture`.
+pub unsafe fn begin_capture(handle: Handle, mode: u32) -> u32 {
+    let _alone = BEGINNING.write();
+    // SAFETY: the caller's promise.
+    unsafe { next::cuStreamBeginCapture_v2(handle, mode) }
 }
 
 /// Has the last clone of the result destroy the stream. `None` if no pool has seen it.
