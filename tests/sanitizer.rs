@@ -121,3 +121,20 @@ fn a_dropped_pool_leaves_no_poison() {
     std::hint::black_box(&mut buffer).fill(1);
     assert!(buffer.iter().all(|&byte| byte == 1));
 }
+
+#[test]
+fn a_free_during_a_sleep_poisons_no_page_that_is_being_copied() {
+    let (pool, host) = (Pool::new(cpu()).unwrap(), Pool::new(cpu()).unwrap());
+    for _ in 0..100 {
+        let mut kept = pool.alloc(100).unwrap();
+        kept.as_mut_slice().unwrap().fill(7);
+        let blocks: Vec<_> = (0..200).map(|_| pool.alloc(10_000).unwrap()).collect();
+        std::thread::scope(|threads| {
+            threads.spawn(|| drop(blocks));
+            // SAFETY: no block is used until the pool wakes.
+            unsafe { pool.sleep(&host) }.unwrap();
+        });
+        pool.wake().unwrap();
+        assert_eq!(kept.as_slice().unwrap(), [7; 100]);
+    }
+}

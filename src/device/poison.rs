@@ -1,10 +1,12 @@
 //! Tells AddressSanitizer which host bytes belong to a block. In any other build, does nothing.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Data, Device};
+use crate::sync::{Guard, Lock, Rank};
 
 pub(crate) const ENABLED: bool = cfg!(asan);
 
@@ -17,20 +19,35 @@ pub(crate) fn gap(device: &dyn Device, limited: bool) -> usize {
     )
 }
 
-static PAUSES: AtomicUsize = AtomicUsize::new(0);
+/// How many there are. Poison is laid under this lock, so none is on its way once a pause has begun.
+/// It is made with the first pool, since a lock cannot be made under another.
+static PAUSES: OnceLock<Lock<usize>> = OnceLock::new();
+
+fn pauses() -> Option<Guard<'static, usize>> {
+    PAUSES.get().map(Lock::lock)
+}
 
 /// Poisons nothing until the result is dropped. That is for copies of whole pages, on which other
 /// threads may free blocks.
 pub(crate) fn pause() -> impl Drop {
-    PAUSES.fetch_add(1, SeqCst);
-    scopeguard::guard((), |()| _ = PAUSES.fetch_sub(1, SeqCst))
+    if let Some(mut count) = pauses() {
+        *count += 1;
+    }
+    scopeguard::guard((), |()| {
+        if let Some(mut count) = pauses() {
+            *count -= 1;
+        }
+    })
 }
 
 /// Makes any access to `range` of the memory at `base` an error.
 #[inline]
 pub(crate) fn forbid(base: Data, range: Range<usize>) {
-    if ENABLED && PAUSES.load(SeqCst) == 0 {
-        mark(base, range, true);
+    if ENABLED {
+        let count = pauses();
+        if count.as_deref().is_none_or(|&count| count == 0) {
+            mark(base, range, true);
+        }
     }
 }
 
@@ -48,6 +65,9 @@ impl Regions {
     const LEN: usize = 16 << 20;
 
     pub fn of(device: &dyn Device) -> Self {
+        if ENABLED {
+            PAUSES.get_or_init(|| Lock::new(Rank::Leaf, 0));
+        }
         let len = if ENABLED && device.data().host().is_some() { device.capacity() } else { 0 };
         Self((0..len.div_ceil(Self::LEN)).map(|_| AtomicBool::new(false)).collect())
     }
