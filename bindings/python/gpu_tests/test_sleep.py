@@ -1,5 +1,6 @@
 """Children that sleep, with their tensors and graphs."""
 
+import contextlib
 import gc
 import threading
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import torch
 from tensors import MIB, delay, empty, filled, limit_to, values
 from torch.cuda import CUDAGraph, Stream, graph, memory_allocated, memory_reserved, stream
 
-from device_arena import AsleepError, Error, OutOfMemoryError, Pool, _sleep
+from device_arena import AsleepError, Error, OutOfMemoryError, Pool, _buffers, _sleep, _torch_sleep
 
 pytestmark = pytest.mark.pool
 
@@ -314,3 +315,46 @@ def test_a_discard_keeps_a_buffer_and_spares_a_capture(pool: Pool) -> None:
         output = module.table.clone()
     captured.replay()
     assert values(output) == {3}
+
+
+@pytest.mark.parametrize("step", [(_buffers, "_copy_of"), (_torch_sleep.Engine, "settle")])
+def test_a_buffers_copies_spare_a_capture_that_begins_just_before(
+    pool: Pool, monkeypatch: pytest.MonkeyPatch, step: tuple[object, str]
+) -> None:
+    module, captured, side, source = torch.nn.Module(), CUDAGraph(), Stream(), filled(5)
+    with pool.child() as child:
+        module.register_buffer("table", filled(3), persistent=False)
+    torch.cuda.synchronize()
+    may_begin, has_begun, may_end = (threading.Event() for _ in range(3))
+    own = getattr(*step)
+
+    def capture() -> torch.Tensor:
+        may_begin.wait(60)
+        with stream(side):
+            captured.capture_begin()
+            has_begun.set()
+            may_end.wait(2)
+            output = source.clone()
+            captured.capture_end()
+        return output
+
+    def overtaken(*arguments: object) -> object:
+        may_begin.set()
+        has_begun.wait(1)
+        return own(*arguments)
+
+    if step[1] == "settle":
+        child.sleep_discarding()
+    monkeypatch.setattr(*step, overtaken)
+    with ThreadPoolExecutor() as threads:
+        output = threads.submit(capture)
+        if child.is_asleep:
+            child.wake()
+        else:
+            # The capture begins after the copies, and may be in time to rule out the sleep.
+            with contextlib.suppress(Error):
+                child.sleep_discarding()
+        may_end.set()
+    child.wake()
+    captured.replay()
+    assert (values(output.result()), values(module.table)) == ({5}, {3})

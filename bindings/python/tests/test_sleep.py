@@ -423,6 +423,55 @@ def test_a_discard_keeps_only_a_modules_tensors_that_no_checkpoint_has(pool: Poo
     assert module.table.tolist() == [[1, 5, 9], [2, 6, 10], [3, 7, 11]]
 
 
+def test_a_discard_keeps_the_tensors_in_a_modules_lists(pool: Pool) -> None:
+    with pool.child() as child:
+        module = torch.nn.LSTM(4, 4)
+        module.tables = {"short": [(torch.ones(4), "text")], 2: {torch.full((4,), 2)}}
+        module.tables["itself"] = module.tables
+        module.register_buffer("saved", torch.ones(4))
+        module.aliases = [module.saved]
+    child.sleep(Pool())
+    child.sleep_discarding()
+    child.wake()
+    assert (module.tables["short"][0][0].min(), module.tables[2].pop().min()) == (1, 2)
+    assert not any(it.any() for it in module.state_dict().values())
+
+
+def test_a_plain_sleep_does_not_copy_a_long_list(pool: Pool) -> None:
+    module = torch.nn.Module()
+    with pool.child() as child:
+        module.past = [mib(6) for _ in range(3)]
+    child.sleep(Pool())
+    with pytest.raises(Error, match="wake the pool before"):
+        child.sleep_discarding()
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear, self.shift = torch.nn.Linear(4, 4), torch.arange(4.0)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.linear(x) + self.shift
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("way", ["trace", "script", "freeze"])
+def test_a_checkpoint_is_all_that_a_discarded_torchscript_needs(pool: Pool, way: str) -> None:
+    x = torch.ones(4)
+    with pool.child() as child:
+        model = torch.jit.trace(Shifted(), x) if way == "trace" else torch.jit.script(Shifted())
+        model = torch.jit.freeze(model.eval()) if way == "freeze" else model
+    gc.collect()
+    checkpoint, expected = copy.deepcopy(model.state_dict()), model(x).tolist()
+    child.sleep_discarding()
+    gc.collect()
+    child.wake()
+    assert not any(it.any() for it in model.parameters())
+    model.load_state_dict(checkpoint)
+    assert model(x).tolist() == expected
+
+
 def test_a_modules_view_of_a_kv_cache_is_not_read(pool: Pool) -> None:
     cache, layer = KvCache(pool, 1, 4096, max_blocks=200), torch.nn.Module()
     layer.keys = torch.from_dlpack(cache.raw_plane(0))

@@ -4,17 +4,23 @@
 already asleep can be discarded too, so a sleep that saves its pages also copies the small ones.
 """
 
+import collections
 import contextlib
 import dataclasses
+import gc
 import weakref
 from collections.abc import Iterator
 
 import torch
 
-from . import _adopt, _torch_shim
+from . import _adopt, _torch_shim, _torchscript
 from ._library import Error
 
+_CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
+_RELAXED = 2
+"""`cudaStreamCaptureModeRelaxed`."""
 _SMALL = 16 << 20
+"""The most bytes that one module's can have, and be copied by a sleep that saves them anyway."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,12 +54,16 @@ class Buffers:
     ) -> None:
         """Copies those that are awake, and on these pages."""
         with torch._C.DisableTorchFunction():
-            found = {id(it): it for it in self._candidates(modules, pages)}.values()
+            groups = [list(self._candidates(it, pages)) for it in modules]
+            found = {id(it): it for group in groups for it in group}.values()
+            copied = {
+                id(it) for group in groups if is_discarding or _is_small(group) for it in group
+            }
             for device in {it.device for it in found if it.is_cuda}:
                 if _torch_shim.load("cuda").count_captures():
                     raise Error(f"{device}: a pool cannot sleep or wake during graph capture")
                 torch.cuda.synchronize(device)
-            self._copies |= {_copy_of(it, home, is_discarding) for it in found}
+            self._copies |= {_copy_of(it, home, id(it) in copied) for it in found}
 
     def restore(self) -> None:
         """Writes back those that have woken."""
@@ -62,26 +72,45 @@ class Buffers:
                 if _put_back(copy):
                     self._copies.discard(copy)
 
-    def _candidates(
-        self, modules: list[torch.nn.Module], pages: list[range]
-    ) -> Iterator[torch.Tensor]:
-        for module in modules:
-            for tensor in _outside_checkpoints(module):
-                # One that is asleep already raises.
-                with contextlib.suppress(RuntimeError):
-                    if tensor.device.type == self._kind and _adopt.is_plain(tensor):
-                        is_inside = any(tensor.data_ptr() in it for it in pages)
-                        if is_inside and _adopt.owns_its_memory(tensor):
-                            yield tensor
+    def _candidates(self, module: torch.nn.Module, pages: list[range]) -> Iterator[torch.Tensor]:
+        for tensor in _outside_checkpoints(module):
+            # One that is asleep already raises.
+            with contextlib.suppress(RuntimeError):
+                if tensor.device.type == self._kind and _adopt.is_plain(tensor):
+                    is_inside = any(tensor.data_ptr() in it for it in pages)
+                    if is_inside and _adopt.owns_its_memory(tensor):
+                        yield tensor
 
 
-def _outside_checkpoints(module: torch.nn.Module) -> list[torch.Tensor]:
-    """A module may be half made, or have tables of TorchScript's."""
+def _outside_checkpoints(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Its attributes and buffers, through lists, tuples, sets and dictionaries, less its state."""
     attributes = vars(module).copy()
+    # A module may be half made, or have tables of TorchScript's.
     buffers = attributes.get("_buffers")
-    names = tuple(attributes.get("_non_persistent_buffers_set", ()))
-    found = [buffers.get(name) for name in names] if isinstance(buffers, dict) else []
-    return [it for it in (*found, *attributes.values()) if issubclass(type(it), torch.Tensor)]
+    buffers = buffers.copy() if isinstance(buffers, dict) else {}
+    transient = attributes.get("_non_persistent_buffers_set", ())
+    state = [it for name, it in buffers.items() if name not in transient]
+    fresh = list(attributes.values())
+    if issubclass(type(module), torch.jit.ScriptModule):
+        with contextlib.suppress(Exception):
+            state += _torchscript.state(module)
+            fresh += _torchscript.values(module)
+    seen = {id(it): it for it in state}
+    while fresh:
+        it = fresh.pop()
+        kind = type(it)
+        if not issubclass(kind, (torch.Tensor, *_CONTAINERS)) or id(it) in seen:
+            continue
+        seen[id(it)] = it
+        if issubclass(kind, _CONTAINERS):
+            # This runs no code of a subclass, and no other thread meanwhile.
+            fresh += gc.get_referents(it)
+        elif not issubclass(kind, torch.nn.Parameter):
+            yield it
+
+
+def _is_small(tensors: list[torch.Tensor]) -> bool:
+    return sum(len(_adopt.span(it)) for it in tensors) <= _SMALL
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,9 +119,9 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return view.set_(storage, addresses.start - storage.data_ptr(), (len(addresses),))
 
 
-def _copy_of(tensor: torch.Tensor, home: bytes, is_discarding: bool) -> _Copy:
+def _copy_of(tensor: torch.Tensor, home: bytes, has_contents: bool) -> _Copy:
     addresses, contents = _adopt.span(tensor), None
-    if is_discarding or len(addresses) <= _SMALL:
+    if has_contents:
         contents = torch.frombuffer(bytearray(len(addresses)), dtype=torch.uint8)
         contents.copy_(_bytes_of(tensor))
     return _Copy(weakref.ref(tensor), addresses, contents, home)
@@ -106,5 +135,23 @@ def _put_back(copy: _Copy) -> bool:
         except RuntimeError:
             return False
         if copy.contents is not None and addresses == copy.addresses:
-            _bytes_of(tensor).copy_(copy.contents)
+            return _upload(_bytes_of(tensor), copy.contents)
+    return True
+
+
+def _upload(target: torch.Tensor, contents: torch.Tensor) -> bool:
+    """Spares the captures of other threads. False during one of this thread's, which cannot have
+    woken the tensor: the thread that has is about to come here too."""
+    if not target.is_cuda:
+        target.copy_(contents)
+        return True
+    exchange_mode = _torch_shim.load("cuda").exchange_capture_mode
+    with torch.cuda.device(target.device):
+        if torch.cuda.is_current_stream_capturing():
+            return False
+        mode = exchange_mode(_RELAXED)
+        try:
+            target.copy_(contents)
+        finally:
+            exchange_mode(mode)
     return True

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import _garbage, _interpreter, _sleep, _torch_shim
+from . import _garbage, _interpreter, _sleep, _torch_shim, _torchscript
 from ._buffers import Buffers
 from ._library import AsleepError, Error
 from ._pool import Pool
@@ -163,7 +163,7 @@ class _Found:
 def _parts_of(it: Any) -> Iterator[object]:
     """What PyTorch keeps for it, of which Python may have no object yet."""
     if isinstance(it, torch.jit.ScriptModule):
-        yield from _parts_of_script(it._c)
+        yield from _torchscript.values(it)
     elif isinstance(it, list | tuple):
         yield from it
     elif isinstance(it, dict):
@@ -185,17 +185,6 @@ def _parts_of(it: Any) -> Iterator[object]:
             yield from (part.data for part in (saved if isinstance(saved, tuple) else [saved]))
 
 
-def _parts_of_script(module: Any) -> Iterator[object]:
-    yield torch._C._jit_debug_module_iterators(module)["named_attributes"]
-    for name in module._method_names():
-        graph = module._get_method(name).inlined_graph
-        yield [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
-        # `torch.jit.load` leaves the places in the source packed, in a block of the pool, until an
-        # error names one. To print the graph unpacks them. That fails if a constant sleeps.
-        with contextlib.suppress(RuntimeError):
-            str(graph)
-
-
 _saved_names_by_class = weakref.WeakKeyDictionary[type, list[str]]()
 
 
@@ -203,6 +192,17 @@ def _saved_names(node: type) -> list[str]:
     if node not in _saved_names_by_class:
         _saved_names_by_class[node] = [it for it in dir(node) if it.startswith("_raw_saved_")]
     return _saved_names_by_class[node]
+
+
+def _between_copies(own: Callable[..., None]) -> Callable[..., None]:
+    """A sleep that has found no capture waits for the GPU, to copy buffers. That would ruin one."""
+
+    @functools.wraps(own)
+    def capture_begin(*args: Any, **kwargs: Any) -> None:
+        with _sleep.bookkeeping:
+            own(*args, **kwargs)
+
+    return capture_begin
 
 
 class _Graphs:
@@ -217,7 +217,7 @@ class _Graphs:
         kinds = (getattr(torch._C, it, None) for it in ("_CUDAGraph", "_acceleratorGraph"))
         self._own_replays = {it: vars(it)["replay"] for it in kinds if it}
         for kind in self._own_replays:
-            kind.capture_begin = self._noting(kind.capture_begin)
+            kind.capture_begin = _between_copies(self._noting(kind.capture_begin))
 
     def _noting(self, own: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(own)

@@ -532,5 +532,11 @@ EXPORT void drop_private_pools(std::vector<PrivatePool> *list) { delete list; }
 // The graph captures that are under way, on any thread.
 EXPORT int count_captures() { return PrivatePools::captures; }
 
+// Sets this thread's cudaStreamCaptureMode, and gives the one before.
+EXPORT cudaStreamCaptureMode exchange_capture_mode(cudaStreamCaptureMode mode) {
+    C10_CUDA_CHECK_WARN(cudaThreadExchangeStreamCaptureMode(&mode));
+    return mode;
+}
+
 // What this thread frees meanwhile stays allocated for good.
 EXPORT void ignore_frees(bool value) { ignores_frees = value; }
