@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Data, Device};
-use crate::sync::{Guard, Lock, Rank};
+use crate::sync::{ForkDelay, Guard, Lock, Rank, forks};
 
 pub(crate) const ENABLED: bool = cfg!(asan);
 
@@ -19,23 +19,26 @@ pub(crate) fn gap(device: &dyn Device, limited: bool) -> usize {
     )
 }
 
-/// How many there are. Poison is laid under this lock, so none is on its way once a pause has begun.
-/// It is made with the first pool, since a lock cannot be made under another.
-static PAUSES: OnceLock<Lock<usize>> = OnceLock::new();
+/// Poison is laid under this lock, so none is on its way once a pause has begun. It is made with the
+/// first pool, since a lock cannot be made under another.
+static PAUSES: OnceLock<Lock<Vec<usize>>> = OnceLock::new();
 
-fn pauses() -> Option<Guard<'static, usize>> {
+/// The count of forks at which each pause began. A child has no thread to end its parent's.
+fn pauses() -> Option<Guard<'static, Vec<usize>>> {
     PAUSES.get().map(Lock::lock)
 }
 
 /// Poisons nothing until the result is dropped. That is for copies of whole pages, on which other
 /// threads may free blocks.
 pub(crate) fn pause() -> impl Drop {
-    if let Some(mut count) = pauses() {
-        *count += 1;
+    if let Some(mut all) = pauses() {
+        all.push(forks());
     }
-    scopeguard::guard((), |()| {
-        if let Some(mut count) = pauses() {
-            *count -= 1;
+    scopeguard::guard(forks(), |begun| {
+        if let Some(mut all) = pauses()
+            && let Some(at) = all.iter().position(|&it| it == begun)
+        {
+            all.swap_remove(at);
         }
     })
 }
@@ -44,8 +47,8 @@ pub(crate) fn pause() -> impl Drop {
 #[inline]
 pub(crate) fn forbid(base: Data, range: Range<usize>) {
     if ENABLED {
-        let count = pauses();
-        if count.as_deref().is_none_or(|&count| count == 0) {
+        let all = pauses();
+        if !all.as_ref().is_some_and(|all| all.contains(&forks())) {
             mark(base, range, true);
         }
     }
@@ -65,8 +68,9 @@ impl Regions {
     const LEN: usize = 16 << 20;
 
     pub fn of(device: &dyn Device) -> Self {
-        if ENABLED {
-            PAUSES.get_or_init(|| Lock::new(Rank::Leaf, 0));
+        if ENABLED && PAUSES.get().is_none() {
+            let _no_fork = ForkDelay::new();
+            PAUSES.get_or_init(|| Lock::new(Rank::Leaf, Vec::new()));
         }
         let len = if ENABLED && device.data().host().is_some() { device.capacity() } else { 0 };
         Self((0..len.div_ceil(Self::LEN)).map(|_| AtomicBool::new(false)).collect())

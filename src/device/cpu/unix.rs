@@ -279,10 +279,10 @@ mod linux {
     /// not tell.
     pub fn absent_bytes(pages: Pages) -> usize {
         let (page, mut states) = (page_size(), [1u8; 512]);
-        let len = pages.len().min(states.len() * page);
+        let len = pages.len().min(states.len() * 4096);
         // SAFETY: this reads no page, and `states` has a byte for each.
         unsafe { libc::mincore(pages.as_ptr().cast(), len, states.as_mut_ptr()) };
-        states.iter().filter(|&state| state & 1 == 0).count() * page
+        states[..len / page].iter().filter(|&state| state & 1 == 0).count() * page
     }
 
     /// Fills the resident pages with zeros, and discards the rest, which may be in swap. The pages
