@@ -8,7 +8,7 @@
 //! - The one under which the CUDA allocator frees the memory of destroyed graphs comes before any other.
 //! - A CUDA context's gate comes before `Streams`, and before the CUDA allocator's lock against new captures.
 //! - That lock, the one that keeps waits for a whole GPU apart from captures, and the one that keeps a
-//!   CUDA stream from being retired have only leaves, or the last of the three, under them.
+//!   CUDA stream from being retired have only leaves under them.
 //! - One guards the flag that a waiting thread sleeps on.
 //! - Two serve one-off work outside any pool: claiming addresses, and probing ONNX Runtime.
 

@@ -2,13 +2,11 @@
 
 use std::ptr::{self, NonNull};
 
-use cudarc::driver::sys::{self, CUstreamCaptureMode};
-
 use super::entry::Handle;
+use super::foreign::Event;
 use super::pools::Served;
 use super::{captures, streams};
-use crate::device::cuda::call;
-use crate::device::{DeviceId, Stream};
+use crate::device::Stream;
 use crate::error::{ErrorKind, Result};
 use crate::pool::PoolBlock;
 
@@ -79,36 +77,21 @@ pub unsafe fn free_on(served: &Served, block: PoolBlock, handle: Handle) -> Resu
         Ok(Some(stream)) => block.record_stream(&stream),
         // A pool cannot follow a stream of another context, so the host does, unless that would
         // ruin the stream's capture.
-        Ok(None) => {
-            // SAFETY: the caller's promise.
-            let Some(_eager) = (unsafe { streams::keep_eager(handle) }) else {
+        // SAFETY: the caller's promise.
+        Ok(None) => match unsafe { Event::record(block.device_id(), handle) } {
+            Ok(Some(event)) => event.wait(),
+            Ok(None) => {
                 park(block);
                 return Ok(());
-            };
-            // SAFETY: the caller's promise.
-            unsafe { wait_for(block.device_id(), handle) }
-        }
+            }
+            Err(error) => Err(error),
+        },
         Err(error) => Err(error),
     };
     if ordered.is_err() {
         park(block);
     }
     ordered
-}
-
-/// Waits for a stream, in the mode in which that ruins no other stream's capture.
-///
-/// # Safety
-/// The stream is alive.
-unsafe fn wait_for(id: DeviceId, handle: Handle) -> Result<()> {
-    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the caller's promise, and each exchange swaps one mode.
-    unsafe {
-        call!(id, cuThreadExchangeStreamCaptureMode(&mut mode))?;
-        let waited = call!(id, cuStreamSynchronize(handle.cast()));
-        sys::cuThreadExchangeStreamCaptureMode(&mut mode);
-        waited
-    }
 }
 
 /// What the calling thread could allocate, on a GPU that has `free` bytes besides the pool's.

@@ -12,7 +12,7 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::pools::Served;
-use super::{blocks, captures, loans, next, streams};
+use super::{blocks, captures, foreign, loans, next, streams};
 use crate::device::Stream;
 use crate::device::cuda::{PER_THREAD, Queue, is_direct};
 use crate::error::{Error, ErrorKind, Result, error};
@@ -165,7 +165,7 @@ pub unsafe fn get_info(free: *mut usize, total: *mut usize) -> u32 {
 pub unsafe fn begin_capture(handle: Handle, mode: u32) -> u32 {
     // SAFETY: the caller keeps to `cuda.h`.
     unsafe {
-        let begin = || streams::begin_capture(handle, mode);
+        let begin = || foreign::begin_capture(handle, mode);
         // `Pool::capture` and `Arena::capture` look after their own.
         if is_direct() {
             return begin();

@@ -25,13 +25,15 @@
 //                                                  ├─► `loans`     our tensors, as cudarc's slices
 //                                                  └─► `next`      the driver, for all the rest
 //
-// `pools` says which pool serves a call, and `streams` which `Stream` a handle is.
+// `pools` says which pool serves a call, and `streams` which `Stream` a handle is. `foreign` follows
+// the streams of other contexts.
 
 mod blocks;
 mod captures;
 mod definitions;
 #[doc(hidden)]
 pub mod entry;
+mod foreign;
 mod loans;
 mod next;
 mod pools;

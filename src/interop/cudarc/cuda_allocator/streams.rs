@@ -7,10 +7,10 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstreamCaptureStatus};
-use parking_lot::RwLock;
+use cudarc::driver::sys::{self, CUresult};
 
 use super::entry::Handle;
+use super::foreign::Event;
 use super::next;
 use super::pools::Served;
 use crate::device::Stream;
@@ -20,8 +20,6 @@ use crate::sync::{Mutex, Rank};
 
 /// The streams that the program has made and not destroyed, by handle.
 static MADE: Mutex<BTreeMap<usize, Stream>> = Mutex::new(Rank::Leaf, BTreeMap::new());
-/// Does for the streams of every context what a gate does for those of a pool's.
-static BEGINNING: RwLock<()> = RwLock::new(());
 
 thread_local!(
     /// The default streams, by context and handle.
@@ -80,43 +78,15 @@ fn follow_current_context(served: &Served, own: &Stream, handle: Handle) -> Resu
     if !current(id).is_ok_and(|context| !context.is_null() && context.addr() != served.handle()) {
         return Ok(());
     }
-    let (_steady, stream) = (own.hold_off_captures(), handle.cast());
-    // SAFETY: a default stream is always alive.
-    let Some(_eager) = (unsafe { keep_eager(handle) }) else { return Ok(()) };
+    let _steady = own.hold_off_captures();
     if own.raw().is_capturing() {
         return Ok(());
     }
-    let mut event = ptr::null_mut();
-    // SAFETY: the event is of the context in which it is recorded, and a queued wait outlasts it.
+    // SAFETY: a default stream is always alive, and so is the event.
     unsafe {
-        call!(id, cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-        let event = scopeguard::guard(event, |event| _ = sys::cuEventDestroy_v2(event));
-        call!(id, cuEventRecord(*event, stream))?;
-        Queue::of(own)?.in_context(|| call!(id, cuStreamWaitEvent(stream, *event, 0)))?
+        let Some(event) = Event::record(id, handle)? else { return Ok(()) };
+        Queue::of(own)?.in_context(|| call!(id, cuStreamWaitEvent(handle.cast(), event.raw, 0)))?
     }
-}
-
-/// `None` if the stream is in a capture. Otherwise, no capture begins until the result is dropped.
-///
-/// # Safety
-/// As [`find`].
-pub unsafe fn keep_eager(handle: Handle) -> Option<impl Drop> {
-    let no_beginning = BEGINNING.read();
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    // SAFETY: the stream is alive, and the driver writes one status.
-    let code = unsafe { sys::cuStreamIsCapturing(handle.cast(), &mut status) };
-    let is_eager = status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    (code == CUresult::CUDA_SUCCESS && is_eager).then_some(no_beginning)
-}
-
-/// Begins a capture, once no thread relies on [`keep_eager`].
-///
-/// # Safety
-/// As `cuStreamBeginCapture`.
-pub unsafe fn begin_capture(handle: Handle, mode: u32) -> u32 {
-    let _alone = BEGINNING.write();
-    // SAFETY: the caller's promise.
-    unsafe { next::cuStreamBeginCapture_v2(handle, mode) }
 }
 
 /// Has the last clone of the result destroy the stream. `None` if no pool has seen it.
