@@ -429,12 +429,64 @@ def test_a_discard_keeps_the_tensors_in_a_modules_lists(pool: Pool) -> None:
         module.tables = {"short": [(torch.ones(4), "text")], 2: {torch.full((4,), 2)}}
         module.tables["itself"] = module.tables
         module.register_buffer("saved", torch.ones(4))
-        module.aliases = [module.saved]
+        module.aliases, module.unregistered = [module.saved], [torch.nn.Parameter(torch.ones(4))]
     child.sleep(Pool())
     child.sleep_discarding()
     child.wake()
     assert (module.tables["short"][0][0].min(), module.tables[2].pop().min()) == (1, 2)
+    assert module.unregistered[0].min() == 1
     assert not any(it.any() for it in module.state_dict().values())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_discard_keeps_the_tensors_within_a_modules_attributes(pool: Pool) -> None:
+    module = torch.nn.Module()
+    with pool.child() as child:
+        eye, ones = torch.eye(2), torch.ones(2)
+        module.sparse = [eye.to_sparse(), eye.to_sparse_csr()]
+        module.quantised = torch.quantize_per_channel(eye, ones, ones.long(), 0, torch.qint8)
+        module.function = torch.jit.trace(lambda x, shift=ones + 1: x + shift, ones)
+    gc.collect()
+    child.sleep_discarding()
+    gc.collect()
+    with refused():
+        module.function(torch.zeros(2))
+    child.wake()
+    for it in *(it.to_dense() for it in module.sparse), module.quantised.dequantize():
+        assert it.tolist() == [[1, 0], [0, 1]]
+    assert module.function(torch.zeros(2)).tolist() == [2, 2]
+
+
+def test_a_wake_just_before_a_second_discard_leaves_it_the_copies(
+    pool: Pool, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    module, own = torch.nn.Module(), _sleep._put_to_sleep
+    with pool.child() as parent:
+        with parent.child() as child:
+            module.table = torch.ones(4)
+        with parent.child() as sibling:
+            module.other = torch.ones(4)
+    parent.sleep_discarding()
+
+    def overtaken(*arguments: object) -> Slept:
+        child.wake(), sibling.wake()
+        assert module.other.min() == 1
+        module.other += 1
+        return own(*arguments)
+
+    monkeypatch.setattr(_sleep, "_put_to_sleep", overtaken)
+    child.sleep_discarding()
+    child.wake()
+    assert (module.table.tolist(), module.other.tolist()) == ([1] * 4, [2] * 4)
+
+
+def test_a_discard_keeps_a_submodule_that_is_not_registered(pool: Pool) -> None:
+    with pool.child() as child:
+        model, hidden = torch.nn.Sequential(torch.nn.LayerNorm(4)), torch.nn.LayerNorm(4)
+    model.frozen, model.first, model[0].parent = [hidden], [model[0]], [model]
+    child.sleep_discarding()
+    child.wake()
+    assert (hidden.weight.min(), model[0].weight.max()) == (1, 0)
 
 
 def test_a_plain_sleep_does_not_copy_a_long_list(pool: Pool) -> None:
@@ -455,17 +507,57 @@ class Shifted(torch.nn.Module):
         return self.linear(x) + self.shift
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("way", ["trace", "script", "freeze"])
-def test_a_checkpoint_is_all_that_a_discarded_torchscript_needs(pool: Pool, way: str) -> None:
-    x = torch.ones(4)
+class Forking(Shifted):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.jit.wait(torch.jit.fork(self.linear, x))
+
+
+class Folded(Shifted):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.linear(x) * torch.tensor([1.0, 2.0, 3.0, 4.0])
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = torch.nn.LSTM(4, 4)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.lstm(x[None])[0]
+
+
+def quantised(model: torch.nn.Module) -> torch.nn.Module:
+    return torch.ao.quantization.quantize_dynamic(model)
+
+
+SCRIPTS = {
+    "traced": lambda: torch.jit.trace(Shifted(), torch.ones(4)),
+    "scripted": lambda: torch.jit.script(Shifted()),
+    "frozen": lambda: torch.jit.freeze(torch.jit.script(Shifted().eval())),
+    "forking": lambda: torch.jit.freeze(torch.jit.script(Forking().eval())),
+    "folded": lambda: torch.jit.script(Folded()),
+    "quantised": lambda: torch.jit.script(quantised(Shifted())),
+    "recurrent": lambda: torch.jit.script(quantised(Recurrent())),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", SCRIPTS)
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_checkpoint_is_all_that_a_discarded_torchscript_needs(
+    pool: Pool, way: str, calls: int
+) -> None:
+    x, file = torch.ones(1, 4), io.BytesIO()
+    torch.jit.save(SCRIPTS[way](), file)
     with pool.child() as child:
-        model = torch.jit.trace(Shifted(), x) if way == "trace" else torch.jit.script(Shifted())
-        model = torch.jit.freeze(model.eval()) if way == "freeze" else model
+        model = torch.jit.load(io.BytesIO(file.getvalue()))
+        expected = [model(x).tolist() for _ in range(calls)][-1]
     gc.collect()
-    checkpoint, expected = copy.deepcopy(model.state_dict()), model(x).tolist()
+    checkpoint = copy.deepcopy(model.state_dict())
     child.sleep_discarding()
     gc.collect()
+    with refused():
+        model(x)
     child.wake()
     assert not any(it.any() for it in model.parameters())
     model.load_state_dict(checkpoint)

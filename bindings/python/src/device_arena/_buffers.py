@@ -4,19 +4,19 @@
 already asleep can be discarded too, so a sleep that saves its pages also copies the small ones.
 """
 
-import collections
 import contextlib
 import dataclasses
-import gc
+import functools
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from . import _adopt, _torch_shim, _torchscript
+from . import _adopt, _inner, _sleep, _torch_shim
+from ._checkpoints import Checkpoints
 from ._library import Error
 
-_CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
 _RELAXED = 2
 """`cudaStreamCaptureModeRelaxed`."""
 _SMALL = 16 << 20
@@ -25,118 +25,124 @@ _SMALL = 16 << 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Copy:
-    tensor: weakref.ref[torch.Tensor]
+    storage: weakref.ref[torch.UntypedStorage]
     addresses: range
     contents: torch.Tensor | None
     """On Python's heap, and so in no pool. None if only the pool's own saved copy has them."""
     home: bytes
-    """The path of the pool that it fell asleep with."""
+    """The path of the pool that it is in."""
+
+
+_beginning: set[int] = set()
+"""The threads that are beginning a capture, which the allocator may not know of yet."""
+
+
+def between_copies(own: Callable[..., None]) -> Callable[..., None]:
+    """Has `capture_begin` wait for a sleep that has found no capture, and is copying buffers."""
+
+    @functools.wraps(own)
+    def capture_begin(*args: object, **kwargs: object) -> None:
+        try:
+            # The lock is not kept: the call allocates, and a hook may then put a pool to sleep.
+            with _sleep.bookkeeping:
+                _beginning.add(threading.get_ident())
+            own(*args, **kwargs)
+        finally:
+            _beginning.discard(threading.get_ident())
+
+    return capture_begin
 
 
 class Buffers:
-    """The copies for one kind of device. Its callers take turns."""
+    """The copies for one kind of device. Its callers have `_sleep.bookkeeping`."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self._copies: set[_Copy] = set()
 
     def check_discard(self, path: bytes) -> None:
-        """Raises if discarding this sleeping pool could lose the only copy of one."""
-        homes = (it.home for it in self._copies if it.contents is None and it.tensor() is not None)
-        if path.startswith(tuple(homes)):
-            raise Error(
-                "the pool's saved copy is the only one of a large tensor that no checkpoint has; "
-                "wake the pool before you discard it"
-            )
+        """Raises if discarding this pool could lose the only copy of one."""
+        for it in self._copies:
+            if it.contents is None and it.home.startswith(path) and it.storage() is not None:
+                raise Error(
+                    "the pool's saved copy is the only one of a large tensor that no checkpoint "
+                    "has; wake the pool before you discard it"
+                )
 
     def save(
-        self, modules: list[torch.nn.Module], pages: list[range], home: bytes, is_discarding: bool
+        self, modules: list[torch.nn.Module], homes: dict[bytes, list[range]], is_discarding: bool
     ) -> None:
-        """Copies those that are awake, and on these pages."""
+        """Copies those that are awake, and on these pages. The first path that has one is its."""
         with torch._C.DisableTorchFunction():
-            groups = [list(self._candidates(it, pages)) for it in modules]
-            found = {id(it): it for group in groups for it in group}.values()
-            copied = {
-                id(it) for group in groups if is_discarding or _is_small(group) for it in group
-            }
-            for device in {it.device for it in found if it.is_cuda}:
-                if _torch_shim.load("cuda").count_captures():
+            checkpoints = Checkpoints(modules)
+            found: dict[range, tuple[torch.Tensor, bytes]] = {}
+            copied: set[range] = set()
+            for module in modules:
+                own = dict(self._within(checkpoints.lacking(module), homes))
+                if issubclass(type(module), torch.jit.ScriptModule):
+                    with contextlib.suppress(Exception):
+                        if own or any(self._within(_inner.state_of_script(module), homes)):
+                            _inner.forget_single_call(module)
+                found |= own
+                if is_discarding or sum(map(len, own)) <= _SMALL:
+                    copied.update(own)
+            for copy in self._copies:
+                # It has woken, and has not been put back yet.
+                if copy.storage() is not None:
+                    found.pop(copy.addresses, None)
+            for device in {tensor.device for tensor, _ in found.values() if tensor.is_cuda}:
+                if _beginning or _torch_shim.load("cuda").count_captures():
                     raise Error(f"{device}: a pool cannot sleep or wake during graph capture")
                 torch.cuda.synchronize(device)
-            self._copies |= {_copy_of(it, home, id(it) in copied) for it in found}
+            self._copies |= {_copy_of(*it, span in copied) for span, it in found.items()}
 
-    def restore(self) -> None:
-        """Writes back those that have woken."""
+    def restore(self, family: bytes, falling: tuple[bytes, ...]) -> None:
+        """Writes back those of a family that have woken, unless their pool is falling asleep again.
+        That sleep may have found them asleep, and made no copies of its own."""
         with torch._C.DisableTorchFunction():
             for copy in tuple(self._copies):
-                if _put_back(copy):
+                is_due = copy.home.startswith(family) and not copy.home.startswith(falling)
+                if copy.storage() is None or (is_due and _put_back(copy)):
                     self._copies.discard(copy)
 
-    def _candidates(self, module: torch.nn.Module, pages: list[range]) -> Iterator[torch.Tensor]:
-        for tensor in _outside_checkpoints(module):
-            # One that is asleep already raises.
+    def _within(
+        self, tensors: Iterable[torch.Tensor], homes: dict[bytes, list[range]]
+    ) -> Iterator[tuple[range, tuple[torch.Tensor, bytes]]]:
+        for tensor in tensors:
+            # One that is asleep already raises, as does one that has no storage.
             with contextlib.suppress(RuntimeError):
-                if tensor.device.type == self._kind and _adopt.is_plain(tensor):
-                    is_inside = any(tensor.data_ptr() in it for it in pages)
-                    if is_inside and _adopt.owns_its_memory(tensor):
-                        yield tensor
+                if tensor.device.type == self._kind and _adopt.has_memory(tensor):
+                    span = _adopt.span(tensor)
+                    paths = (it for it in homes if any(span.start in run for run in homes[it]))
+                    if (home := next(paths, None)) and _adopt.owns_its_memory(tensor):
+                        yield span, (tensor, home)
 
 
-def _outside_checkpoints(module: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """Its attributes and buffers, through lists, tuples, sets and dictionaries, less its state."""
-    attributes = vars(module).copy()
-    # A module may be half made, or have tables of TorchScript's.
-    buffers = attributes.get("_buffers")
-    buffers = buffers.copy() if isinstance(buffers, dict) else {}
-    transient = attributes.get("_non_persistent_buffers_set", ())
-    state = [it for name, it in buffers.items() if name not in transient]
-    fresh = list(attributes.values())
-    if issubclass(type(module), torch.jit.ScriptModule):
-        with contextlib.suppress(Exception):
-            state += _torchscript.state(module)
-            fresh += _torchscript.values(module)
-    seen = {id(it): it for it in state}
-    while fresh:
-        it = fresh.pop()
-        kind = type(it)
-        if not issubclass(kind, (torch.Tensor, *_CONTAINERS)) or id(it) in seen:
-            continue
-        seen[id(it)] = it
-        if issubclass(kind, _CONTAINERS):
-            # This runs no code of a subclass, and no other thread meanwhile.
-            fresh += gc.get_referents(it)
-        elif not issubclass(kind, torch.nn.Parameter):
-            yield it
-
-
-def _is_small(tensors: list[torch.Tensor]) -> bool:
-    return sum(len(_adopt.span(it)) for it in tensors) <= _SMALL
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    storage, addresses = tensor.untyped_storage(), _adopt.span(tensor)
-    view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+def _bytes_of(storage: torch.UntypedStorage, addresses: range) -> torch.Tensor:
+    view = torch.empty(0, dtype=torch.uint8, device=storage.device)
     return view.set_(storage, addresses.start - storage.data_ptr(), (len(addresses),))
 
 
 def _copy_of(tensor: torch.Tensor, home: bytes, has_contents: bool) -> _Copy:
-    addresses, contents = _adopt.span(tensor), None
+    storage, addresses, contents = tensor.untyped_storage(), _adopt.span(tensor), None
     if has_contents:
         contents = torch.frombuffer(bytearray(len(addresses)), dtype=torch.uint8)
-        contents.copy_(_bytes_of(tensor))
-    return _Copy(weakref.ref(tensor), addresses, contents, home)
+        contents.copy_(_bytes_of(storage, addresses))
+    return _Copy(weakref.ref(storage), addresses, contents, home)
 
 
 def _put_back(copy: _Copy) -> bool:
-    """False while the tensor is asleep. One that has been given other memory is left as it is."""
-    if (tensor := copy.tensor()) is not None:
-        try:
-            addresses = _adopt.span(tensor)
-        except RuntimeError:
-            return False
-        if copy.contents is not None and addresses == copy.addresses:
-            return _upload(_bytes_of(tensor), copy.contents)
-    return True
+    """False while the storage is asleep. One that has been given other memory is left as it is."""
+    if (storage := copy.storage()) is None:
+        return True
+    try:
+        start = storage.data_ptr()
+    except RuntimeError:
+        return False
+    is_in_place = start <= copy.addresses.start and copy.addresses.stop <= start + storage.nbytes()
+    if copy.contents is None or not is_in_place:
+        return True
+    return _upload(_bytes_of(storage, copy.addresses), copy.contents)
 
 
 def _upload(target: torch.Tensor, contents: torch.Tensor) -> bool:

@@ -16,21 +16,13 @@ from typing import Any
 
 import torch
 
-from . import _garbage, _interpreter, _sleep, _torch_shim, _torchscript
-from ._buffers import Buffers
+from . import _garbage, _inner, _interpreter, _sleep, _torch_shim
+from ._buffers import Buffers, between_copies
 from ._library import AsleepError, Error
 from ._pool import Pool
 
 gpu_pools: dict[int, Pool] = {}
 """Those that PyTorch has been given."""
-
-_PARTS = (
-    *("_indices", "_values", "values"),
-    *("crow_indices", "col_indices", "ccol_indices", "row_indices"),
-    *("_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets"),
-    *("q_per_channel_scales", "q_per_channel_zero_points"),
-)
-"""The methods that give the tensors within a sparse, nested or quantised one."""
 
 
 class Engine:
@@ -73,23 +65,25 @@ class Engine:
         try:
             # No other thread is then copying the buffers when their pages go.
             with _sleep.bookkeeping:
-                path, pages = _full_path(pool), _sleep.awake_pages(*parts)
-                if is_discarding and pool.is_asleep:
-                    self._buffers.check_discard(path)
-                self._buffers.save(found.modules, pages, path, is_discarding)
+                if is_discarding:
+                    self._buffers.check_discard(_full_path(pool))
+                self._buffers.save(found.modules, _homes(pool, parts), is_discarding)
                 # Other threads' calls are refused from now on, and not only after the copies.
                 for part in parts:
                     self._shim.guard_held(part, *found.addresses, pin)
             yield
         finally:
             try:
-                self._shim.guard_sleeping(pool._handle, *found.addresses)
+                self._guard_sleeping(pool, found)
             finally:
                 self._shim.unpin(pin)
             # Another thread may have made a tensor before the pool began to refuse it.
             if root.stats().allocations != allocations:
-                later = _Found()
-                self._shim.guard_sleeping(pool._handle, *later.addresses)
+                self._guard_sleeping(pool, _Found())
+
+    def _guard_sleeping(self, pool: Pool, found: "_Found") -> None:
+        with _sleep.bookkeeping:
+            self._shim.guard_sleeping(pool._handle, *found.addresses)
 
     def settle(self, pool: Pool) -> None:
         if self._serves(pool):
@@ -97,7 +91,8 @@ class Engine:
                 self._shim.settle(pool._handle)
                 if self._graphs:
                     self._graphs.settle(pool)
-                self._buffers.restore()
+                falling = tuple(_full_path(pool, it) for it in tuple(pool._family.falling))
+                self._buffers.restore(_full_path(pool, b""), falling)
 
 
 class _PrivatePools(c_void_p):
@@ -111,8 +106,16 @@ def _gpu_of(pool: Pool) -> int | None:
     return next((gpu for gpu, it in gpu_pools.items() if it._family is pool._family), None)
 
 
-def _full_path(pool: Pool) -> bytes:
-    return b"%d%s" % (pool._family.addresses.start, pool._path)
+def _full_path(pool: Pool, path: bytes | None = None) -> bytes:
+    """The pool's path, or another of its family, as one that no other family has."""
+    return b"%d:%s" % (pool._family.addresses.start, pool._path if path is None else path)
+
+
+def _homes(pool: Pool, parts: list[c_void_p]) -> dict[bytes, list[range]]:
+    """The pages that would sleep, by full path and the innermost pool first."""
+    inner = sorted(pool._descendants(), key=lambda it: -len(it._path))
+    homes = {_full_path(it): _sleep.awake_pages(it._handle) for it in inner}
+    return homes | {_full_path(pool): _sleep.awake_pages(*parts)}
 
 
 class _Found:
@@ -161,20 +164,19 @@ class _Found:
 
 
 def _parts_of(it: Any) -> Iterator[object]:
-    """What PyTorch keeps for it, of which Python may have no object yet."""
-    if isinstance(it, torch.jit.ScriptModule):
-        yield from _torchscript.values(it)
+    """What PyTorch keeps for it, which the collector may not know."""
+    if isinstance(it, torch.nn.Module):
+        yield from (
+            part for part in tuple(vars(it).values()) if issubclass(type(part), _inner.SCRIPTS)
+        )
+    if isinstance(it, _inner.SCRIPTS):
+        yield from _inner.of_script(it)
     elif isinstance(it, list | tuple):
         yield from it
     elif isinstance(it, dict):
         yield from it.values()
     elif isinstance(it, torch.Tensor):
-        # A subclass that wraps tensors has them as attributes, and makes new ones without end.
-        is_wrapper = type(it).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if not is_wrapper and (it.layout != torch.strided or it.is_nested or it.is_quantized):
-            for name in _PARTS:
-                with contextlib.suppress(RuntimeError), torch.no_grad():
-                    yield getattr(it, name)()
+        yield from _inner.of_tensor(it)
         if it.requires_grad:
             yield it.grad if it.is_leaf or it.retains_grad else None
             yield it.grad_fn
@@ -194,17 +196,6 @@ def _saved_names(node: type) -> list[str]:
     return _saved_names_by_class[node]
 
 
-def _between_copies(own: Callable[..., None]) -> Callable[..., None]:
-    """A sleep that has found no capture waits for the GPU, to copy buffers. That would ruin one."""
-
-    @functools.wraps(own)
-    def capture_begin(*args: Any, **kwargs: Any) -> None:
-        with _sleep.bookkeeping:
-            own(*args, **kwargs)
-
-    return capture_begin
-
-
 class _Graphs:
     """Notes the pool in which each graph is captured, and refuses its replay while that sleeps."""
 
@@ -217,7 +208,7 @@ class _Graphs:
         kinds = (getattr(torch._C, it, None) for it in ("_CUDAGraph", "_acceleratorGraph"))
         self._own_replays = {it: vars(it)["replay"] for it in kinds if it}
         for kind in self._own_replays:
-            kind.capture_begin = _between_copies(self._noting(kind.capture_begin))
+            kind.capture_begin = between_copies(self._noting(kind.capture_begin))
 
     def _noting(self, own: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(own)
