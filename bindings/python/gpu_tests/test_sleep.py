@@ -317,6 +317,17 @@ def test_a_discard_keeps_a_buffer_and_spares_a_capture(pool: Pool) -> None:
     assert values(output) == {3}
 
 
+def test_a_discard_spares_the_only_copy_of_an_attribute_in_a_mem_pool(pool: Pool) -> None:
+    module, private = torch.nn.Module(), torch.cuda.MemPool()
+    with pool.child() as parent, parent.child() as child, torch.cuda.use_mem_pool(private):
+        module.table = filled(3, 17 * MIB)
+    parent.sleep(Pool())
+    with pytest.raises(Error, match="wake the pool before"):
+        child.sleep_discarding()
+    parent.wake()
+    assert values(module.table) == {3}
+
+
 @pytest.mark.parametrize("step", [(_buffers, "_copy_of"), (_torch_sleep.Engine, "settle")])
 def test_a_buffers_copies_spare_a_capture_that_begins_just_before(
     pool: Pool, monkeypatch: pytest.MonkeyPatch, step: tuple[object, str]

@@ -483,19 +483,25 @@ def test_a_wake_just_before_a_second_discard_leaves_it_the_copies(
 def test_a_discard_keeps_a_submodule_that_is_not_registered(pool: Pool) -> None:
     with pool.child() as child:
         model, hidden = torch.nn.Sequential(torch.nn.LayerNorm(4)), torch.nn.LayerNorm(4)
-    model.frozen, model.first, model[0].parent = [hidden], [model[0]], [model]
+        model[0].register_buffer("saved", torch.ones(4))
+    other, original = torch.nn.Sequential(hidden), torch.nn.Sequential(model[0])
+    model.frozen, model.aliases = [other[0]], [model[0], model[0].saved, original]
+    model[0].parent = [model]
     child.sleep_discarding()
     child.wake()
-    assert (hidden.weight.min(), model[0].weight.max()) == (1, 0)
+    assert hidden.weight.min() == 1
+    assert not any(it.any() for it in model.state_dict().values())
 
 
 def test_a_plain_sleep_does_not_copy_a_long_list(pool: Pool) -> None:
     module = torch.nn.Module()
     with pool.child() as child:
-        module.past = [mib(6) for _ in range(3)]
+        module.past = [mib(6).fill_(1) for _ in range(3)]
     child.sleep(Pool())
     with pytest.raises(Error, match="wake the pool before"):
         child.sleep_discarding()
+    pool.sleep_discarding(), pool.wake(), child.wake()
+    assert [it.min() for it in module.past] == [1, 1, 1]
 
 
 class Shifted(torch.nn.Module):

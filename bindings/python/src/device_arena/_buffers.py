@@ -31,6 +31,8 @@ class _Copy:
     """On Python's heap, and so in no pool. None if only the pool's own saved copy has them."""
     home: bytes
     """The path of the pool that it is in."""
+    sleeper: bytes
+    """That of the pool that it fell asleep with."""
 
 
 _beginning: set[int] = set()
@@ -60,19 +62,25 @@ class Buffers:
         self._kind = kind
         self._copies: set[_Copy] = set()
 
-    def check_discard(self, path: bytes) -> None:
-        """Raises if discarding this pool could lose the only copy of one."""
+    def check_discard(self, path: bytes, pages: list[range]) -> None:
+        """Raises if a discard of this pool, with these pages awake, would lose an only copy."""
         for it in self._copies:
-            if it.contents is None and it.home.startswith(path) and it.storage() is not None:
+            is_saved_here = it.home.startswith(path) and path.startswith(it.sleeper)
+            is_reached = is_saved_here or any(it.addresses.start in run for run in pages)
+            if is_reached and it.contents is None and it.storage() is not None:
                 raise Error(
                     "the pool's saved copy is the only one of a large tensor that no checkpoint "
                     "has; wake the pool before you discard it"
                 )
 
     def save(
-        self, modules: list[torch.nn.Module], homes: dict[bytes, list[range]], is_discarding: bool
+        self,
+        modules: list[torch.nn.Module],
+        path: bytes,
+        homes: dict[bytes, list[range]],
+        is_discarding: bool,
     ) -> None:
-        """Copies those that are awake, and on these pages. The first path that has one is its."""
+        """Copies those that are awake and on these pages, for the sleep of the pool at `path`."""
         with torch._C.DisableTorchFunction():
             checkpoints = Checkpoints(modules)
             found: dict[range, tuple[torch.Tensor, bytes]] = {}
@@ -94,7 +102,7 @@ class Buffers:
                 if _beginning or _torch_shim.load("cuda").count_captures():
                     raise Error(f"{device}: a pool cannot sleep or wake during graph capture")
                 torch.cuda.synchronize(device)
-            self._copies |= {_copy_of(*it, span in copied) for span, it in found.items()}
+            self._copies |= {_copy_of(*it, path, span in copied) for span, it in found.items()}
 
     def restore(self, family: bytes, falling: tuple[bytes, ...]) -> None:
         """Writes back those of a family that have woken, unless their pool is falling asleep again.
@@ -123,12 +131,12 @@ def _bytes_of(storage: torch.UntypedStorage, addresses: range) -> torch.Tensor:
     return view.set_(storage, addresses.start - storage.data_ptr(), (len(addresses),))
 
 
-def _copy_of(tensor: torch.Tensor, home: bytes, has_contents: bool) -> _Copy:
+def _copy_of(tensor: torch.Tensor, home: bytes, sleeper: bytes, has_contents: bool) -> _Copy:
     storage, addresses, contents = tensor.untyped_storage(), _adopt.span(tensor), None
     if has_contents:
         contents = torch.frombuffer(bytearray(len(addresses)), dtype=torch.uint8)
         contents.copy_(_bytes_of(storage, addresses))
-    return _Copy(weakref.ref(storage), addresses, contents, home)
+    return _Copy(weakref.ref(storage), addresses, contents, home, sleeper)
 
 
 def _put_back(copy: _Copy) -> bool:

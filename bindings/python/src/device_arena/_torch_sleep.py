@@ -65,9 +65,10 @@ class Engine:
         try:
             # No other thread is then copying the buffers when their pages go.
             with _sleep.bookkeeping:
+                path, homes = _full_path(pool), _homes(pool, self.private_pools(pool), parts)
                 if is_discarding:
-                    self._buffers.check_discard(_full_path(pool))
-                self._buffers.save(found.modules, _homes(pool, parts), is_discarding)
+                    self._buffers.check_discard(path, homes[path])
+                self._buffers.save(found.modules, path, homes, is_discarding)
                 # Other threads' calls are refused from now on, and not only after the copies.
                 for part in parts:
                     self._shim.guard_held(part, *found.addresses, pin)
@@ -111,10 +112,15 @@ def _full_path(pool: Pool, path: bytes | None = None) -> bytes:
     return b"%d:%s" % (pool._family.addresses.start, pool._path if path is None else path)
 
 
-def _homes(pool: Pool, parts: list[c_void_p]) -> dict[bytes, list[range]]:
+def _homes(
+    pool: Pool, private: list[_sleep.PrivatePool], parts: list[c_void_p]
+) -> dict[bytes, list[range]]:
     """The pages that would sleep, by full path and the innermost pool first."""
-    inner = sorted(pool._descendants(), key=lambda it: -len(it._path))
-    homes = {_full_path(it): _sleep.awake_pages(it._handle) for it in inner}
+    inner = [(it.path, it.handle) for it in private]
+    inner += [(it._path, it._handle) for it in pool._descendants()]
+    homes: dict[bytes, list[range]] = {}
+    for path, handle in sorted(inner, key=lambda it: -len(it[0])):
+        homes.setdefault(_full_path(pool, path), []).extend(_sleep.awake_pages(handle))
     return homes | {_full_path(pool): _sleep.awake_pages(*parts)}
 
 
