@@ -59,7 +59,7 @@ impl Lender {
             arrivals: AtomicU64::new(0),
             address_shares: AtomicUsize::new(0),
             has_pytorch_rules: AtomicBool::new(false),
-            watch: Watch::new(),
+            watch: Watch::new(device.capacity()),
             memory: Memory::default(),
             state: Lock::new(Rank::Lender, state),
             turns: Queue::new(),

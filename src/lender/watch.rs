@@ -24,15 +24,20 @@ pub enum Change {
 pub(crate) type Watcher = Box<dyn Fn(Change, Range<usize>) + Send>;
 
 /// The held pages, and whoever watches them.
-pub(crate) struct Watch(Lock<(RangeSet, Option<Watcher>)>);
+pub(crate) struct Watch {
+    state: Lock<(RangeSet, Option<Watcher>)>,
+    /// The device's, which may cut the last page short.
+    capacity: usize,
+}
 
 impl Watch {
-    pub fn new() -> Self {
-        Self(Lock::new(Rank::Watcher, (RangeSet::default(), None)))
+    pub fn new(capacity: usize) -> Self {
+        Self { state: Lock::new(Rank::Watcher, (RangeSet::default(), None)), capacity }
     }
 
     pub fn tell(&self, change: Change, range: Range<usize>) {
-        let (held, watcher) = &mut *self.0.lock();
+        let range = range.start..range.end.min(self.capacity);
+        let (held, watcher) = &mut *self.state.lock();
         let parts = match change {
             Change::Committed => held.missing(&range),
             Change::Released | Change::FreeCompleted => vec![range],
@@ -52,7 +57,7 @@ impl Watch {
     /// The new watcher first hears of the pages that are held. Gives the old one, to be dropped
     /// without the lock.
     pub fn replace(&self, new: Option<Watcher>) -> Option<Watcher> {
-        let (held, watcher) = &mut *self.0.lock();
+        let (held, watcher) = &mut *self.state.lock();
         if let Some(new) = &new {
             held.iter().for_each(|pages| new(Change::Committed, pages));
         }
@@ -60,6 +65,6 @@ impl Watch {
     }
 
     pub fn held(&self) -> RangeSet {
-        self.0.lock().0.clone()
+        self.state.lock().0.clone()
     }
 }

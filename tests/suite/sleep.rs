@@ -525,3 +525,39 @@ fn other_threads_free_and_allocate_while_a_pool_sleeps_and_wakes() {
     pool.trim().unwrap();
     assert_eq!((held(&pool), held(&host)), (9 * MIB, 0));
 }
+
+const UNIT: usize = 256 << 10;
+
+/// It lends a `UNIT` at a time, and its device ends half-way through the last of them.
+fn cut_short(units: usize) -> Pool {
+    let alignment = device_arena::Alignment::new(UNIT).unwrap();
+    let device = CpuDevice::builder().capacity(units * UNIT - UNIT / 2).alignment(alignment);
+    Pool::new(device.build().unwrap()).unwrap()
+}
+
+#[test]
+fn a_page_that_the_capacity_cuts_short_sleeps_within_it() {
+    let (pool, host) = (cut_short(2), Pool::new(cpu()).unwrap());
+    let mut block = pool.alloc(UNIT + UNIT / 2).unwrap();
+    block.as_mut_slice().unwrap().fill(7);
+    assert_eq!(pool.held_pages().last().unwrap().end, block.len());
+    sleep(&pool, &host).unwrap();
+    pool.wake().unwrap();
+    assert!(block.as_slice().unwrap().iter().all(|&byte| byte == 7));
+    discard(&pool).unwrap();
+    pool.wake().unwrap();
+    assert!(block.as_slice().unwrap().iter().all(|&byte| byte == 0));
+}
+
+#[test]
+fn no_whole_page_moves_to_one_that_the_capacity_cuts_short() {
+    let pool = cut_short(4);
+    let (first, _second) = (pool.alloc(UNIT).unwrap(), pool.alloc(UNIT).unwrap());
+    pool.set_limit(3 * UNIT).unwrap();
+    let spacer = pool.alloc(UNIT).unwrap();
+    drop((first, spacer));
+    let mut block = pool.alloc(UNIT + UNIT / 2).unwrap();
+    block.as_mut_slice().unwrap().fill(7);
+    assert_eq!(block.offset() + block.len(), pool.device().capacity());
+    assert!(pool.stats().held_bytes() <= 3 * UNIT);
+}

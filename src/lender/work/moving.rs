@@ -29,6 +29,10 @@ impl Lender {
             return Ok(());
         }
         let to = first_bytes(loan.cold.iter().cloned(), total(&from));
+        // The capacity may cut the last page short, and only whole ones move.
+        if from.iter().chain(&to).any(|pages| pages.end > self.device().capacity()) {
+            return Ok(());
+        }
         self.order_after_all(need, &users, &from)?;
         // SAFETY: `from` is busy and `to` is booked, so both are this thread's. The loan's stream now
         // follows the work on `from`, and `left_behind` keeps its addresses until that has finished.

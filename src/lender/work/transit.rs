@@ -161,6 +161,7 @@ impl<'a> Transit<'a> {
         let _no_fork = ForkDelay::new();
         let absent: RangeSet = self.pages().values().flat_map(RangeSet::iter).collect();
         for pages in absent.at_least(0).rev() {
+            let pages = pages.start..pages.end.min(self.lender.device().capacity());
             // SAFETY: all of them have been released, and only this thread can commit them again.
             unsafe { self.lender.device().seal(pages) };
         }

@@ -90,7 +90,8 @@ pub unsafe fn put_away(
             }
         }
         let copies = unsaved.iter().flat_map(|run| pieces(run, page));
-        let copies = copies.map(|piece| Saved::new(shelf, piece)).collect::<Result<_>>()?;
+        let copies =
+            copies.map(|piece| Saved::new(shelf, lender.device(), piece)).collect::<Result<_>>()?;
         Ok((batch, copies))
     };
     // SAFETY: pages whose contents are in place have memory, which the transit keeps theirs.

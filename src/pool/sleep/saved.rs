@@ -51,9 +51,14 @@ fn refused_by_target(error: Error) -> Error {
     error.prefixed("the pool to sleep in has refused")
 }
 
-/// A block for the pages from `start` on, which are 2 MiB at most. It goes with the last of them.
+/// The bytes that `device` has of these pages. Its capacity may cut the last one short.
+fn bytes_of(device: &dyn Device, pages: &Range<usize>) -> Range<usize> {
+    pages.start..pages.end.min(device.capacity())
+}
+
+/// A block for `pages`, which are 2 MiB at most. It goes with the last of them.
 pub struct Saved {
-    start: usize,
+    pages: Range<usize>,
     block: PoolBlock,
     /// After `block`, so that it finds that freed.
     _trim: TrimOnDrop,
@@ -69,25 +74,22 @@ impl Drop for TrimOnDrop {
 }
 
 impl Saved {
-    pub fn new(shelf: &Pool, pages: Range<usize>) -> Result<Self> {
+    pub fn new(shelf: &Pool, device: &dyn Device, pages: Range<usize>) -> Result<Self> {
         let mut request = shelf.request().label("saved pages of a sleeping pool");
         if pages.len() == HUGE_PAGE.get() && shelf.device().page_size().is_some() {
             request = request.alignment(HUGE_PAGE);
         }
         let _trim = TrimOnDrop(shelf.clone());
-        Ok(Self {
-            start: pages.start,
-            block: request.alloc(pages.len()).map_err(refused_by_target)?,
-            _trim,
-        })
+        let block = request.alloc(bytes_of(device, &pages).len()).map_err(refused_by_target)?;
+        Ok(Self { pages, block, _trim })
     }
 
     pub fn pages(&self) -> Range<usize> {
-        self.start..self.start + self.block.len()
+        self.pages.clone()
     }
 
     fn view(&self, pages: &Range<usize>) -> Result<BlockView<'_>> {
-        self.block.view().narrow(pages.start - self.start..pages.end - self.start)
+        self.block.view().narrow(pages.start - self.pages.start..pages.end - self.pages.start)
     }
 }
 
@@ -99,7 +101,7 @@ pub unsafe fn save(device: &dyn Device, copies: &mut [Saved]) -> Result<()> {
     let _steady = outside_captures(device)?;
     let (mut downloads, mut buffer) = (Vec::new(), Vec::new());
     for copy in copies {
-        let (pages, block) = (copy.pages(), &mut copy.block);
+        let (pages, block) = (bytes_of(device, &copy.pages), &mut copy.block);
         if let Some(bytes) = on_host(device, &pages) {
             // SAFETY: the caller's promise.
             block.copy_from_host(unsafe { bytes.as_ref() })?;
@@ -124,6 +126,7 @@ pub unsafe fn restore(device: &dyn Device, runs: &[(Range<usize>, Contents)]) ->
     let _steady = outside_captures(device)?;
     let (mut uploads, mut buffer) = (Vec::new(), Vec::new());
     for (pages, contents) in runs {
+        let pages = &bytes_of(device, pages);
         let target = on_host(device, pages);
         let Contents::Saved(Token(copy)) = contents else {
             // SAFETY: the caller's promise.
