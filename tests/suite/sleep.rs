@@ -541,7 +541,9 @@ fn a_page_that_the_capacity_cuts_short_sleeps_within_it() {
     let mut block = pool.alloc(UNIT + UNIT / 2).unwrap();
     block.as_mut_slice().unwrap().fill(7);
     assert_eq!(pool.held_pages().last().unwrap().end, block.len());
-    sleep(&pool, &host).unwrap();
+    assert_eq!(pool.awake_pages(), pool.held_pages());
+    assert_eq!(sleep(&pool, &host).unwrap().saved_bytes(), block.len());
+    assert_eq!(pool.sleeping_pages().last().unwrap().end, block.len());
     pool.wake().unwrap();
     assert!(block.as_slice().unwrap().iter().all(|&byte| byte == 7));
     discard(&pool).unwrap();

@@ -155,7 +155,7 @@ impl Lender {
     fn consolidate(&self, pages: Range<usize>) {
         let start = HUGE_PAGE.round_down(pages.start);
         let huge = start..start + HUGE_PAGE.get();
-        if start < pages.start && huge.end <= pages.end {
+        if start < pages.start && huge.end <= pages.end.min(self.device().capacity()) {
             self.device().consolidate(huge);
         }
     }

@@ -69,19 +69,24 @@ impl Pool {
         let present = |state: &mut State| {
             pages.iter().flat_map(|pages| state.sleep.absent.missing(&pages)).collect()
         };
-        self.state().lender.with(present)
+        self.within_capacity(self.state().lender.with(present))
     }
 
     /// The same for the pages that would [sleep](Self::sleep) with it: those of its blocks, its KV
     /// caches and its descendants, unless they are asleep already.
     pub fn awake_pages(&self) -> Vec<Range<usize>> {
         let pool = self.state();
-        pool.lender.with(|state| state.awake_pages(pool.id)).iter().collect()
+        self.within_capacity(pool.lender.with(|state| state.awake_pages(pool.id)))
     }
 
     /// The same for the pages of every sleeping pool in its family. With these an engine can tell
     /// which of its own objects are asleep.
     pub fn sleeping_pages(&self) -> Vec<Range<usize>> {
-        self.state().lender.with(|state| state.sleep.pages()).iter().collect()
+        self.within_capacity(self.state().lender.with(|state| state.sleep.pages()))
+    }
+
+    /// The device's capacity may cut the last page short.
+    fn within_capacity(&self, pages: RangeSet) -> Vec<Range<usize>> {
+        pages.present(0..self.state().lender.device().capacity()).collect()
     }
 }

@@ -100,7 +100,7 @@ pub unsafe fn put_away(
         lender.with(|state| {
             for copy in copies {
                 let pages = copy.pages();
-                *saved += pages.len();
+                *saved += copy.bytes();
                 state.sleep.set_contents(pages, Some(Contents::Saved(Token(Arc::new(copy)))));
             }
         });

@@ -88,6 +88,10 @@ impl Saved {
         self.pages.clone()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.block.len()
+    }
+
     fn view(&self, pages: &Range<usize>) -> Result<BlockView<'_>> {
         self.block.view().narrow(pages.start - self.pages.start..pages.end - self.pages.start)
     }
