@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from . import _process, _torch_shim
+from . import _inner, _process, _torch_shim
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -27,7 +27,7 @@ def is_plain(it: object) -> bool:
 
 def is_strided(tensor: torch.Tensor) -> bool:
     return (
-        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        not _inner.is_wrapper(tensor)
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or torch.nn.parameter.is_lazy(tensor))
     )
